@@ -1,0 +1,3 @@
+target_sources(spillway_host PRIVATE
+  os.cc
+)

@@ -1,0 +1,80 @@
+#include "base/os.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <limits>
+#include <system_error>
+#include <thread>
+
+#include "base/common.h"
+#include "base/error.h"
+
+namespace spillway::os {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+int usable_cores() {
+  cpu_set_t mask;
+  int64_t cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
+                                                                : int(std::thread::hardware_concurrency());
+  if (int64_t quota, period; std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = std::min(cores, ceil_div(quota, period));
+  }
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+int64_t available_memory() {
+  int64_t bytes = std::numeric_limits<int64_t>::max();
+  std::ifstream info("/proc/meminfo");
+  for (std::string word; info >> word;) {
+    if (int64_t kib; word == "MemAvailable:" && info >> kib) bytes = kib << 10;
+  }
+  if (int64_t limit; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) bytes = std::min(bytes, limit);
+  return bytes;
+}
+
+int64_t page_size() { return sysconf(_SC_PAGESIZE); }
+
+File::File(std::string path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) fail("cannot open ", path_, ": ", last_error());
+  if (struct stat status; fstat(descriptor_, &status) == 0) size_ = status.st_size;
+}
+
+File::~File() {
+  if (mapping_) munmap(mapping_, size_);
+  close(descriptor_);
+}
+
+void File::read(int64_t offset, int64_t bytes, void* to) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t got = pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) {
+      fail("cannot read ", path_, " at byte ", offset + done, ": ",
+           got ? last_error() : "the file ends there");
+    }
+    done += got;
+  }
+}
+
+const uint8_t* File::map() {
+  if (!mapping_) {
+    void* mapping = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor_, 0);
+    if (mapping == MAP_FAILED) fail("cannot map ", path_, ": ", last_error());
+    mapping_ = mapping;
+  }
+  return static_cast<const uint8_t*>(mapping_);
+}
+
+}  // namespace spillway::os

@@ -1,0 +1,48 @@
+// Every call into the operating system is made here.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace spillway::os {
+
+// The cores that this process may use: its affinity mask, capped by its control group's quota.
+int usable_cores();
+
+// Memory that can be taken without swapping, capped by the control group's limit.
+int64_t available_memory();
+
+int64_t page_size();
+
+// Bytes within a file.
+struct FileRegion {
+  std::string path;
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
+// A file opened for reading.
+class File {
+ public:
+  explicit File(std::string path);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const std::string& path() const { return path_; }
+  int64_t size() const { return size_; }
+
+  // Reads exactly `bytes`, or throws. Safe from several threads.
+  void read(int64_t offset, int64_t bytes, void* to) const;
+
+  // The whole file as a shared read-only mapping, which lives as long as this object.
+  const uint8_t* map();
+
+ private:
+  std::string path_;
+  int descriptor_;
+  int64_t size_ = 0;
+  void* mapping_ = nullptr;
+};
+
+}  // namespace spillway::os

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+namespace spillway {
+
+// A fork-join loop: ONNX Runtime's thread pool on the CPU device, our own for the GPU's misses.
+class Parallel {
+ public:
+  using Task = void (*)(const void* state, int64_t index);
+
+  // How many threads share a loop, the caller included.
+  virtual int threads() const = 0;
+
+  // Calls `body(i)` for each i in [0, count) and returns when all have finished. `body` must not throw.
+  template <class Body>
+  void for_each(int64_t count, const Body& body) {
+    run(count, [](const void* state, int64_t i) { (*static_cast<const Body*>(state))(i); }, &body);
+  }
+
+ protected:
+  ~Parallel() = default;
+
+ private:
+  virtual void run(int64_t count, Task task, const void* state) = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,37 @@
+// Operators on one packed matrix in device memory. Activations are float16, bfloat16 or float32.
+#pragma once
+
+#include "cuda/runtime.h"
+#include "formats/experts.h"
+
+namespace spillway::cuda {
+
+// The kernels read `Matrix::data` and `input` at this alignment; callers copy what lacks it to scratch
+// memory.
+inline constexpr int kPackedAlignment = 16;
+
+struct PackedGather {
+  Matrix table;
+  const void* indices;  // one outside the table selects row 0
+  DType index_type;
+  int64_t count;
+  void* output;  // [count, table.columns]
+  DType output_type;
+};
+
+void gather(const PackedGather& problem, Stream stream);
+
+// output = activation(input * weights^T, rounded to `type`)
+struct PackedMatMul {
+  Matrix weights;
+  const void* input;  // [rows, weights.columns]
+  void* output;       // [rows, weights.rows]
+  DType type;
+  int rows;
+  Activation activation;
+  bool round_weights;  // to `type` for few rows too; many rows always do
+};
+
+void matmul(const PackedMatMul& problem, Stream stream);
+
+}  // namespace spillway::cuda

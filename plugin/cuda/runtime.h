@@ -1,0 +1,85 @@
+// Owners of CUDA's handles. This header is plain C++, so host code needs no CUDA header to launch kernels.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+struct CUstream_st;
+struct CUevent_st;
+
+namespace spillway::cuda {
+
+using Stream = CUstream_st*;
+
+// Throws an Error naming `what` unless `status`, a cudaError_t, is success.
+void check(int status, const char* what);
+
+struct Properties {
+  int multiprocessors;
+  int architecture;  // what its kernels were compiled for: 90 for sm_90
+  int shared_bytes;  // the most that a block may ask for
+};
+
+// Of the current device.
+const Properties& properties();
+
+struct MemoryCapacity {
+  int64_t total, free;
+};
+
+// Of the current device.
+MemoryCapacity memory_capacity();
+
+// Makes a device current until the end of the scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_, previous_;
+};
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+// These throw an Error that names `purpose` and the size when memory runs out.
+// Pinned memory has the same address on the host and on every device.
+Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose);
+Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose);
+
+Owned<CUstream_st> create_stream();  // does not synchronize with the default stream
+void synchronize(Stream stream);
+bool is_capturing(Stream stream);
+
+// Between any two kinds of memory, in stream order.
+void copy(void* to, const void* from, int64_t bytes, Stream stream);
+void clear(void* device_memory, int64_t bytes, Stream stream);
+
+class Event {
+ public:
+  Event();
+  void record(Stream stream);
+  void hold(Stream stream) const;  // later work on `stream` waits for the last record
+  void wait() const;
+  bool done() const;
+
+ private:
+  Owned<CUevent_st> event_;
+};
+
+// What a kernel found wrong with data that only the device sees. It lives in pinned memory, and the
+// session turns it into an error when the run ends. The kernel carries on without reading out of bounds.
+struct Fault {
+  enum Code : int32_t { none, doorbell_deadline, index_out_of_range, sequence_length, position };
+
+  Code code;
+  int64_t value;  // the offending one
+};
+
+std::string describe(const Fault& fault);
+
+}  // namespace spillway::cuda

@@ -1,0 +1,4 @@
+target_sources(spillway_host PRIVATE
+  options.cc
+  statistics.cc
+)

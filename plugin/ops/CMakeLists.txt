@@ -1,0 +1,5 @@
+target_sources(onnxruntime_ep_spillway PRIVATE
+  node.cc
+  operators.cc
+  session.cc
+)

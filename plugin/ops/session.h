@@ -1,0 +1,69 @@
+// What the kernels of one ONNX Runtime session share.
+#pragma once
+
+#include "base/log.h"
+#include "cpu/experts.h"
+#include "offload/options.h"
+#include "offload/statistics.h"
+#include "ops/operator.h"
+
+namespace spillway::ops {
+
+// One execution of an expert layer, with shapes already checked.
+struct ExpertCall {
+  const void* input;  // [rows, width]
+  void* output;       // [rows, width]
+  DType type;
+  const void* scores;  // [rows, experts]
+  const void* mixing;  // [rows, experts] of the scores' type, or null
+  DType score_type;
+  int rows;
+};
+
+// An expert layer whose banks point into host memory that lasts as long as the kernel.
+struct ExpertSource {
+  std::string name;
+  ExpertLayer layer;
+  std::vector<Value> tensors;  // the constant inputs that hold the banks' codes
+  DType type;                  // of the activations
+  bool check_scales = false;   // a block scale that is not finite is an error
+};
+
+class GpuExperts;
+
+// The provider calls all of this with the session's GPU current, if it has one.
+class Session {
+ public:
+  Session(Device device, Options options, Log log);
+  ~Session();
+
+  Device device() const { return device_; }
+  const Options& options() const { return options_; }
+  const Log& log() const { return log_; }
+  Statistics& statistics() { return *statistics_; }
+  cpu::Precision cpu_precision(DType activations) const;
+
+  // GPU only. Layers are added at kernel creation; the result names the layer to `run_experts`.
+  int add_experts(ExpertSource source);
+  void run_experts(int layer, const ExpertCall& call, Context& context);
+
+  // Places the experts, once every kernel exists and the other weights are on the device.
+  // Later calls do nothing, so the first run can stand in where the runtime has no hook for this.
+  void finish_initialization();
+
+  // These bracket every run and every replay of a graph, outside capture. `after_launch` is optional: it does
+  // host work that can overlap a replay. `end_run` comes after the stream is synchronized, also if the run
+  // failed.
+  void begin_run(cuda::Stream stream);
+  void after_launch();
+  void end_run();
+
+ private:
+  Device device_;
+  Options options_;
+  Log log_;
+  std::shared_ptr<Statistics> statistics_;
+  std::shared_ptr<GpuExperts> experts_;
+};
+
+}  // namespace spillway::ops
