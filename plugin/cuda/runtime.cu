@@ -128,6 +128,8 @@ std::string describe(const Fault& fault) {
                     ", which does not fit the query and the cache");
     case Fault::position:
       return concat("position ", fault.value, " is outside the rotary tables");
+    case Fault::division_by_zero:
+      return concat("Div: the integer ", fault.value, " is divided by zero");
     default:
       return {};
   }

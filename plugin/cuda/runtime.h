@@ -74,7 +74,14 @@ class Event {
 // What a kernel found wrong with data that only the device sees. It lives in pinned memory, and the
 // session turns it into an error when the run ends. The kernel carries on without reading out of bounds.
 struct Fault {
-  enum Code : int32_t { none, doorbell_deadline, index_out_of_range, sequence_length, position };
+  enum Code : int32_t {
+    none,
+    doorbell_deadline,
+    index_out_of_range,
+    sequence_length,
+    position,
+    division_by_zero
+  };
 
   Code code;
   int64_t value;  // the offending one
