@@ -1,0 +1,134 @@
+#include <algorithm>
+#include <type_traits>
+
+#include "cuda/elementwise.h"
+#include "cuda/vector.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+template <class T>
+using Arithmetic = std::conditional_t<std::is_integral_v<T>, T, float>;
+
+// The exponential never overflows, so the negative tail keeps its precision.
+__device__ float sigmoid(float x) {
+  const float small = expf(-fabsf(x));
+  return __fdividef(x < 0 ? small : 1.f, 1.f + small);
+}
+
+template <class T>
+__device__ T divide(T a, T b, Fault* fault) {
+  if (std::is_integral_v<T> && b == 0) {
+    report(fault, Fault::division_by_zero, a);
+    return 0;
+  }
+  return a / b;
+}
+
+#define SPILLWAY_FUNCTOR(name, opset, inputs, integers, formula) \
+  struct name {                                                  \
+    Fault* fault;                                                \
+    template <class T>                                           \
+    __device__ T operator()(T a, T b) const {                    \
+      return formula;                                            \
+    }                                                            \
+  };
+SPILLWAY_FORMULAS(SPILLWAY_FUNCTOR)
+#undef SPILLWAY_FUNCTOR
+
+template <class To>
+struct Convert {
+  template <class T>
+  __device__ Arithmetic<To> operator()(T a, T) const {
+    return static_cast<Arithmetic<To>>(a);
+  }
+};
+
+template <class T>
+struct Gate : Swish {
+  // Comparisons, since fminf would turn NaN into the limit.
+  __device__ float operator()(float a, float b) const {
+    const float gate = a > limit ? limit : a, linear = b > limit ? limit : b < -limit ? -limit : b;
+    float active = gate * sigmoid(alpha * gate);
+    if (round) active = static_cast<T>(active);
+    return gated ? active * (beta == 0 ? linear : linear + beta) : active;
+  }
+};
+
+template <class In, class Out>
+constexpr int kWidth = kVectorBytes / std::max(sizeof(In), sizeof(Out));
+
+template <int kSize, class T>
+__device__ Vector<T, kSize> load_or_repeat(const T* from, int64_t stride) {
+  if (stride != 0) return load_vector<kSize>(from);
+  Vector<T, kSize> copies;
+  for (T& copy : copies.at) copy = *from;
+  return copies;
+}
+
+// The first `vectors` threads take a vector each, and the others one of the remaining elements.
+template <class In, class Out, class Function>
+__global__ void map_kernel(const __grid_constant__ Elementwise p, int64_t vectors, Function function) {
+  constexpr int kSize = kWidth<In, Out>;
+  const int64_t item = thread_item(), position = item + min(item, vectors) * (kSize - 1);
+  const Offsets at = p.walk.locate(position);
+  const In *a = static_cast<const In*>(p.a) + at.a, *b = static_cast<const In*>(p.b) + at.b;
+  Out* output = static_cast<Out*>(p.output) + position;
+  const auto apply = [&](Arithmetic<In> x, Arithmetic<In> y) { return static_cast<Out>(function(x, y)); };
+  await_previous();
+  if (item < vectors) {
+    const Offsets stride = p.walk.axes[0].stride;
+    const auto x = load_or_repeat<kSize>(a, stride.a), y = load_or_repeat<kSize>(b, stride.b);
+    Vector<Out, kSize> result;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) result.at[i] = apply(x.at[i], y.at[i]);
+    store_vector(output, result);
+  } else if (position < p.walk.count) {
+    *output = apply(*a, *b);
+  }
+}
+
+// The operands' innermost strides are 0 or 1, and their outer ones multiples of what they span inside.
+template <class In, class Out = In, class Function>
+void map(const Elementwise& p, Function function, Stream stream) {
+  constexpr int kSize = kWidth<In, Out>;
+  const bool whole_rows = p.walk.rank == 1 || p.walk.axes[0].extent % kSize == 0;
+  const bool dense = p.walk.axes[0].stride.a <= 1 && p.walk.axes[0].stride.b <= 1;
+  const int64_t vectors =
+      whole_rows && dense && vector_aligned(p.a, p.b, p.output) ? p.walk.count / kSize : 0;
+  launch(map_kernel<In, Out, Function>, thread_per_item(p.walk.count - vectors * (kSize - 1)), stream, p,
+         vectors, function);
+}
+
+template <bool kIntegers, class Body>
+void visit_number(DType type, Body&& body) {
+  if constexpr (kIntegers) {
+    if (type == DType::i32) return body(int32_t{});
+    if (type == DType::i64) return body(int64_t{});
+  }
+  visit_float(type, body);
+}
+
+}  // namespace
+
+void evaluate(Formula formula, const Elementwise& problem, Fault* fault, Stream stream) {
+  switch (formula) {
+#define SPILLWAY_CASE(name, opset, inputs, integers, ...) \
+  case Formula::name:                                     \
+    return visit_number<integers>(problem.type, [&]<class T>(T) { map<T>(problem, name{fault}, stream); });
+    SPILLWAY_FORMULAS(SPILLWAY_CASE)
+#undef SPILLWAY_CASE
+  }
+}
+
+void cast(const Elementwise& problem, DType to, Stream stream) {
+  visit_number<true>(problem.type, [&]<class In>(In) {
+    visit_number<true>(to, [&]<class Out>(Out) { map<In, Out>(problem, Convert<Out>{}, stream); });
+  });
+}
+
+void swish(const Swish& constants, const Elementwise& problem, Stream stream) {
+  visit_float(problem.type, [&]<class T>(T) { map<T>(problem, Gate<T>{constants}, stream); });
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,56 @@
+// Broadcasting, transposing and slicing, as strides.
+#pragma once
+
+#include "base/common.h"
+#include "base/error.h"
+
+namespace spillway::cuda {
+
+struct Offsets {
+  int64_t a, b;
+};
+
+// Maps the positions of a row-major index space to offsets in two operands, counted in elements.
+struct Walk {
+  static constexpr int kMaxRank = 8;
+
+  struct Axis {
+    int64_t extent;
+    Offsets stride;
+  };
+
+  Axis axes[kMaxRank] = {{1, {0, 0}}};  // innermost first
+  int rank = 1;
+  int64_t count = 1;
+
+  // Adds an axis outside the others, merged with its neighbour where both operands allow.
+  void wrap(int64_t extent, Offsets stride) {
+    Axis& last = axes[rank - 1];
+    count = checked_product(count, extent, "a tensor's size");
+    if (extent == 1 || count == 0) return;
+    if (last.extent == 1) {
+      last = {extent, stride};
+    } else if (stride.a == last.stride.a * last.extent && stride.b == last.stride.b * last.extent) {
+      last.extent *= extent;
+    } else {
+      require(rank < kMaxRank, "more than ", kMaxRank, " axes remain after merging the contiguous ones");
+      axes[rank++] = {extent, stride};
+    }
+  }
+
+  SPILLWAY_SHARED Offsets locate(int64_t position) const {
+    Offsets at{0, 0};
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int i = 0; i < rank; ++i) {
+      const int64_t outer = i + 1 < rank ? position / axes[i].extent : 0;
+      const int64_t index = position - outer * axes[i].extent;
+      at = {at.a + index * axes[i].stride.a, at.b + index * axes[i].stride.b};
+      position = outer;
+    }
+    return at;
+  }
+};
+
+}  // namespace spillway::cuda
