@@ -1,6 +1,12 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
+  block_quantized_moe.cc
+  expert_kernel.cc
+  gather_packed.cc
+  matmul_packed.cc
+  moe_packed.cc
   node.cc
   operators.cc
+  packed_contract.cc
   session.cc
 )
 if(SPILLWAY_CUDA)

@@ -1,0 +1,157 @@
+// Divides the projections of a list of experts among threads. The arithmetic is in kernels.h.
+#include "cpu/experts.h"
+
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/split.h"
+
+namespace spillway::cpu {
+namespace {
+
+constexpr int kBlockTokens = 128;                     // of one kernel call; their activations stay in L2
+constexpr int kBlockSums = kBlockTokens * kTileRows;  // of one kernel call
+
+// Kept by each calling thread, so that the steady state allocates nothing.
+struct Workspace {
+  std::vector<int> slot_of_row, row_of_slot;  // the input rows in use each have a slot in `chunks`
+  std::vector<Int8Chunk> chunks;
+};
+
+// For each route r, output[r * bank.rows + j] = activation(first(x), up(x)) for j in [0, count), where x is
+// input row r / routes_per_row.
+struct Job {
+  const ExpertLayer& layer;
+  std::span<const ExpertTask> tasks;
+  Projection first;
+  bool gated;
+  Activation activation;
+  const float* input;
+  int routes_per_row, count;
+  float* output;
+  Precision precision;
+
+  const Kernels& isa = kernels();
+  const int columns = layer.banks[first].columns;
+  const int64_t row_chunks = ceil_div(columns, kChunk);
+
+  bool takes_int8(Projection projection) const {
+    return precision.quantize_activations && precision.round_weights == DType::f32 &&
+           block_elements(layer.banks[projection].format) > 1;
+  }
+
+  void quantize(int rows, Workspace& space, Parallel& parallel) const {
+    space.slot_of_row.assign(rows, -1);
+    space.row_of_slot.clear();
+    for (const ExpertTask& task : tasks) {
+      for (int route : task.routes) {
+        const int row = route / routes_per_row;
+        if (space.slot_of_row[row] >= 0) continue;
+        space.slot_of_row[row] = static_cast<int>(space.row_of_slot.size());
+        space.row_of_slot.push_back(row);
+      }
+    }
+    const int64_t slots = std::ssize(space.row_of_slot);
+    if (std::ssize(space.chunks) < slots * row_chunks) space.chunks.resize(slots * row_chunks);
+    for_each_row(parallel, slots, columns, [&](int64_t slot) {
+      isa.quantize(input + int64_t{space.row_of_slot[slot]} * columns, columns,
+                   &space.chunks[slot * row_chunks]);
+    });
+  }
+
+  // Weight rows [begin, begin + rows) of one projection against `routes`, with the bias.
+  void multiply(const ExpertTask& task, Projection projection, int begin, int rows, const int* routes,
+                const Workspace& space, Products out) const {
+    const Bank& bank = layer.banks[projection];
+    Matrix weights = bank.matrix(task.weights.codes[projection] + begin * bank.codes.row_stride);
+    weights.rows = rows;
+    if (takes_int8(projection)) {
+      const Int8Chunk* tokens[kBlockTokens];
+      for (int t = 0; t < out.tokens; ++t) {
+        tokens[t] = &space.chunks[space.slot_of_row[routes[t] / routes_per_row] * row_chunks];
+      }
+      isa.multiply_int8(weights, tokens, out);
+    } else {
+      const float* tokens[kBlockTokens];
+      for (int t = 0; t < out.tokens; ++t) tokens[t] = input + int64_t{routes[t] / routes_per_row} * columns;
+      isa.multiply_float(weights, precision.round_weights, tokens, out);
+    }
+    for (int t = 0; t < out.tokens && bank.bias.data; ++t) {
+      for (int j = 0; j < rows; ++j) out.sums[t * out.stride + j] += bank.bias_of(task.expert, begin + j);
+    }
+  }
+
+  // Outputs [begin, end) of all the routes of one task.
+  void compute(const ExpertTask& task, int begin, int end, const Workspace& space) const {
+    alignas(64) float sums[kBlockSums], up[kBlockSums];
+    const int64_t total = std::ssize(task.routes), blocks = ceil_div(total, kBlockTokens);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int* routes = &task.routes[total * block / blocks];
+      const auto tokens = static_cast<int>(total * (block + 1) / blocks - total * block / blocks);
+      const int stride = kBlockTokens / tokens * kTileRows;
+      for (int row = begin; row < end; row += stride) {
+        const int rows = std::min(stride, end - row);
+        multiply(task, first, row, rows, routes, space, {sums, stride, tokens});
+        if (gated) multiply(task, kUp, row, rows, routes, space, {up, stride, tokens});
+        for (int t = 0; t < tokens; ++t) {
+          isa.activate(activation, sums + t * stride, gated ? up + t * stride : nullptr, rows,
+                       output + int64_t{routes[t]} * layer.banks[first].rows + row);
+        }
+      }
+    }
+  }
+
+  // The time that a weight takes, roughly: fetching and decoding it is worth several tokens.
+  static int64_t cost(const ExpertTask& task) { return task.routes.empty() ? 0 : 8 + task.routes.size(); }
+
+  void run(int rows, Parallel& parallel) const {
+    int64_t total_cost = 0;
+    int step = 1;  // weight rows that stay together
+    for (const ExpertTask& task : tasks) {
+      total_cost += cost(task);
+      if (task.routes.size() >= kTileTokens) step = kTileRows;
+    }
+    if (total_cost == 0 || count == 0) return;
+
+    thread_local Workspace callers_space;
+    Workspace& space = callers_space;
+    if (takes_int8(first) || (gated && takes_int8(kUp))) quantize(rows, space, parallel);
+
+    // The steps of all tasks form one line, each as long as its cost, and a part takes those that start in
+    // its share of the line.
+    const int64_t steps = ceil_div(count, step), length = steps * total_cost;
+    split(parallel, total_cost * count * columns / (gated ? 4 : 8), [&](int64_t part, int64_t parts) {
+      int64_t from = length * part / parts, to = length * (part + 1) / parts;
+      for (const ExpertTask& task : tasks) {
+        const int64_t each = cost(task);
+        if (each > 0 && to > 0 && from < steps * each) {
+          const auto row_at = [&](int64_t place) {
+            return static_cast<int>(std::clamp<int64_t>(ceil_div(place, each) * step, 0, count));
+          };
+          compute(task, row_at(from), row_at(to), space);
+        }
+        from -= steps * each, to -= steps * each;
+      }
+    });
+  }
+};
+
+}  // namespace
+
+void expand(const ExpertLayer& layer, std::span<const ExpertTask> tasks, const float* input, int rows,
+            int count, float* inner, Precision precision, Parallel& parallel) {
+  Job{layer, tasks, kGate,    layer.gated(), layer.activation, input, layer.routing.top_k,
+      count, inner, precision}
+      .run(rows, parallel);
+}
+
+void contract(const ExpertLayer& layer, std::span<const ExpertTask> tasks, const float* inner, int count,
+              float* outer, Precision precision, Parallel& parallel) {
+  int rows = 0;
+  for (const ExpertTask& task : tasks) {
+    for (int route : task.routes) rows = std::max(rows, route + 1);
+  }
+  Job{layer, tasks, kDown, false, {}, inner, 1, count, outer, precision}.run(rows, parallel);
+}
+
+}  // namespace spillway::cpu

@@ -1,0 +1,59 @@
+// What each instruction set provides. Nothing here allocates, throws or uses threads.
+#pragma once
+
+#include "formats/experts.h"
+
+namespace spillway::cpu {
+
+// Rows are walked in chunks of this many columns. The last chunk of a row may be shorter.
+inline constexpr int kChunk = 256;
+
+// From this many tokens on, the vector kernels decode weights into tiles of up to kTileRows rows.
+inline constexpr int kTileTokens = 4, kTileRows = 32;
+
+// Activation i is scale[i / 32] * codes[i]. Past the end of a row everything is zero. A group that holds
+// a value that is not finite has a scale of NaN.
+struct alignas(64) Int8Chunk {
+  int8_t codes[kChunk];  // within -127 to 127
+  float scale[kChunk / kGroup];
+  float group_sum[kChunk / kGroup];     // of each 32 activations, as quantized
+  float half_sum[2 * kChunk / kGroup];  // of each 16
+};
+
+// A group whose largest magnitude is below this is quantized to zeros, as its scale has no reciprocal.
+inline constexpr float kSmallestMagnitude = 0x1p-119f;
+
+// sums[t * stride + j] is the product of token t and weight row j. The stride is a multiple of kTileRows,
+// and what lies between the last row and the stride may be overwritten.
+struct Products {
+  float* sums;
+  int stride, tokens;
+};
+
+struct Kernels {
+  const char* name;
+
+  // For the two half types.
+  void (*widen)(const void* from, DType type, int64_t count, float* to);
+  void (*shorten)(const float* from, int64_t count, DType type, void* to);
+
+  void (*decode)(const uint8_t* row, Format format, int columns, float* to);
+  void (*quantize)(const float* row, int columns, Int8Chunk* to);
+
+  // For quantized weights only.
+  void (*multiply_int8)(const Matrix& weights, const Int8Chunk* const* tokens, Products out);
+  void (*multiply_float)(const Matrix& weights, DType round_weights, const float* const* tokens,
+                         Products out);
+
+  // `up` is null for the form without a gate. `to` may be `gate`.
+  void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* to);
+  void (*add_scaled)(const float* from, float factor, int count, float* to);
+};
+
+extern const Kernels kScalarKernels;
+
+// The widest set that this machine runs, or the one that SPILLWAY_CPU_ISA names. Throws if that is unknown
+// or unavailable, so a first call belongs outside any parallel loop.
+const Kernels& kernels();
+
+}  // namespace spillway::cpu

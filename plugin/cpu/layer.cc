@@ -1,0 +1,112 @@
+#include "cpu/layer.h"
+
+#include <numeric>
+
+#include "cpu/kernels.h"
+#include "cpu/staging.h"
+
+namespace spillway::cpu {
+namespace {
+
+bool outranks(float a, float b) { return a > b || (std::isnan(b) && !std::isnan(a)); }
+
+void choose_experts(const float* scores, int experts, int top_k, Route* routes) {
+  for (int expert = 0; expert < experts; ++expert) {
+    int place = std::min(expert, top_k);
+    for (; place > 0 && outranks(scores[expert], routes[place - 1].weight); --place) {
+      if (place < top_k) routes[place] = routes[place - 1];
+    }
+    if (place < top_k) routes[place] = {expert, scores[expert]};
+  }
+}
+
+void route_row(const ExpertLayer& layer, const float* scores, const float* mixing, std::span<Route> routes) {
+  const Routing& rule = layer.routing;
+  choose_experts(scores, layer.experts, rule.top_k, routes.data());
+  const float best = routes[0].weight;
+  float total = 1;
+  // Normalizing with no epsilon cancels the softmax's denominator, and with it the experts left out.
+  if (!mixing && !(rule.normalize && rule.epsilon == 0)) {
+    total = 0;
+    for (int expert = 0; expert < layer.experts; ++expert) total += std::exp(scores[expert] - best);
+  }
+  float sum = 0;
+  for (Route& route : routes) {
+    route.weight = mixing ? mixing[route.expert] : std::exp(route.weight - best) / total;
+    sum += route.weight;
+  }
+  sum += rule.epsilon;
+  for (Route& route : routes) {
+    if (rule.normalize) route.weight = sum == 0 ? 0 : route.weight / sum;
+    route.weight *= rule.scale;
+  }
+}
+
+// The routes of one wave, sorted into a task for each expert that has any.
+class Assignment {
+ public:
+  std::span<const ExpertTask> assign(const ExpertLayer& layer, const Route* routes, int count) {
+    starts_.assign(layer.experts + 1, 0);
+    for (int r = 0; r < count; ++r) ++starts_[routes[r].expert];
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    sorted_.resize(count);
+    for (int r = count - 1; r >= 0; --r) sorted_[--starts_[routes[r].expert]] = r;
+    tasks_.clear();
+    for (int expert = 0; expert < layer.experts; ++expert) {
+      const std::span own(sorted_.data() + starts_[expert], sorted_.data() + starts_[expert + 1]);
+      if (!own.empty()) tasks_.push_back({expert, layer.weights_of(expert), own});
+    }
+    return tasks_;
+  }
+
+ private:
+  std::vector<int> starts_, sorted_;
+  std::vector<ExpertTask> tasks_;
+};
+
+}  // namespace
+
+void route(const ExpertLayer& layer, const void* scores, const void* mixing, DType type, int rows,
+           Route* routes, Parallel& parallel) {
+  const size_t top_k = layer.routing.top_k;
+  const int64_t row_bytes = layer.experts * size_of(type);
+  for_each_row(parallel, rows, 32 * layer.experts, [&](int64_t row) {
+    float row_scores[kMaxExperts], row_mixing[kMaxExperts];
+    to_float(static_cast<const uint8_t*>(scores) + row * row_bytes, type, layer.experts, row_scores);
+    if (mixing)
+      to_float(static_cast<const uint8_t*>(mixing) + row * row_bytes, type, layer.experts, row_mixing);
+    route_row(layer, row_scores, mixing ? row_mixing : nullptr, {routes + row * top_k, top_k});
+  });
+}
+
+void run_layer(const ExpertLayer& layer, const Route* routes, const void* input, void* output, DType type,
+               int rows, Precision precision, Parallel& parallel) {
+  thread_local FloatBuffer inputs, inners, outers;
+  thread_local Assignment assignment;
+  const Kernels& isa = kernels();
+  const int64_t top_k = layer.routing.top_k;
+  const int width = layer.width();
+  const int64_t waves = ceil_div(int64_t{rows}, wave_rows(width + top_k * (layer.inner() + width)));
+  for (int64_t wave = 0; wave < waves; ++wave) {
+    const int64_t first = rows * wave / waves;
+    const auto count = static_cast<int>(rows * (wave + 1) / waves - first);
+    const Route* wave_routes = routes + first * top_k;
+    const auto tasks = assignment.assign(layer, wave_routes, static_cast<int>(count * top_k));
+    float* inner = inners.take(count * top_k * layer.inner());
+    float* outer = outers.take(count * top_k * width);
+    expand(layer, tasks, inputs.view(input, type, first, count, width, parallel), count, layer.inner(), inner,
+           precision, parallel);
+    contract(layer, tasks, inner, width, outer, precision, parallel);
+    for_each_row(parallel, count, top_k * width, [&](int64_t row) {
+      // The sum builds up in the place of the row's first route.
+      const Route* own = wave_routes + row * top_k;
+      float* sum = outer + row * top_k * width;
+      for (int j = 0; j < width; ++j) sum[j] *= own[0].weight;
+      for (int rank = 1; rank < top_k; ++rank)
+        isa.add_scaled(sum + rank * width, own[rank].weight, width, sum);
+      from_float(sum, width, type, static_cast<uint8_t*>(output) + (first + row) * width * size_of(type));
+    });
+  }
+}
+
+}  // namespace spillway::cpu

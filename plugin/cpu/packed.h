@@ -1,0 +1,16 @@
+// Operators on one packed matrix in host memory. Activations are float16, bfloat16 or float32.
+#pragma once
+
+#include "cpu/experts.h"
+
+namespace spillway::cpu {
+
+// `output` is [count, table.columns]. An index outside the table selects row 0.
+void gather(const Matrix& table, const void* indices, DType index_type, int64_t count, void* output,
+            DType output_type, Parallel& parallel);
+
+// output = activation(input * weights^T, rounded to `type`), with `input` [rows, weights.columns].
+void matmul(const Matrix& weights, const void* input, void* output, DType type, int rows,
+            const Activation& activation, Precision precision, Parallel& parallel);
+
+}  // namespace spillway::cpu

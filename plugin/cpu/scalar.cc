@@ -1,0 +1,114 @@
+// The reference kernels, which read every format through its shared definition.
+#include <algorithm>
+#include <bit>
+
+#include "cpu/kernels.h"
+
+namespace spillway::cpu {
+namespace {
+
+// Rounds to nearest, ties to even.
+uint16_t to_half(float value, DType type) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  if (type == DType::bf16) return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const uint32_t sign = bits >> 16 & 0x8000;
+  const float magnitude = std::abs(value);
+  if (!(magnitude < 65520)) return sign | (std::isnan(value) ? 0x7e00 : 0x7c00);
+  const int exponent = std::max(std::ilogb(magnitude), -14);
+  // The leading one of a normal number carries into the exponent field.
+  return sign | (((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent)));
+}
+
+float from_half(uint16_t bits, DType type) {
+  return type == DType::f16 ? f16_to_float(bits) : bf16_to_float(bits);
+}
+
+void widen(const void* from, DType type, int64_t count, float* to) {
+  for (int64_t i = 0; i < count; ++i) {
+    uint16_t bits;
+    memcpy(&bits, static_cast<const uint8_t*>(from) + 2 * i, 2);
+    to[i] = from_half(bits, type);
+  }
+}
+
+void shorten(const float* from, int64_t count, DType type, void* to) {
+  for (int64_t i = 0; i < count; ++i) static_cast<uint16_t*>(to)[i] = to_half(from[i], type);
+}
+
+void decode_group(const uint8_t* row, Format format, int group, float* to) {
+  visit(format, [&]<class F>(F) {
+    const auto weights = F::unpack(row, group);
+    for (int i = 0; i < kGroup; ++i) to[i] = weights[i];
+  });
+}
+
+void decode(const uint8_t* row, Format format, int columns, float* to) {
+  for (int k = 0; k < columns; k += kGroup) decode_group(row, format, k / kGroup, to + k);
+}
+
+void quantize(const float* row, int columns, Int8Chunk* to) {
+  std::fill_n(to, ceil_div(columns, kChunk), Int8Chunk{});
+  for (int k = 0; k < columns; k += kGroup) {
+    Int8Chunk& chunk = to[k / kChunk];
+    const int group = k % kChunk / kGroup;
+    float largest = 0;
+    for (int i = 0; i < kGroup; ++i) {
+      largest = std::isfinite(row[k + i]) ? std::max(largest, std::abs(row[k + i])) : NAN;
+    }
+    int sums[2] = {};
+    for (int i = 0; i < kGroup && largest >= kSmallestMagnitude; ++i) {
+      const auto code = static_cast<int8_t>(std::lrint(row[k + i] * (127 / largest)));
+      chunk.codes[group * kGroup + i] = code;
+      sums[i / 16] += code;
+    }
+    const float scale = chunk.scale[group] = largest / 127;
+    chunk.group_sum[group] = scale * static_cast<float>(sums[0] + sums[1]);
+    for (int i = 0; i < 2; ++i) chunk.half_sum[2 * group + i] = scale * static_cast<float>(sums[i]);
+  }
+}
+
+// `activation(t, k)` is column k of token t.
+template <class Read>
+void multiply(const Matrix& weights, DType round_weights, Products out, Read activation) {
+  for (int j = 0; j < weights.rows; ++j) {
+    for (int t = 0; t < out.tokens; ++t) out.sums[t * out.stride + j] = 0;
+    for (int k = 0; k < weights.columns; k += kGroup) {
+      float group[kGroup];
+      decode_group(weights.data + j * weights.row_stride, weights.format, k / kGroup, group);
+      if (is_half(round_weights)) {
+        for (float& weight : group) weight = from_half(to_half(weight, round_weights), round_weights);
+      }
+      for (int t = 0; t < out.tokens; ++t) {
+        float sum = 0;
+        for (int i = 0; i < kGroup; ++i) sum += group[i] * activation(t, k + i);
+        out.sums[t * out.stride + j] += sum;
+      }
+    }
+  }
+}
+
+void multiply_int8(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
+  multiply(weights, DType::f32, out, [&](int t, unsigned k) {
+    const Int8Chunk& chunk = tokens[t][k / kChunk];
+    return chunk.scale[k % kChunk / kGroup] * chunk.codes[k % kChunk];
+  });
+}
+
+void multiply_float(const Matrix& weights, DType round_weights, const float* const* tokens, Products out) {
+  multiply(weights, round_weights, out, [&](int t, int k) { return tokens[t][k]; });
+}
+
+void activate(const Activation& activation, const float* gate, const float* up, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] = up ? activation(gate[i], up[i]) : activation(gate[i]);
+}
+
+void add_scaled(const float* from, float factor, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] += factor * from[i];
+}
+
+}  // namespace
+
+const Kernels kScalarKernels = {"scalar",      widen,          shorten,  decode,    quantize,
+                                multiply_int8, multiply_float, activate, add_scaled};
+
+}  // namespace spillway::cpu
