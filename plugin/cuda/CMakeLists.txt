@@ -2,5 +2,17 @@ target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_T
 target_sources(onnxruntime_ep_spillway PRIVATE
   elementwise.cu
   norm.cu
+  packed.cu
   runtime.cu
 )
+
+# The heavy product kernels are one unit a weight format, so that they compile side by side.
+set(format_list ../formats/formats.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_list})
+file(READ ${format_list} formats)
+string(REGEX MATCHALL " X\\([A-Z0-9_]+\\)" formats "${formats}")
+list(TRANSFORM formats REPLACE " X\\((.*)\\)" "\\1")
+foreach(format IN LISTS formats)
+  configure_file(product/format.cu.in product_${format}.cu @ONLY)
+  target_sources(onnxruntime_ep_spillway PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/product_${format}.cu)
+endforeach()

@@ -61,6 +61,16 @@ __device__ __forceinline__ float load_float(const void* data, DType type, int64_
   return type == DType::f16 ? f16_to_float(bits) : bf16_to_float(bits);
 }
 
+__device__ __forceinline__ void store_float(void* data, DType type, int64_t index, float value) {
+  if (type == DType::f32) {
+    static_cast<float*>(data)[index] = value;
+  } else if (type == DType::f16) {
+    static_cast<__half*>(data)[index] = __half(value);
+  } else {
+    static_cast<__nv_bfloat16*>(data)[index] = __nv_bfloat16(value);
+  }
+}
+
 __device__ __forceinline__ float warp_sum(float value) {
   for (int step = kWarp / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;

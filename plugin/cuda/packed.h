@@ -29,7 +29,8 @@ struct PackedMatMul {
   DType type;
   int rows;
   Activation activation;
-  bool round_weights;  // to `type` for few rows too; many rows always do
+  bool round_weights;             // to `type` for few rows too; many rows always do
+  bool constant_weights = false;  // no kernel writes them, so they can load early
 };
 
 void matmul(const PackedMatMul& problem, Stream stream);

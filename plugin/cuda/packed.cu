@@ -1,0 +1,60 @@
+#include <algorithm>
+
+#include "cuda/launch.cuh"
+#include "cuda/packed.h"
+#include "cuda/product/product.h"
+
+namespace spillway::cuda {
+namespace {
+
+// Up to here, reading the weights again from L2 for each 8 rows beats the Tensor Core kernel's few blocks.
+constexpr int kMostFewRows = 6 * kFewRows;
+constexpr int kMostRowsALaunch = 1 << 20;  // within the grid's limit
+
+// One thread a group.
+template <class F>
+__global__ void gather_kernel(const PackedGather p) {
+  await_previous();
+  const int groups = p.table.columns / kGroup;
+  const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, item = at / groups;
+  if (item >= p.count) return;
+  int64_t row = p.index_type == DType::i32 ? static_cast<const int32_t*>(p.indices)[item]
+                                           : static_cast<const int64_t*>(p.indices)[item];
+  if (row < 0 || row >= p.table.rows) row = 0;
+  const auto weights = F::unpack(p.table.data + row * p.table.row_stride, static_cast<int>(at % groups));
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) store_float(p.output, p.output_type, at * kGroup + i, weights[i]);
+}
+
+}  // namespace
+
+void gather(const PackedGather& problem, Stream stream) {
+  constexpr int kThreads = 64;
+  const int64_t groups = problem.count * (problem.table.columns / kGroup);
+  const Grid grid{dim3(narrow<int>(ceil_div(groups, kThreads), "the output's size")), dim3(kThreads)};
+  visit(problem.table.format, [&]<class F>(F) { launch(gather_kernel<F>, grid, stream, problem); });
+}
+
+void multiply(const Product& product, Stream stream) {
+  visit(product.bank.format, [&]<class F>(F) { multiply_format<F>(product, stream); });
+}
+
+void matmul(const PackedMatMul& problem, Stream stream) {
+  const Matrix& weights = problem.weights;
+  Product product{
+      .bank = {weights.format, weights.rows, weights.columns, {weights.data, 0, weights.row_stride}},
+      .activation = problem.activation,
+      .few = problem.rows <= kMostFewRows,
+      .type = problem.type,
+      .round_weights = problem.round_weights,
+      .pending = problem.constant_weights ? Product::Pending::input : Product::Pending::anything};
+  for (int64_t row = 0; row < problem.rows; row += kMostRowsALaunch) {
+    product.rows = static_cast<int>(std::min<int64_t>(kMostRowsALaunch, problem.rows - row));
+    product.input =
+        static_cast<const uint8_t*>(problem.input) + row * weights.columns * size_of(problem.type);
+    product.output = static_cast<uint8_t*>(problem.output) + row * weights.rows * size_of(problem.type);
+    multiply(product, stream);
+  }
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,110 @@
+// The product for many routes a task, on Tensor Cores. Weights go from global memory to registers, where
+// they are decoded and rounded; only activations pass through shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/product/tile.cuh"
+
+namespace spillway::cuda {
+
+template <class T>
+struct ManyRows {
+  static constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+  static constexpr int kRoutes = many_rows(kTypeOf<T>);
+  static constexpr int kBatch = 32;  // routes are computed or skipped this many at a time
+  static constexpr int kGroupChunks = kGroup * sizeof(T) / 16;  // chunks are 16 bytes
+  static constexpr int kChunks = 4 * kGroupChunks;              // a step takes four groups of each route
+  static constexpr int kStageChunks = kRoutes * kChunks;
+  static constexpr int kSumPitch = kWarps * kWarpRows + 4;  // sums leave through the stages' memory
+  static constexpr int kSharedBytes =
+      std::max<int>(2 * kStageChunks * 16, kRoutes * kSumPitch * sizeof(float));
+
+  // Eight lanes read one chunk from each group of two routes; this spreads them over all banks.
+  __device__ static int place(int route, int chunk) {
+    return route * kChunks + (chunk ^ (chunk / 8 * 2) ^ (route % 2));
+  }
+};
+
+template <class F, class T>
+__global__ void __launch_bounds__(ManyRows<T>::kThreads, F::kBytes == 4 ? 1 : 2)
+    many_rows_kernel(const __grid_constant__ Product p) {
+  using M = ManyRows<T>;
+  extern __shared__ __align__(16) uint4 stages[];
+  __shared__ int routes[M::kRoutes];
+  __shared__ const uint4* inputs[M::kRoutes];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, g = lane / 4, t = lane % 4;
+  const int outputs = M::kWarps * outputs_per_warp(p), first_row = blockIdx.x * outputs;
+  const int groups = p.bank.columns / kGroup;
+
+  await_previous();
+  const Tile tile(p, M::kRoutes);
+  if (tile.count == 0) return;
+  if (threadIdx.x < M::kRoutes) {  // spare places repeat the last route
+    const int route = routes[threadIdx.x] = tile.route(p, min(threadIdx.x, tile.count - 1));
+    inputs[threadIdx.x] =
+        static_cast<const uint4*>(p.input) + int64_t{route / p.routes_per_row} * groups * M::kGroupChunks;
+  }
+  __syncthreads();
+
+  const int padded = round_up(tile.count, M::kBatch);
+  const auto fetch = [&](int first_group, uint4* stage) {
+    const int chunk = threadIdx.x % M::kChunks, from = first_group * M::kGroupChunks + chunk;
+    const bool inside = from < groups * M::kGroupChunks;
+    for (int route = threadIdx.x / M::kChunks; route < padded; route += M::kThreads / M::kChunks) {
+      copy_async(stage + M::place(route, chunk), inputs[route] + (inside ? from : 0), inside ? 16 : 0);
+    }
+    commit_copies();
+  };
+  fetch(0, stages);
+
+  const int warp_row = first_row + warp * outputs_per_warp(p);
+  const uint8_t* const rows[2] = {tile.row(p, warp_row, g), tile.row(p, warp_row, g + 8)};
+  float sums[M::kRoutes / 8][4] = {};
+  for (int first = 0, stage = 0; first < groups; first += 4, stage ^= 1) {
+    const int64_t ahead = int64_t{min(first + 8 + t, groups - 1)} * kGroup * F::kBytes / F::kElements;
+    for (const uint8_t* row : rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + ahead));
+    const int group = min(first + t, groups - 1);
+    const auto upper = F::unpack(rows[0], group), lower = F::unpack(rows[1], group);
+    await_copies<0>();
+    __syncthreads();
+    if (first + 4 < groups) fetch(first + 4, stages + (stage ^ 1) * M::kStageChunks);
+#pragma unroll
+    for (int chunk = 0; chunk < M::kGroupChunks; ++chunk) {
+      const Operands weights = rounded_operands<T>(upper, lower, 4 * chunk);
+      const uint4* x = stages + stage * M::kStageChunks + M::place(g, t * M::kGroupChunks + chunk);
+#pragma unroll
+      for (int batch = 0; batch < M::kRoutes; batch += M::kBatch) {
+        if (batch >= padded) break;
+#pragma unroll
+        for (int route = batch; route < batch + M::kBatch; route += 8) {
+          weights.accumulate<T>(sums[route / 8], x[route * M::kChunks]);
+        }
+      }
+    }
+  }
+
+  __syncthreads();
+  float* const table = reinterpret_cast<float*>(stages);
+#pragma unroll
+  for (int route = 0; route < M::kRoutes; route += 8) {
+    if (route >= tile.count) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      table[(route + 2 * t + i % 2) * M::kSumPitch + warp * kWarpRows + g + i / 2 * 8] = sums[route / 8][i];
+    }
+  }
+  __syncthreads();
+  write_outputs<T>(p, tile, routes, first_row, outputs,
+                   [&](int route, int column) { return table[route * M::kSumPitch + column]; });
+}
+
+template <class F, class T>
+void multiply_many_rows(const Product& p, Stream stream) {
+  using M = ManyRows<T>;
+  const dim3 blocks(ceil_div(p.bank.rows, M::kWarps * outputs_per_warp(p)),
+                    p.tasks ? p.task_count : ceil_div(p.rows, M::kRoutes));
+  launch(many_rows_kernel<F, T>, {blocks, dim3(M::kThreads), M::kSharedBytes}, stream, p);
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,46 @@
+// The one quantized matrix product behind MatMulPacked and every expert projection.
+#pragma once
+
+#include "cuda/runtime.h"
+#include "cuda/task.h"
+
+namespace spillway::cuda {
+
+// For each route r of each task, output[r] = epilogue(input[r / routes_per_row] * bank^T + bias).
+struct Product {
+  enum class Epilogue {
+    activate,     // activation(sum), in `type`
+    pair,         // activation(sum, sum of `up`), in `type`; both banks have one format
+    raw,          // the sum, in float32
+    gate_stored,  // activation(sum, stored_up[r]), in `type`
+  };
+
+  // What the kernel before this one in the stream may still be writing.
+  enum class Pending { anything, input, missed_experts };
+
+  Bank bank, up;
+  Projection projection = kGate;  // which of a task's weights `bank` stands for
+  Epilogue epilogue = Epilogue::activate;
+  Activation activation;
+
+  // Without tasks the product is dense: `bank.codes` against routes 0 to `rows`.
+  const Task* tasks = nullptr;
+  const int* sorted_routes = nullptr;
+  int task_count = 0, rows = 0, routes_per_row = 1;
+  bool few = true;  // tasks hold at most kFewRows routes, else many_rows(type)
+
+  const void* input = nullptr;
+  const float* stored_up = nullptr;
+  void* output = nullptr;
+  DType type = DType::undefined;
+  bool round_weights = false;
+  Pending pending = Pending::anything;
+};
+
+void multiply(const Product& product, Stream stream);
+
+// Defined in one unit a format.
+template <class F>
+void multiply_format(const Product& product, Stream stream);
+
+}  // namespace spillway::cuda
