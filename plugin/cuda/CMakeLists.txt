@@ -1,5 +1,6 @@
 target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_sources(onnxruntime_ep_spillway PRIVATE
+  attention.cu
   elementwise.cu
   norm.cu
   packed.cu

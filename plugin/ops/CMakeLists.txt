@@ -11,6 +11,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
 )
 if(SPILLWAY_CUDA)
   target_sources(onnxruntime_ep_spillway PRIVATE
+    attention.cc
     decoder.cc
     elementwise.cc
     norm.cc

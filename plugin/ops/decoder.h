@@ -8,6 +8,7 @@
 
 namespace spillway::ops {
 
+void add_attention_operators(std::vector<Operator>& list);
 void add_elementwise_operators(std::vector<Operator>& list);
 void add_norm_operators(std::vector<Operator>& list);
 
