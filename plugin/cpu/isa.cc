@@ -16,8 +16,21 @@ struct Candidate {
 };
 
 const Kernels& choose() {
+#ifdef __x86_64__
+  // The compiler's probe also asks whether the operating system saves the wider registers.
+  __builtin_cpu_init();
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+#endif
   // Widest first.
   const Candidate candidates[] = {
+#ifdef __x86_64__
+      {kAvx512Kernels, avx512},
+      {kAvx2Kernels, avx2},
+#endif
       {kScalarKernels, true},
   };
   const char* variable = std::getenv("SPILLWAY_CPU_ISA");

@@ -50,7 +50,7 @@ struct Kernels {
   void (*add_scaled)(const float* from, float factor, int count, float* to);
 };
 
-extern const Kernels kScalarKernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels;
 
 // The widest set that this machine runs, or the one that SPILLWAY_CPU_ISA names. Throws if that is unknown
 // or unavailable, so a first call belongs outside any parallel loop.

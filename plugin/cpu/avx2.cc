@@ -1,0 +1,90 @@
+// The primitives of vector/ in AVX2, with FMA and F16C.
+#define SPILLWAY_TARGET "avx2,fma,f16c"
+constexpr int kLanes = 8;
+
+#include "cpu/vector/x86.h"
+
+namespace spillway::cpu {
+namespace {
+
+// How many tokens a tile kernel holds in registers.
+constexpr int kInt8Tokens = 3, kFloatTokens = 6;
+
+SPILLWAY_INLINE Floats widen_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+SPILLWAY_INLINE Words widen_u16(const void* from) {
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
+SPILLWAY_INLINE Ints widen_u8(const void* from) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+
+SPILLWAY_INLINE void store_f16(void* to, Floats values) {
+  store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SPILLWAY_INLINE void store_u16(void* to, Words values) {
+  const auto words = __m256i(values);
+  store(to, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
+SPILLWAY_INLINE Eight fold(Floats values) { return values; }
+
+// A vector of the 32 bytes at `from`, and at every `stride` after it.
+SPILLWAY_INLINE Words load_runs_of_32(const uint8_t* from, int /*stride*/) { return load<Words>(from); }
+
+// The same with runs of 16 bytes, each of them twice.
+SPILLWAY_INLINE Words load_doubled_runs_of_16(const uint8_t* from, int /*stride*/) {
+  return Words(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+}
+
+SPILLWAY_INLINE Floats pick(Eight values, Words indices) {
+  return _mm256_permutevar8x32_ps(values, __m256i(indices));
+}
+
+// Each lane of finish_dot(dot(...)) sums four products of (code - kDotBias) and a signed byte. Up to eight
+// calls of `dot` may add up. Pairs of products must fit 16 bits, so whole-byte codes lend their sign instead.
+template <int kBits>
+constexpr int kDotBias = kBits == 8 ? 128 : 0;
+
+template <int kBits>
+SPILLWAY_INLINE Ints dot(Ints sums, Words codes, Words bytes) {
+  auto a = __m256i(codes), b = __m256i(bytes);
+  if constexpr (kBits == 8) {
+    a = __m256i(codes ^ 0x80808080);
+    b = _mm256_sign_epi8(b, a);
+    a = _mm256_abs_epi8(a);
+  }
+  const __m256i pairs = _mm256_maddubs_epi16(a, b);
+  if constexpr (kBits <= 4) return Ints(_mm256_add_epi16(__m256i(sums), pairs));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+template <int kBits>
+SPILLWAY_INLINE Ints finish_dot(Ints sums) {
+  return kBits <= 4 ? Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))) : sums;
+}
+
+SPILLWAY_INLINE void transpose(Floats (&rows)[kLanes]) {
+  Floats pairs[kLanes], quads[kLanes];
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  for (int i : {0, 1, 4, 5}) {
+    quads[i + i % 2] = _mm256_shuffle_ps(pairs[i], pairs[i + 2], 0x44);
+    quads[i + i % 2 + 1] = _mm256_shuffle_ps(pairs[i], pairs[i + 2], 0xee);
+  }
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+}
+
+}  // namespace
+}  // namespace spillway::cpu
+
+#include "cpu/vector/table.h"
+
+constinit const spillway::cpu::Kernels spillway::cpu::kAvx2Kernels = vector_kernels("avx2");
+
+SPILLWAY_END_TARGET

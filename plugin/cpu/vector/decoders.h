@@ -1,0 +1,152 @@
+// How the vector kernels read one chunk of a quantized format. A decoder gives
+//   kSpan              how many neighbouring weights share a scale: 16 or 32
+//   codes(chunk, v)    the chunk's v-th vector of codes, one byte a weight
+//   scales(chunk)      weight i is scale[i / kSpan] * code + offset[i / kSpan]
+// A format without a decoder of its own gets the first one below.
+#pragma once
+
+namespace spillway::cpu {
+namespace {
+
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kVectorGroups = kVectorBytes / kGroup, kChunkVectors = kChunk / kVectorBytes;
+
+template <class F>
+constexpr int kChunkBytes = kChunk / F::kElements * F::kBytes;
+
+template <int kSpan>
+struct Scales {
+  static constexpr int kCount = kChunk / kSpan / 8;
+  Eight scale[kCount], offset[kCount];
+};
+
+// Each lane of vector v covers four weights; this is the number of the `span` weights that they lie in.
+// Loops over v are unrolled, which makes it a constant.
+SPILLWAY_INLINE Words span_of_lanes(int v, int span) {
+  static constexpr uint32_t kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (load<Words>(kLane) * 4 + v * kVectorBytes) / span;
+}
+
+template <class F>
+struct Decoder {
+  static constexpr int kSpan = 16;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    CodeGroup groups[kVectorGroups];
+    for (int i = 0; i < kVectorGroups; ++i) groups[i] = F::unpack(chunk, v * kVectorGroups + i);
+    return load_runs_of_32(reinterpret_cast<const uint8_t*>(groups), sizeof(CodeGroup));
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    Scales<kSpan> out;
+    SPILLWAY_UNROLL
+    for (int half = 0; half < 16; ++half) {
+      const CodeGroup group = F::unpack(chunk, half / 2);
+      out.scale[half / 8][half % 8] = group.scale[half % 2];
+      out.offset[half / 8][half % 8] = group.offset[half % 2];
+    }
+    return out;
+  }
+};
+
+// Blocks of 32 that start with a float16 d, and whose weights are d * (code - kZero).
+template <class F, int kZero>
+struct SmallBlocks {
+  static constexpr int kSpan = 32;
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    const Eight d = eight_f16(chunk, F::kBytes);
+    return {{d}, {d * float{-kZero}}};
+  }
+};
+
+template <>
+struct Decoder<blocks::Q8_0> : SmallBlocks<blocks::Q8_0, 128> {
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    return load_runs_of_32(chunk + v * kVectorGroups * 34 + 2, 34) ^ 0x80808080;
+  }
+};
+
+template <>
+struct Decoder<blocks::Q4_0> : SmallBlocks<blocks::Q4_0, 8> {
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    const Words nibbles = load_doubled_runs_of_16(chunk + v * kVectorGroups * 18 + 2, 18);
+    return nibbles >> (span_of_lanes(v, 16) % 2 * 4) & 0x0f0f0f0f;
+  }
+};
+
+// What Q4_K and Q5_K share.
+struct KNibbles {
+  static constexpr int kSpan = 32;
+
+  SPILLWAY_INLINE static Words low_bits(const uint8_t* nibbles, int v) {
+    return load_runs_of_32(nibbles + v * kVectorGroups / 2 * 32, 0) >> (span_of_lanes(v, 32) % 2 * 4) &
+           0x0f0f0f0f;
+  }
+
+  SPILLWAY_INLINE static Eight six_bits(uint32_t head, uint32_t nibbles) {
+    return eight_int8((head & 0x3f3f3f3f) | uint64_t{(nibbles & 0x0f0f0f0f) | (head >> 2 & 0x30303030)}
+                                                << 32);
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    const auto nibbles = load<uint32_t>(chunk + 12);
+    return {{six_bits(load<uint32_t>(chunk + 4), nibbles) * f16_at(chunk)},
+            {six_bits(load<uint32_t>(chunk + 8), nibbles >> 4) * -f16_at(chunk + 2)}};
+  }
+};
+
+template <>
+struct Decoder<blocks::Q4_K> : KNibbles {
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) { return low_bits(chunk + 16, v); }
+};
+
+template <>
+struct Decoder<blocks::Q5_K> : KNibbles {
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    const Words fifth = load_runs_of_32(chunk + 16, 0) >> span_of_lanes(v, 32);
+    return low_bits(chunk + 48, v) | (fifth << 4 & 0x10101010);
+  }
+};
+
+template <>
+struct Decoder<blocks::Q6_K> {
+  static constexpr int kSpan = 16;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    const int half = v * kVectorGroups / 4, q = v * kVectorGroups % 4;
+    const Words nibbles = load_runs_of_32(chunk + half * 64 + q % 2 * 32, 32) >> (q / 2 * 4);
+    const Words pairs = load_runs_of_32(chunk + 128 + half * 32, 0) >> (span_of_lanes(v, 32) % 4 * 2);
+    return (nibbles & 0x0f0f0f0f) | (pairs << 4 & 0x30303030);
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    const float d = f16_at(chunk + 208);
+    const Eight low = eight_int8(load<uint64_t>(chunk + 192)) * d;
+    const Eight high = eight_int8(load<uint64_t>(chunk + 200)) * d;
+    return {{low, high}, {low * -32, high * -32}};
+  }
+};
+
+// Decoders read whole chunks, so the short last chunk of a row is read from a copy padded with zeros.
+template <class F>
+class ChunkReader {
+ public:
+  SPILLWAY_INLINE const uint8_t* operator()(const uint8_t* chunk, int columns_left) {
+    if (F::kElements == kChunk || columns_left >= kChunk) [[likely]] {
+      return chunk;
+    }
+    constexpr int kStep = std::max(F::kElements, kGroup), kStepBytes = kStep / F::kElements * F::kBytes;
+    memset(padded_, 0, sizeof padded_);
+    for (int i = 0; i < columns_left / kStep; ++i) {
+      memcpy(padded_ + i * kStepBytes, chunk + i * kStepBytes, kStepBytes);
+    }
+    return padded_;
+  }
+
+ private:
+  alignas(64) uint8_t padded_[kChunkBytes<F>];
+};
+
+}  // namespace
+}  // namespace spillway::cpu

@@ -1,0 +1,108 @@
+// Weights of any format, decoded to float32, against float32 activations.
+#pragma once
+
+#include "cpu/vector/decoders.h"
+#include "cpu/vector/elementwise.h"
+#include "cpu/vector/traversal.h"
+
+namespace spillway::cpu {
+namespace {
+
+// Writes `columns` weights, at most a chunk.
+template <class F>
+void decode_floats(const uint8_t* from, int columns, float* to) {
+  if constexpr (F::kCodeBits == 0) {
+    for (int k = 0; k < columns; k += kLanes, from += kLanes * F::kBytes) {
+      if constexpr (F::kStored == DType::f32) store(to + k, load<Words>(from));
+      if constexpr (F::kStored == DType::f16) store(to + k, widen_f16(from));
+      if constexpr (F::kStored == DType::bf16) store(to + k, widen_u16(from) << 16);
+    }
+  } else {
+    constexpr int kSpan = Decoder<F>::kSpan;
+    ChunkReader<F> reader;
+    const uint8_t* chunk = reader(from, columns);
+    alignas(64) uint8_t codes[kChunk];
+    SPILLWAY_UNROLL
+    for (int v = 0; v < kChunkVectors; ++v) store(codes + v * kVectorBytes, Decoder<F>::codes(chunk, v));
+    const auto scales = Decoder<F>::scales(chunk);
+    for (int span = 0; span < columns / kSpan; ++span) {
+      const float scale = scales.scale[span / 8][span % 8], offset = scales.offset[span / 8][span % 8];
+      for (int i = 0; i < kSpan; i += kLanes) {
+        store(to + span * kSpan + i, to_floats(widen_u8(codes + span * kSpan + i)) * scale + offset);
+      }
+    }
+  }
+}
+
+DecodeChunk float_decoder(Format format) {
+  return visit(format, []<class F>(F) -> DecodeChunk { return decode_floats<F>; });
+}
+
+void decode(const uint8_t* row, Format format, int columns, float* to) {
+  for (int k = 0; k < columns; k += kChunk) {
+    float_decoder(format)(row + row_bytes(format, k), std::min(kChunk, columns - k), to + k);
+  }
+}
+
+// The words of a row are its weights.
+struct FloatTiles {
+  static constexpr int kWords = kChunk, kTokens = kFloatTokens;
+
+  DecodeChunk decode_exactly;
+  DType round_weights;
+  const float* const* tokens;
+
+  void decode(const uint8_t* from, int columns, float* words) const {
+    decode_exactly(from, columns, words);
+    if (!is_half(round_weights)) return;
+    alignas(64) uint16_t halves[kChunk];
+    shorten(words, columns, round_weights, halves);
+    widen(halves, round_weights, columns, words);
+  }
+
+  template <int kCount>
+  SPILLWAY_INLINE void accumulate(const TileLine* tile, int first, int column, int columns,
+                                  Floats (&sums)[kCount][kPanels]) const {
+    const float* x[kCount];
+    for (int t = 0; t < kCount; ++t) x[t] = tokens[first + t] + column;
+    for (int64_t k = 0; k < columns; ++k) {
+      SPILLWAY_UNROLL
+      for (int t = 0; t < kCount; ++t) {
+        for (int p = 0; p < kPanels; ++p) sums[t][p] += tile[k][p] * x[t][k];
+      }
+    }
+  }
+};
+
+SPILLWAY_INLINE Floats multiply_chunk(const float* weights, const float* x, int columns) {
+  Floats sums[kGroup / kLanes] = {};
+  for (int k = 0; k < columns; k += kGroup) {
+    for (int i = 0; i < kGroup; i += kLanes) {
+      sums[i / kLanes] += load<Floats>(weights + k + i) * load<Floats>(x + k + i);
+    }
+  }
+  for (int i = 1; i < kGroup / kLanes; ++i) sums[0] += sums[i];
+  return sums[0];
+}
+
+void multiply_float(const Matrix& weights, DType round_weights, const float* const* tokens, Products out) {
+  const FloatTiles kernel{float_decoder(weights.format), round_weights, tokens};
+  if (out.tokens >= kTileTokens) return multiply_tiles(kernel, weights, out);
+  const int64_t chunk_bytes = row_bytes(weights.format, kChunk);
+  const Lookahead lookahead(weights);
+  for (int j = 0; j < weights.rows; ++j) {
+    const uint8_t* chunk = weights.data + j * weights.row_stride;
+    Floats sums[kTileTokens] = {};
+    for (int k = 0; k < weights.columns; k += kChunk, chunk += chunk_bytes) {
+      alignas(64) float decoded[kChunk];
+      const int columns = std::min(kChunk, weights.columns - k);
+      prefetch(chunk + lookahead.distance(j), chunk_bytes);
+      kernel.decode(chunk, columns, decoded);
+      for (int t = 0; t < out.tokens; ++t) sums[t] += multiply_chunk(decoded, tokens[t] + k, columns);
+    }
+    for (int t = 0; t < out.tokens; ++t) out.sums[t * out.stride + j] = total(fold(sums[t]));
+  }
+}
+
+}  // namespace
+}  // namespace spillway::cpu

@@ -1,0 +1,127 @@
+// Quantized weights against int8 activations. Over a span of weights that share a scale,
+//   sum(weight * x) = scale * x.scale * sum(code * x.code) + offset * sum(x).
+#pragma once
+
+#include "cpu/vector/decoders.h"
+#include "cpu/vector/elementwise.h"
+#include "cpu/vector/traversal.h"
+
+namespace spillway::cpu {
+namespace {
+
+// The scales of a chunk, for codes as `dot` reads them.
+template <class F>
+SPILLWAY_INLINE auto scales_for_dot(const uint8_t* chunk) {
+  auto scales = Decoder<F>::scales(chunk);
+  if constexpr (kDotBias<F::kCodeBits> != 0) {
+    for (int i = 0; i < scales.kCount; ++i)
+      scales.offset[i] += scales.scale[i] * float{kDotBias<F::kCodeBits>};
+  }
+  return scales;
+}
+
+template <int kSpan>
+SPILLWAY_INLINE const float* span_sums(const Int8Chunk& x) {
+  return kSpan == kGroup ? x.group_sum : x.half_sum;
+}
+
+template <class F>
+SPILLWAY_INLINE float multiply_row(const uint8_t* row, int columns, const Int8Chunk* x, int64_t ahead) {
+  constexpr int kBits = F::kCodeBits, kSpan = Decoder<F>::kSpan;
+  ChunkReader<F> reader;
+  Floats sums[2] = {};
+  Eight offsets = {};
+  for (int left = columns; left > 0; left -= kChunk, row += kChunkBytes<F>, ++x) {
+    prefetch(row + ahead, kChunkBytes<F>);
+    const uint8_t* chunk = reader(row, left);
+    auto scales = scales_for_dot<F>(chunk);
+    for (int i = 0; i < scales.kCount; ++i) {
+      scales.scale[i] *= kSpan == kGroup ? load<Eight>(x->scale) : doubled(load<Eight>(x->scale), i);
+      offsets += scales.offset[i] * load<Eight>(span_sums<kSpan>(*x) + 8 * i);
+    }
+    SPILLWAY_UNROLL
+    for (int v = 0; v < kChunkVectors; ++v) {
+      const Ints products =
+          dot<kBits>(Ints{}, Decoder<F>::codes(chunk, v), load<Words>(x->codes + v * kVectorBytes));
+      const Floats scale = pick(scales.scale[v * kVectorBytes / kSpan / 8], span_of_lanes(v, kSpan) % 8);
+      sums[v % 2] += to_floats(finish_dot<kBits>(products)) * scale;
+    }
+  }
+  return total(fold(sums[0] + sums[1]) + offsets);
+}
+
+template <class F>
+void multiply_rows(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
+  const Lookahead lookahead(weights);
+  for (int j = 0; j < weights.rows; ++j) {
+    const uint8_t* row = weights.data + j * weights.row_stride;
+    for (int t = 0; t < out.tokens; ++t) {
+      out.sums[t * out.stride + j] = multiply_row<F>(row, weights.columns, tokens[t], lookahead.distance(j));
+    }
+  }
+}
+
+// The words of a row are its codes, four to a word, then its Scales.
+template <class F>
+void decode_codes(const uint8_t* from, int columns_left, float* words) {
+  ChunkReader<F> reader;
+  const uint8_t* chunk = reader(from, columns_left);
+  SPILLWAY_UNROLL
+  for (int v = 0; v < kChunkVectors; ++v) store(words + v * kLanes, Decoder<F>::codes(chunk, v));
+  const auto scales = scales_for_dot<F>(chunk);
+  for (int i = 0; i < scales.kCount; ++i) {
+    store(words + kChunk / 4 + 8 * i, scales.scale[i]);
+    store(words + kChunk / 4 + 8 * (scales.kCount + i), scales.offset[i]);
+  }
+}
+
+template <int kBits, int kSpan>
+struct Int8Tiles {
+  static constexpr int kScalesAt = kChunk / 4, kOffsetsAt = kScalesAt + kChunk / kSpan;
+  static constexpr int kWords = kOffsetsAt + kChunk / kSpan, kTokens = kInt8Tokens;
+
+  DecodeChunk decode;
+  const Int8Chunk* const* tokens;
+
+  template <int kCount>
+  SPILLWAY_INLINE void accumulate(const TileLine* tile, int first, int column, int columns,
+                                  Floats (&sums)[kCount][kPanels]) const {
+    const Int8Chunk* x[kCount];
+    for (int t = 0; t < kCount; ++t) x[t] = tokens[first + t] + column / kChunk;
+    for (int64_t span = 0; span < columns / kSpan; ++span) {
+      Ints products[kCount][kPanels] = {};
+      SPILLWAY_UNROLL
+      for (int i = 0; i < kSpan / 4; ++i) {
+        const int64_t word = span * (kSpan / 4) + i;
+        SPILLWAY_UNROLL
+        for (int t = 0; t < kCount; ++t) {
+          const Words bytes = Words{} + load<uint32_t>(x[t]->codes + 4 * word);
+          for (int p = 0; p < kPanels; ++p)
+            products[t][p] = dot<kBits>(products[t][p], Words(tile[word][p]), bytes);
+        }
+      }
+      SPILLWAY_UNROLL
+      for (int t = 0; t < kCount; ++t) {
+        const float scale = x[t]->scale[span / (kGroup / kSpan)], sum = span_sums<kSpan>(*x[t])[span];
+        for (int p = 0; p < kPanels; ++p) {
+          sums[t][p] += to_floats(finish_dot<kBits>(products[t][p])) * (tile[kScalesAt + span][p] * scale);
+          sums[t][p] += tile[kOffsetsAt + span][p] * sum;
+        }
+      }
+    }
+  }
+};
+
+void multiply_int8(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
+  visit(weights.format, [&]<class F>(F) {
+    if constexpr (F::kCodeBits > 0) {
+      if (out.tokens < kTileTokens) return multiply_rows<F>(weights, tokens, out);
+      // Formats whose codes `dot` treats alike share a kernel.
+      constexpr int kBits = F::kCodeBits <= 4 ? 4 : std::max(F::kCodeBits, 7);
+      multiply_tiles(Int8Tiles<kBits, Decoder<F>::kSpan>{decode_codes<F>, tokens}, weights, out);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace spillway::cpu

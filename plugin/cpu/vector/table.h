@@ -1,0 +1,16 @@
+// The vector kernels, written once for any vector width. The unit of an instruction set defines the
+// primitives that they use, then includes this.
+#pragma once
+
+#include "cpu/vector/multiply_float.h"
+#include "cpu/vector/multiply_int8.h"
+
+namespace spillway::cpu {
+namespace {
+
+constexpr Kernels vector_kernels(const char* name) {
+  return {name, widen, shorten, decode, quantize, multiply_int8, multiply_float, activate, add_scaled};
+}
+
+}  // namespace
+}  // namespace spillway::cpu

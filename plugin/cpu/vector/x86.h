@@ -1,0 +1,106 @@
+// The primitives that AVX2 and AVX-512 share. A unit defines SPILLWAY_TARGET and kLanes, then includes this.
+//
+// The unit is compiled with the baseline's flags, and only what follows the pragma below may use wider
+// instructions. All of that has internal linkage, so no wide copy of a shared inline function can reach
+// another unit. Every header that other units use too must be included above the pragma.
+#pragma once
+
+// GCC 12 warns of the undefined vectors inside its own AVX-512 intrinsics.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+#include <immintrin.h>
+
+#include <algorithm>
+
+#include "cpu/kernels.h"
+
+#define SPILLWAY_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define SPILLWAY_BEGIN_TARGET(list) \
+  SPILLWAY_PRAGMA(clang attribute push(__attribute__((target(list))), apply_to = function))
+#define SPILLWAY_END_TARGET SPILLWAY_PRAGMA(clang attribute pop)
+#else
+#define SPILLWAY_BEGIN_TARGET(list) SPILLWAY_PRAGMA(GCC target(list))
+#define SPILLWAY_END_TARGET
+#endif
+#define SPILLWAY_INLINE [[gnu::always_inline]] inline
+#define SPILLWAY_UNROLL SPILLWAY_PRAGMA(GCC unroll 16)
+
+SPILLWAY_BEGIN_TARGET(SPILLWAY_TARGET)
+
+namespace spillway::cpu {
+namespace {
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Eight = float __attribute__((vector_size(32)));  // scales, whatever the vector's width
+
+template <class V>
+SPILLWAY_INLINE V load(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+SPILLWAY_INLINE void store(void* to, V value) {
+  memcpy(to, &value, sizeof value);
+}
+
+SPILLWAY_INLINE float f16_at(const uint8_t* from) { return _cvtsh_ss(load<uint16_t>(from)); }
+
+SPILLWAY_INLINE Eight eight_f16(const uint8_t* from, int stride) {
+  const auto at = [&](int i) { return load<int16_t>(from + i * stride); };
+  return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
+}
+
+SPILLWAY_INLINE Eight eight_int8(uint64_t bytes) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
+}
+
+// Values 4 * half to 4 * half + 3, each of them twice.
+SPILLWAY_INLINE Eight doubled(Eight values, int half) {
+  const int i = 4 * half;
+  return _mm256_permutevar8x32_ps(values, _mm256_setr_epi32(i, i, i + 1, i + 1, i + 2, i + 2, i + 3, i + 3));
+}
+
+SPILLWAY_INLINE float total(Eight values) {
+  __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  four += _mm_movehl_ps(four, four);
+  return four[0] + four[1];
+}
+
+void quantize_group(const float* from, Int8Chunk& chunk, int group) {
+  // Magnitudes compare as integers, which puts infinity and NaN above every number.
+  __m256i most = _mm256_setzero_si256();
+  for (int i = 0; i < 4; ++i) {
+    most = _mm256_max_epi32(most, load<__m256i>(from + 8 * i) & _mm256_set1_epi32(0x7fffffff));
+  }
+  __m128i four = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
+  four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
+  const int bits = std::max(_mm_cvtsi128_si32(four), _mm_extract_epi32(four, 1));
+  const float largest = bits < 0x7f800000 ? float_from_bits(bits) : NAN;
+  const float scale = largest / 127, reciprocal = largest >= kSmallestMagnitude ? 127 / largest : 0;
+
+  __m256i codes[4];
+  for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(load<Eight>(from + 8 * i) * reciprocal);
+  const __m256i bytes = _mm256_permutevar8x32_epi32(
+      _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3])),
+      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  store(chunk.codes + group * kGroup, bytes);
+
+  // Sums of eight codes, each raised by 128.
+  const __m256i sums = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+  const int64_t low = sums[0] + sums[1] - 16 * 128, high = sums[2] + sums[3] - 16 * 128;
+  chunk.scale[group] = scale;
+  chunk.group_sum[group] = scale * static_cast<float>(low + high);
+  chunk.half_sum[2 * group] = scale * static_cast<float>(low);
+  chunk.half_sum[2 * group + 1] = scale * static_cast<float>(high);
+}
+
+}  // namespace
+}  // namespace spillway::cpu
