@@ -45,7 +45,7 @@ class GatherPacked final : public Kernel {
       cpu::gather(table, indices.data, indices.type, count, output.data, type_, context.parallel());
     } else if constexpr (kWithCuda) {
       table.data = aligned_on_gpu(data, context);
-      fail("this operator has no GPU kernel");
+      cuda::gather({table, indices.data, indices.type, count, output.data, type_}, context.stream());
     }
   }
 

@@ -51,7 +51,9 @@ class MatMulPacked final : public Kernel {
                   session_.cpu_precision(input.type), context.parallel());
     } else if constexpr (kWithCuda) {
       weights.data = aligned_on_gpu(packed, context);
-      fail("this operator has no GPU kernel");
+      cuda::matmul({weights, aligned_on_gpu(input, context), output.data, input.type, rows, activation_,
+                    !session_.options().unrounded_weights},
+                   context.stream());
     }
   }
 
