@@ -1,3 +1,4 @@
 target_sources(spillway_host PRIVATE
+  arena.cc
   os.cc
 )

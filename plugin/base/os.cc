@@ -39,6 +39,11 @@ int64_t available_memory() {
   for (std::string word; info >> word;) {
     if (int64_t kib; word == "MemAvailable:" && info >> kib) bytes = kib << 10;
   }
+  return std::min(bytes, total_memory());
+}
+
+int64_t total_memory() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * page_size();
   if (int64_t limit; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) bytes = std::min(bytes, limit);
   return bytes;
 }

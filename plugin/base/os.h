@@ -12,6 +12,9 @@ int usable_cores();
 // Memory that can be taken without swapping, capped by the control group's limit.
 int64_t available_memory();
 
+// Physical memory, capped by the control group's limit.
+int64_t total_memory();
+
 int64_t page_size();
 
 // Bytes within a file.

@@ -4,6 +4,9 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   elementwise.cu
   norm.cu
   packed.cu
+  devices.cc
+  graph.cc
+  memory.cc
   runtime.cu
 )
 

@@ -1,0 +1,45 @@
+#include "cuda/devices.h"
+
+#include <cuda_runtime_api.h>
+
+#include "base/error.h"
+
+namespace spillway::cuda {
+namespace {
+
+DeviceInfo inspect(int ordinal) {
+  cudaDeviceProp device;
+  check(cudaGetDeviceProperties(&device, ordinal), "cudaGetDeviceProperties");
+  require(device.major >= 8, device.name, " has compute capability ", device.major, ".", device.minor,
+          ", and 8.0 is needed");
+  char bus[32];
+  check(cudaDeviceGetPCIBusId(bus, sizeof bus, ordinal), "cudaDeviceGetPCIBusId");
+  return {ordinal, device.name, bus};
+}
+
+}  // namespace
+
+std::vector<DeviceInfo> usable_devices(const Log& log) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    int driver = 0;  // stays 0 where none is installed
+    cudaDriverGetVersion(&driver);
+    const bool expected = driver == 0 || status == cudaErrorNoDevice;
+    log(expected ? Severity::info : Severity::warning,
+        concat("no GPU is offered: ", driver ? cudaGetErrorString(status) : "there is no NVIDIA driver"));
+    return {};
+  }
+  std::vector<DeviceInfo> devices;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    try {
+      devices.push_back(inspect(ordinal));
+    } catch (const Error& error) {
+      log(Severity::warning, concat("GPU ", ordinal, " is not offered: ", error.what()));
+    }
+  }
+  return devices;
+}
+
+Stream thread_stream() { return cudaStreamPerThread; }
+
+}  // namespace spillway::cuda

@@ -1,0 +1,95 @@
+// The CPU device. Kernels run on the runtime's thread pool, and several runs may overlap.
+#include <chrono>
+#include <condition_variable>
+#include <thread>
+
+#include "ort/provider.h"
+
+namespace spillway::ort {
+namespace {
+
+// The runtime does not tell the size of its pool. This holds each thread that joins a loop until no more
+// arrive. A thread that comes late goes uncounted, which only makes the kernels' tasks larger.
+int count_threads(Parallel& pool) {
+  constexpr int kMostThreads = 1024;
+  constexpr std::chrono::milliseconds kPatience(10);
+  std::mutex mutex;
+  std::condition_variable arrival;
+  std::set<std::thread::id> seen;
+  pool.for_each(kMostThreads, [&](int64_t) {
+    std::unique_lock lock(mutex);
+    if (!seen.insert(std::this_thread::get_id()).second) return;
+    arrival.notify_all();
+    while (arrival.wait_for(lock, kPatience) == std::cv_status::no_timeout) {
+    }
+  });
+  return static_cast<int>(seen.size());
+}
+
+class CpuContext final : public KernelContext, private Parallel {
+ public:
+  CpuContext(const Call& call, Memory& memory, std::atomic<int>& threads)
+      : KernelContext(call, memory), threads_(threads) {}
+
+  Parallel& parallel() override {
+    if (threads_ == 0) threads_ = count_threads(*this);
+    return *this;
+  }
+
+ private:
+  int threads() const override { return threads_; }
+
+  void run(int64_t count, Task task, const void* state) override {
+    if (count <= 0) return;
+    if (count == 1) return task(state, 0);
+    auto body = [&](size_t index) { task(state, static_cast<int64_t>(index)); };
+    const auto invoke = [](void* self, size_t index) { (*static_cast<decltype(body)*>(self))(index); };
+    call_.api(fn::KernelContext_ParallelFor, call_.context, +invoke, count, 0, &body);
+  }
+
+  std::atomic<int>& threads_;
+};
+
+class CpuProvider final : public Provider {
+ public:
+  CpuProvider(const Api& runtime, const Settings& settings) : Provider(runtime, ops::Device::cpu, settings) {
+    connect<&CpuProvider::finish_initialization>(OnSessionInitializationEnd);
+    connect<&CpuProvider::start_run>(OnRunStart);
+  }
+
+ private:
+  void finish_initialization() {
+    const std::lock_guard lock(mutex_);
+    session_->finish_initialization();
+  }
+
+  void start_run(const OrtRunOptions* options) {
+    read_run_entries(options);
+    finish_initialization();
+  }
+
+  void execute(ops::Kernel& kernel, const Call& call) override {
+    CpuContext context(call, scratch_, threads_);
+    kernel.run(context);
+  }
+
+  std::mutex mutex_;
+  Arena scratch_{allocate_host_chunk};
+  std::atomic<int> threads_ = 0;  // 0 until counted
+};
+
+}  // namespace
+
+std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
+  if (settings.options.mode == Options::Mode::required) {
+    settings.refusal = "session.moe.offload.mode is required, but the CPU device has no GPU to offload from";
+  }
+  const auto inert = [&](Text key) {
+    settings.log(Severity::warning, concat("option ", key, " has no effect on the CPU device"));
+  };
+  if (settings.options.enable_cuda_graph) inert("enable_cuda_graph");
+  if (settings.options.user_compute_stream) inert("user_compute_stream");
+  return std::make_shared<CpuProvider>(api, settings);
+}
+
+}  // namespace spillway::ort

@@ -1,0 +1,286 @@
+// The GPU device. A session has one stream; its runs take turns, and each ends with that stream idle.
+#include <condition_variable>
+#include <thread>
+
+#include "cuda/graph.h"
+#include "cuda/memory.h"
+#include "ort/gpu_transfer.h"
+#include "ort/provider.h"
+
+namespace spillway::ort {
+namespace {
+
+constexpr uint32_t kFirstVersionWithGraphs = 26;
+constexpr int kNoGraph = -1;
+
+// The kernel of the nodes that the runtime inserts between providers.
+struct HostCopy final : ops::Kernel {
+  static std::unique_ptr<ops::Kernel> create(const ops::Node&, ops::Session&) {
+    return std::make_unique<HostCopy>();
+  }
+
+  void run(ops::Context& context) override {
+    const ops::Tensor input = context.input(0);
+    require(size_of(input.type) > 0, "cannot copy a tensor of ", input.type);
+    copy_with_host(context.output(0, input.shape).data, input.data, input.bytes(), context.stream());
+  }
+};
+
+const ops::Operator kHostCopies[] = {
+    {.domain = "", .name = "MemcpyFromHost", .host_inputs = {0}, .create = HostCopy::create},
+    {.domain = "", .name = "MemcpyToHost", .host_outputs = {0}, .create = HostCopy::create},
+};
+
+class GpuContext final : public KernelContext {
+ public:
+  GpuContext(const Call& call, Memory& memory, cuda::Stream stream, cuda::Fault* fault)
+      : KernelContext(call, memory), stream_(stream), fault_(fault) {}
+
+  cuda::Stream stream() override { return stream_; }
+  cuda::Fault* fault() override { return fault_; }
+
+ private:
+  cuda::Stream stream_;
+  cuda::Fault* fault_;
+};
+
+std::shared_ptr<CUstream_st> open_stream(uintptr_t users) {
+  if (!users) return cuda::create_stream();
+  return {reinterpret_cast<cuda::Stream>(users), [](cuda::Stream) {}};
+}
+
+class GpuProvider final : public Provider {
+ public:
+  GpuProvider(const Api& runtime, int ordinal, const Settings& settings)
+      : Provider(runtime, ops::Device::gpu, settings),
+        ordinal_(ordinal),
+        stream_(open_stream(settings.options.user_compute_stream)),
+        memory_(std::make_shared<cuda::SessionMemory>(ordinal)),
+        fault_memory_(cuda::allocate_pinned(sizeof(cuda::Fault), "the fault word")),
+        fault_(new (fault_memory_.get()) cuda::Fault{}) {
+    for (const ops::Operator& op : kHostCopies) add_kernel(op);
+    connect<&GpuProvider::create_session_allocator>(CreateAllocator);
+    connect<&GpuProvider::create_stream>(CreateSyncStreamForDevice);
+    connect<&GpuProvider::allow_concurrent_runs>(IsConcurrentRunSupported);
+    connect<&GpuProvider::finish_initialization>(OnSessionInitializationEnd);
+    connect<&GpuProvider::start_run>(OnRunStart);
+    connect<&GpuProvider::end_run>(OnRunEnd);
+    connect<&GpuProvider::synchronize>(Sync);
+    connect<&GpuProvider::replay>(ReplayGraph);
+    connect<&GpuProvider::release_graph>(ReleaseCapturedGraph);
+    IsGraphCaptureEnabled = [](const OrtEp* self) { return of(self).session_->options().enable_cuda_graph; };
+    IsGraphCaptured = [](const OrtEp* self, int id) { return of(self).find_graph(id) != nullptr; };
+    GetGraphCaptureNodeAssignmentPolicy = [](const OrtEp*) { return CapturePolicy::allow_cpu_for_shapes; };
+  }
+
+  ~GpuProvider() override {
+    std::optional<cuda::DeviceScope> scope;
+    try {
+      scope.emplace(ordinal_);
+      if (run_) close_run();
+    } catch (...) {  // the device is lost, or the process is ending
+    }
+    graphs_.clear();
+    session_.reset();
+    memory_->trim();
+  }
+
+ private:
+  struct CapturedGraph {
+    std::shared_ptr<Arena> memory;  // the graph's addresses are in here
+    cuda::Graph graph;
+  };
+
+  // From `start_run` to `end_run`.
+  struct Run {
+    std::thread::id thread;
+    int graph_id = kNoGraph;
+    std::shared_ptr<Arena> graph_memory;
+    std::optional<cuda::Capture> capture;
+    int kernels_done = 0;
+  };
+
+  static const GpuProvider& of(const OrtEp* self) { return *static_cast<const GpuProvider*>(self); }
+
+  std::shared_ptr<void> enter() const override { return std::make_shared<cuda::DeviceScope>(ordinal_); }
+
+  void create_session_allocator(const OrtMemoryInfo* info, OrtAllocator** allocator) {
+    *allocator = create_allocator(api, info, memory_);
+  }
+
+  void create_stream(const OrtMemoryDevice*, OrtSyncStreamImpl** stream) {
+    *stream = wrap_stream(api, ordinal_, stream_);
+  }
+
+  void allow_concurrent_runs(bool* allowed) { *allowed = false; }
+
+  // Our own stream is idle between runs. The application may have written bound inputs on the default one.
+  void synchronize() {
+    const cuda::DeviceScope scope(ordinal_);
+    cuda::synchronize(nullptr);
+  }
+
+  void finish_initialization() {
+    const cuda::DeviceScope scope(ordinal_);
+    session_->finish_initialization();
+  }
+
+  // The runtime keeps ordinary runs apart, but not replays. It also skips `end_run` when it throws, so a run
+  // that is still open here has been abandoned.
+  void start_run(const OrtRunOptions* options) {
+    read_run_entries(options);
+    const Text entry = api(fn::GetRunConfigEntry, options, "gpu_graph_id");
+    const int id = !session_->options().enable_cuda_graph ? kNoGraph : entry && *entry ? std::stoi(entry) : 0;
+    const cuda::DeviceScope scope(ordinal_);
+    const std::lock_guard lock(turn_);
+    if (run_) close_run();
+    session_->finish_initialization();
+    session_->begin_run(stream_.get());
+    run_ = std::make_unique<Run>(std::this_thread::get_id(), id);
+    try {
+      if (id != kNoGraph && !find_graph(id)) {
+        run_->graph_memory = memory_->create_graph_arena();
+        run_->capture.emplace(stream_.get());
+      }
+      memory_->begin_run(run_->graph_memory);
+    } catch (...) {
+      close_run();
+      throw;
+    }
+  }
+
+  void execute(ops::Kernel& kernel, const Call& call) override {
+    const cuda::DeviceScope scope(ordinal_);
+    memory_->adopt_thread();
+    // The runtime orders this node on another stream if the run options or another provider brought one.
+    const auto theirs =
+        static_cast<cuda::Stream>(api.get(fn::KernelContext_GetGPUComputeStream, call.context));
+    const bool foreign = theirs && theirs != stream_.get();
+    if (foreign) {
+      require(!run_->capture,
+              "a CUDA graph is captured on the session's stream; set it with user_compute_stream");
+      order(theirs, stream_.get());
+    }
+    GpuContext context(call, *memory_, stream_.get(), fault_);
+    kernel.run(context);
+    if (foreign) order(stream_.get(), theirs);
+    ++run_->kernels_done;
+  }
+
+  static void order(cuda::Stream first, cuda::Stream then) {
+    cuda::Event event;
+    event.record(first);
+    event.hold(then);
+  }
+
+  // Capturing runs nothing, so the new graph's first launch is the run itself. The runtime does not say
+  // whether the run failed: it did if a kernel is missing.
+  void end_run(const OrtRunOptions*, bool) {
+    const cuda::DeviceScope scope(ordinal_);
+    const std::lock_guard lock(turn_);
+    if (!run_) return;
+    try {
+      if (run_->capture && run_->kernels_done == kernel_count()) {
+        const auto captured = std::make_shared<CapturedGraph>(run_->graph_memory, run_->capture->finish());
+        launch(*captured);
+        const std::lock_guard graphs_lock(graphs_mutex_);
+        graphs_[run_->graph_id] = captured;
+      }
+    } catch (...) {
+      close_run();
+      throw;
+    }
+    report(close_run());
+  }
+
+  void replay(int id) {
+    const cuda::DeviceScope scope(ordinal_);
+    std::unique_lock lock(turn_);
+    if (run_ && run_->thread == std::this_thread::get_id()) close_run();
+    run_closed_.wait(lock, [&] { return !run_; });
+    const auto captured = find_graph(id);
+    require(captured != nullptr, "CUDA graph ", id, " was released");
+    session_->begin_run(stream_.get());
+    try {
+      launch(*captured);
+    } catch (...) {
+      settle();
+      throw;
+    }
+    report(settle());
+  }
+
+  void launch(const CapturedGraph& captured) {
+    captured.graph.launch(stream_.get());
+    session_->after_launch();
+  }
+
+  // Drops the capture if it is unfinished. Its memory stays until the stream is idle.
+  cuda::Fault close_run() {
+    const auto graph_memory = run_->graph_memory;
+    run_.reset();
+    memory_->end_run();
+    run_closed_.notify_all();
+    return settle();
+  }
+
+  // Waits for the stream, ends the session's run, and takes the fault word.
+  cuda::Fault settle() {
+    try {
+      cuda::synchronize(stream_.get());
+    } catch (...) {
+      session_->end_run();
+      throw;
+    }
+    const cuda::Fault fault = std::exchange(*fault_, {});
+    session_->end_run();
+    return fault;
+  }
+
+  static void report(const cuda::Fault& fault) {
+    if (fault.code != cuda::Fault::none) fail(cuda::describe(fault));
+  }
+
+  std::shared_ptr<const CapturedGraph> find_graph(int id) const {
+    const std::lock_guard lock(graphs_mutex_);
+    const auto found = graphs_.find(id);
+    return found == graphs_.end() ? nullptr : found->second;
+  }
+
+  void release_graph(int id) {
+    const cuda::DeviceScope scope(ordinal_);
+    const std::lock_guard lock(graphs_mutex_);
+    graphs_.erase(id);
+  }
+
+  const int ordinal_;
+  const std::shared_ptr<CUstream_st> stream_;
+  const std::shared_ptr<cuda::SessionMemory> memory_;
+  const cuda::Owned<uint8_t> fault_memory_;
+  cuda::Fault* const fault_;
+
+  std::mutex turn_;  // guards `run_`, and is held throughout a replay
+  std::condition_variable run_closed_;
+  std::unique_ptr<Run> run_;
+
+  mutable std::mutex graphs_mutex_;
+  std::map<int, std::shared_ptr<const CapturedGraph>> graphs_;
+};
+
+}  // namespace
+
+std::shared_ptr<Provider> make_gpu_provider(const Api& api, int ordinal, Settings settings) {
+  bool& graphs = settings.options.enable_cuda_graph;
+  if (graphs && api.version() < kFirstVersionWithGraphs) {
+    settings.log(Severity::warning, concat("option enable_cuda_graph has no effect before ONNX Runtime 1.",
+                                           kFirstVersionWithGraphs));
+    graphs = false;
+  }
+  if (graphs && settings.entry("session.use_env_allocators") == "1") {
+    settings.refusal = "enable_cuda_graph needs the session's own arena; unset session.use_env_allocators";
+  }
+  const cuda::DeviceScope scope(ordinal);
+  return std::make_shared<GpuProvider>(api, ordinal, settings);
+}
+
+}  // namespace spillway::ort

@@ -1,0 +1,26 @@
+// The objects through which the runtime allocates, copies and orders work on a GPU.
+#pragma once
+
+#include "base/arena.h"
+#include "cuda/runtime.h"
+#include "ort/api.h"
+
+namespace spillway::ort {
+
+inline constexpr uint32_t kNvidia = 0x10DE;  // PCI vendor
+
+// The CUDA ordinal that a kind of memory belongs to.
+int ordinal_of(const Api& api, const OrtMemoryDevice* memory);
+
+// Serves `device_memory`, or pinned memory if that is what `info` describes. `info` must outlive the result.
+OrtAllocator* create_allocator(const Api& api, const OrtMemoryInfo* info,
+                               std::shared_ptr<Memory> device_memory);
+void release_allocator(OrtAllocator* allocator) noexcept;
+
+OrtDataTransferImpl* create_transfer(const Api& api);
+OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUstream_st> stream);
+
+// When this returns the host side may be read or reused. Throws while `stream` is being captured.
+void copy_with_host(void* to, const void* from, int64_t bytes, cuda::Stream stream);
+
+}  // namespace spillway::ort

@@ -1,0 +1,81 @@
+// The runtime's views of a node, each presented as an ops::Node.
+#pragma once
+
+#include <filesystem>
+
+#include "ops/node.h"
+#include "ort/api.h"
+
+namespace spillway::ort {
+
+// Sets a value's type and shape. `info` is null for anything but a tensor.
+void read_type(const Api& api, const OrtTensorInfo* info, ops::Value& value);
+
+// "MoEPacked 'layer0'", for messages.
+std::string describe(const ops::Node& node);
+
+// Where constants are stored. The runtime tells that while partitioning only, and kernels need it later.
+class ExternalFiles {
+ public:
+  explicit ExternalFiles(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  void add(const ops::Value& constant, const std::filesystem::path& model, Text location, int64_t offset);
+  std::optional<os::FileRegion> find(const std::string& name) const;
+
+ private:
+  std::filesystem::path folder_;  // empty unless the session names one in place of the model's
+  std::map<std::string, std::optional<os::FileRegion>> regions_;  // empty where subgraphs share a name
+};
+
+// A node whose attributes are OrtOpAttr objects.
+class AttributedNode : public ops::Node {
+ public:
+  std::optional<int64_t> int_attribute(Text key) const override;
+  std::optional<float> float_attribute(Text key) const override;
+  std::optional<std::string> string_attribute(Text key) const override;
+  std::optional<std::vector<int64_t>> ints_attribute(Text key) const override;
+
+ protected:
+  explicit AttributedNode(const Api& api) : api_(api) {}
+
+  const Api& api_;
+
+ private:
+  virtual const OrtOpAttr* find(Text key) const = 0;
+
+  template <class Elements>
+  std::optional<Elements> read(Text key, AttributeType expected, Text expected_name) const;
+};
+
+// While partitioning.
+class GraphNode final : public AttributedNode {
+ public:
+  GraphNode(const Api& api, const OrtGraph* graph, const OrtNode* node, ExternalFiles& files);
+
+  std::vector<std::string> attribute_names() const override;
+
+  std::string domain;
+
+ private:
+  const OrtOpAttr* find(Text key) const override;
+
+  std::map<std::string, const OrtOpAttr*> attributes_;
+};
+
+// At kernel creation.
+class KernelNode final : public ops::Node {
+ public:
+  KernelNode(const Api& api, const OrtKernelInfo* info, Text operator_name, const ExternalFiles& files);
+
+  std::optional<int64_t> int_attribute(Text key) const override;
+  std::optional<float> float_attribute(Text key) const override;
+  std::optional<std::string> string_attribute(Text key) const override;
+  std::optional<std::vector<int64_t>> ints_attribute(Text key) const override;
+  std::vector<std::string> attribute_names() const override { return {}; }
+
+ private:
+  const Api& api_;
+  const OrtKernelInfo* info_;
+};
+
+}  // namespace spillway::ort

@@ -1,0 +1,132 @@
+#include "ort/schemas.h"
+
+#include <atomic>
+
+#include "ops/operator.h"
+#include "ort/nodes.h"
+
+namespace spillway::ort {
+namespace {
+
+// A node during shape inference, where values have no names. Its n-th named dimension reads as -2 - n,
+// so a contract that copies a dimension to the output carries the name along.
+class InferredNode final : public AttributedNode {
+ public:
+  InferredNode(const Api& api, const OrtShapeInferContext* context, Text operator_name)
+      : AttributedNode(api), context_(context) {
+    type = operator_name;
+    version = 1;
+    inputs.resize(api.get(fn::ShapeInferContext_GetInputCount, context));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      OrtTensorInfo* info = nullptr;
+      if (api.succeeds(fn::ShapeInferContext_GetInputTypeShape, context, i, &info)) read_input(i, info);
+    }
+  }
+
+  std::vector<std::string> attribute_names() const override { return {}; }
+
+  void set_output(const ops::Value& value) const {
+    const auto info = api_.make(fn::CreateTensorTypeAndShapeInfo, fn::ReleaseTensorTypeAndShapeInfo);
+    api_(fn::SetTensorElementType, info.get(), static_cast<int>(value.type));
+    if (value.shape) {
+      std::vector<std::string> names;
+      std::vector<int64_t> sizes;
+      for (const int64_t size : *value.shape) {
+        names.push_back(symbol(size));
+        sizes.push_back(std::max<int64_t>(size, -1));
+      }
+      std::vector<Text> texts;
+      for (const std::string& text : names) texts.push_back(text.c_str());
+      api_(fn::SetDimensions, info.get(), sizes.data(), sizes.size());
+      api_(fn::SetSymbolicDimensions, info.get(), texts.data(), texts.size());
+    }
+    api_(fn::ShapeInferContext_SetOutputTypeShape, context_, 0, info.get());
+  }
+
+ private:
+  void read_input(size_t index, const OrtTensorInfo* info) {
+    ops::Value& value = inputs[index];
+    read_type(api_, info, value);
+    if (value.type != DType::undefined) value.name = concat("input ", index);
+    if (!value.shape) return;
+    const auto names = api_.list<Text>(fn::GetDimensionsCount, fn::GetSymbolicDimensions, info);
+    for (size_t axis = 0; axis < names.size(); ++axis) {
+      if ((*value.shape)[axis] >= 0 || !*names[axis]) continue;
+      (*value.shape)[axis] = -2 - std::ssize(symbols_);
+      symbols_.push_back(names[axis]);
+    }
+  }
+
+  // An unknown dimension without a name would be stored as the size -1, and equal every other such one.
+  std::string symbol(int64_t size) const {
+    static std::atomic<uint64_t> unknowns;
+    if (size >= 0) return "";
+    const size_t index = -2 - size;
+    return index < symbols_.size() ? symbols_[index] : concat("spillway_unknown_", unknowns++);
+  }
+
+  const OrtOpAttr* find(Text key) const override {
+    const OrtOpAttr* attribute = nullptr;
+    return api_.succeeds(fn::ShapeInferContext_GetAttribute, context_, key, &attribute) ? attribute : nullptr;
+  }
+
+  const OrtShapeInferContext* context_;
+  std::vector<std::string> symbols_;
+};
+
+}  // namespace
+
+struct Schemas::CustomOp : OrtCustomOp {
+  CustomOp(const Api& runtime, const ops::Operator& described) : OrtCustomOp{}, api(runtime), op(described) {
+    version = api.version();
+    GetName = [](const OrtCustomOp* self) { return of(self).name; };
+    // No provider has this name, so the kernel comes from our registry.
+    GetExecutionProviderType = [](const OrtCustomOp*) { return "SpillwaySchemaOnly"; };
+    GetInputType =
+        GetOutputType = [](const OrtCustomOp*, size_t) { return static_cast<int>(DType::undefined); };
+    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).schema->optional_inputs.size(); };
+    GetOutputTypeCount = [](const OrtCustomOp*) { return size_t{1}; };
+    GetInputCharacteristic = [](const OrtCustomOp* self, size_t index) {
+      return of(self).schema->optional_inputs[index] ? Presence::optional : Presence::required;
+    };
+    GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return Presence::required; };
+    GetInputMemoryType = [](const OrtCustomOp*, size_t) { return Placement::standard; };
+    connect<&CustomOp::infer>(InferOutputShapeFn);
+  }
+
+  static const ops::Operator& of(const OrtCustomOp* self) { return static_cast<const CustomOp*>(self)->op; }
+
+  // The runtime drops an error from here. The node passes with a likely type, for its contract to refuse.
+  void infer(OrtShapeInferContext* context) {
+    const InferredNode node(api, context, op.name);
+    try {
+      node.set_output(op.schema->infer(node));
+    } catch (const Error&) {
+      node.set_output(is_float(node.input(0).type) ? node.input(0) : ops::Value{.type = DType::f32});
+    }
+  }
+
+  const Api api;
+  const ops::Operator& op;
+};
+
+Schemas::Schemas(const Api& api) {
+  for (const ops::Operator& op : ops::operators()) {
+    if (!op.schema) continue;
+    if (!domains_.contains(op.domain)) {
+      domains_.emplace(op.domain, api.make(fn::CreateCustomOpDomain, fn::ReleaseCustomOpDomain, op.domain));
+    }
+    operators_.push_back(std::make_unique<CustomOp>(api, op));
+    api(fn::CustomOpDomain_Add, domains_.at(op.domain).get(), operators_.back().get());
+  }
+}
+
+Schemas::~Schemas() = default;
+
+std::vector<OrtCustomOpDomain*> Schemas::domains() const {
+  std::vector<OrtCustomOpDomain*> list;
+  for (const auto& [name, domain] : domains_) list.push_back(domain.get());
+  return list;
+}
+
+}  // namespace spillway::ort

@@ -1,0 +1,79 @@
+"""The C API of include/spillway.h, through ctypes."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+from .errors import SpillwayError
+
+DEVICE_CPU = -1
+
+
+class Memory(ctypes.Structure):
+    _fields_ = (("total_bytes", ctypes.c_uint64), ("free_bytes", ctypes.c_uint64))
+
+
+class Option(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_char_p) for name in ("key", "values", "default", "description"))
+
+
+class Statistics(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            "hits",
+            "misses",
+            "promotions",
+            "uploaded_bytes",
+            "routed_bytes",
+            "distinct_bytes",
+            "expert_bytes",
+            "resident_bytes",
+        )
+    )
+
+
+def get_library_path() -> str:
+    """The plugin library, for `onnxruntime.register_execution_provider_library`."""
+    name = "libonnxruntime_ep_spillway.so"
+    # An editable install keeps the library in a second folder of the package.
+    from . import __path__ as folders
+
+    for folder in folders:
+        if (path := Path(folder, name)).exists():
+            return str(path.absolute())
+    raise SpillwayError(f"{name} is not in {Path(__file__).parent}; build it with `pip install .`")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(get_library_path())
+
+
+def _call(name: str, *arguments: object) -> None:
+    function = getattr(_library(), name)
+    function.restype = ctypes.c_char_p
+    if message := function(*arguments):
+        raise SpillwayError(message.decode(errors="replace"))
+
+
+def _fill(name: str, subject: object, result: ctypes.Structure) -> None:
+    _call(name, subject, ctypes.byref(result), ctypes.c_size_t(ctypes.sizeof(result)))
+
+
+def memory(device: int) -> Memory:
+    _fill("spillway_get_memory", ctypes.c_int32(device), result := Memory())
+    return result
+
+
+def options() -> list[Option]:
+    _call("spillway_count_options", ctypes.byref(count := ctypes.c_size_t()))
+    table = [Option() for _ in range(count.value)]
+    for index, option in enumerate(table):
+        _fill("spillway_get_option", ctypes.c_size_t(index), option)
+    return table
+
+
+def statistics(session_id: str) -> Statistics:
+    _fill("spillway_get_statistics", session_id.encode(), result := Statistics())
+    return result
