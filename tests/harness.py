@@ -5,9 +5,10 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import onnxruntime as ort
-import onnxruntime_ep_spillway as spillway
 import pytest
 from onnx import helper, numpy_helper
+
+import onnxruntime_ep_spillway as spillway
 
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <exception>
 
 namespace spillway {
 
@@ -16,6 +18,21 @@ class Parallel {
   template <class Body>
   void for_each(int64_t count, const Body& body) {
     run(count, [](const void* state, int64_t i) { (*static_cast<const Body*>(state))(i); }, &body);
+  }
+
+  // The same for a body that may throw: the first exception is rethrown here.
+  template <class Body>
+  void for_each_throwing(int64_t count, const Body& body) {
+    std::atomic_flag failed;
+    std::exception_ptr error;
+    for_each(count, [&](int64_t i) {
+      try {
+        body(i);
+      } catch (...) {
+        if (!failed.test_and_set()) error = std::current_exception();
+      }
+    });
+    if (error) std::rethrow_exception(error);
   }
 
  protected:

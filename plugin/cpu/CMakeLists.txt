@@ -5,6 +5,7 @@ target_sources(spillway_host PRIVATE
   layer.cc
   packed.cc
   scalar.cc
+  worker_pool.cc
 )
 # These two choose their own instructions with a pragma; see vector/x86.h.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

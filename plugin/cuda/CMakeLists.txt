@@ -3,6 +3,9 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   attention.cu
   elementwise.cu
   norm.cu
+  experts/experts.cu
+  experts/misses.cu
+  experts/routing.cu
   packed.cu
   devices.cc
   graph.cc

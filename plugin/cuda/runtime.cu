@@ -76,6 +76,20 @@ Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose) {
   return {static_cast<uint8_t*>(memory), [](uint8_t* data) { cudaFreeHost(data); }};
 }
 
+Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes) {
+  const unsigned flags = cudaHostRegisterReadOnly | cudaHostRegisterMapped | cudaHostRegisterPortable;
+  check(cudaHostRegister(const_cast<uint8_t*>(start), bytes, flags),
+        "registering the experts' file with CUDA");
+  return {start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); }};
+}
+
+const uint8_t* device_address(const uint8_t* pinned_or_registered) {
+  void* address;
+  check(cudaHostGetDevicePointer(&address, const_cast<uint8_t*>(pinned_or_registered), 0),
+        "cudaHostGetDevicePointer");
+  return static_cast<const uint8_t*>(address);
+}
+
 Owned<CUstream_st> create_stream() {
   Stream stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");

@@ -51,6 +51,10 @@ using Owned = std::unique_ptr<T, void (*)(T*)>;
 Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose);
 Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose);
 
+// Lets every device read whole pages of a read-only mapping, at the address that `device_address` gives.
+Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes);
+const uint8_t* device_address(const uint8_t* pinned_or_registered);
+
 Owned<CUstream_st> create_stream();  // does not synchronize with the default stream
 void synchronize(Stream stream);
 bool is_capturing(Stream stream);

@@ -103,4 +103,15 @@ struct ExpertLayer {
   }
 };
 
+// One execution of an expert layer, with shapes already checked.
+struct ExpertCall {
+  const void* input;  // [rows, width]
+  void* output;       // [rows, width]
+  DType type;
+  const void* scores;  // [rows, experts]
+  const void* mixing;  // [rows, experts] of the scores' type, or null
+  DType score_type;
+  int rows;
+};
+
 }  // namespace spillway

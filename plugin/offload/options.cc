@@ -64,8 +64,9 @@ struct Option {
 
 const Option kOptions[] = {
     {{OFFLOAD "mode", "disabled (off, 0), auto, required (on, 1)", "disabled",
-      "`auto` offloads only if the experts do not fit. `required` always uses the cache, and fails session "
-      "creation with the reason if it cannot."},
+      "Experts stay resident if they fit the budget, and are offloaded otherwise. `required` also fails "
+      "session "
+      "creation, with the reason, if an expert node cannot run on the GPU."},
      [](Options& o, Text v) {
        o.mode = word<Mode>(v, {{"disabled", Mode::disabled},
                                {"off", Mode::disabled},

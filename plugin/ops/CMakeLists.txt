@@ -14,6 +14,12 @@ if(SPILLWAY_CUDA)
     attention.cc
     decoder.cc
     elementwise.cc
+    experts/gpu_experts.cc
+    experts/host_tier.cc
+    experts/miss_server.cc
+    experts/offloader.cc
+    experts/streamer.cc
+    experts/uploader.cc
     norm.cc
   )
 endif()

@@ -28,7 +28,8 @@ class ExpertKernel final : public Kernel {
  public:
   ExpertKernel(const Node& node, const ExpertContract& contract, Session& session)
       : session_(session), contract_(contract), sound_(contract.layer.experts) {
-    ExpertSource source{.name = node.name, .type = node.input(0).type, .check_scales = contract.check_scales};
+    ExpertSource source{.name = node.name, .type = node.input(0).type};
+    if (contract.check_scales) source.check = [this](int expert) { check_scales(expert); };
     for (int projection = 0; projection < kProjections; ++projection) {
       const ExpertContract::Source& from = contract.sources[projection];
       if (from.weights < 0) continue;
@@ -88,7 +89,7 @@ class ExpertKernel final : public Kernel {
     std::bitset<kMaxExperts> used;
     for (const cpu::Route& route : routes) {
       used.set(route.expert);
-      if (contract_.check_scales && !sound_[route.expert]) check_scales(route.expert);
+      if (contract_.check_scales) check_scales(route.expert);
     }
     cpu::run_layer(layer, routes.data(), call.input, call.output, call.type, call.rows,
                    session_.cpu_precision(call.type), parallel);
@@ -100,6 +101,7 @@ class ExpertKernel final : public Kernel {
   }
 
   void check_scales(int expert) {
+    if (sound_[expert]) return;
     for (int projection = 0; projection < kProjections; ++projection) {
       const Bank& bank = contract_.layer.banks[projection];
       const ExpertContract::Source& source = contract_.sources[projection];

@@ -20,7 +20,7 @@ Activation read_activation(const Node& node) {
 class MatMulPacked final : public Kernel {
  public:
   MatMulPacked(const Node& node, const Session& session)
-      : session_(session), activation_(read_activation(node)) {
+      : session_(session), activation_(read_activation(node)), constant_(node.input(1).constant) {
     weights_.format = format_from_id(required_int(node, "packed_type"), "packed_type");
     weights_.rows = matrix_side(required_int(node, "N"), "N");
     weights_.columns = matrix_columns(required_int(node, "K"), weights_.format, "K");
@@ -52,7 +52,7 @@ class MatMulPacked final : public Kernel {
     } else if constexpr (kWithCuda) {
       weights.data = aligned_on_gpu(packed, context);
       cuda::matmul({weights, aligned_on_gpu(input, context), output.data, input.type, rows, activation_,
-                    !session_.options().unrounded_weights},
+                    !session_.options().unrounded_weights, constant_},
                    context.stream());
     }
   }
@@ -64,6 +64,7 @@ class MatMulPacked final : public Kernel {
 
   const Session& session_;
   Activation activation_;
+  bool constant_;     // whether the weights are
   Matrix weights_{};  // without data
 };
 

@@ -9,24 +9,14 @@
 
 namespace spillway::ops {
 
-// One execution of an expert layer, with shapes already checked.
-struct ExpertCall {
-  const void* input;  // [rows, width]
-  void* output;       // [rows, width]
-  DType type;
-  const void* scores;  // [rows, experts]
-  const void* mixing;  // [rows, experts] of the scores' type, or null
-  DType score_type;
-  int rows;
-};
-
 // An expert layer whose banks point into host memory that lasts as long as the kernel.
 struct ExpertSource {
   std::string name;
   ExpertLayer layer;
   std::vector<Value> tensors;  // the constant inputs that hold the banks' codes
   DType type;                  // of the activations
-  bool check_scales = false;   // a block scale that is not finite is an error
+  // If set, throws where an expert's bytes are damaged; it is quick from an expert's second time on.
+  std::function<void(int expert)> check;
 };
 
 class GpuExperts;

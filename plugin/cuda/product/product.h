@@ -1,8 +1,8 @@
 // The one quantized matrix product behind MatMulPacked and every expert projection.
 #pragma once
 
+#include "cuda/product/task.h"
 #include "cuda/runtime.h"
-#include "cuda/task.h"
 
 namespace spillway::cuda {
 

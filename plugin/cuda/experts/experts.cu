@@ -1,0 +1,133 @@
+#include "cuda/experts/stages.h"
+#include "cuda/launch.cuh"
+#include "cuda/product/product.h"
+
+namespace spillway::cuda {
+namespace {
+
+using Epilogue = Product::Epilogue;
+using Pending = Product::Pending;
+
+constexpr int kThreads = 128;
+
+bool gate_and_up_differ(const ExpertLayer& layer) {
+  return layer.gated() && layer.banks[kGate].format != layer.banks[kUp].format;
+}
+
+// Runs the tasks' projections. `pending` is what the kernel before the first of them leaves unfinished.
+void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
+             int count, bool few, Pending pending, Stream stream) {
+  const ExpertLayer& layer = placed.layer;
+  Product product{.up = layer.banks[kUp],
+                  .activation = layer.activation,
+                  .tasks = workspace.tasks + first,
+                  .sorted_routes = workspace.sorted_routes,
+                  .task_count = count,
+                  .routes_per_row = layer.routing.top_k,
+                  .few = few,
+                  .input = call.input,
+                  .stored_up = workspace.stored_up,
+                  .type = call.type,
+                  .round_weights = placed.round_weights,
+                  .pending = pending};
+  const auto run = [&](Projection projection, Epilogue epilogue, void* output) {
+    product.bank = layer.banks[projection], product.projection = projection;
+    product.epilogue = epilogue, product.output = output;
+    multiply(product, stream);
+    product.pending = Pending::input;
+  };
+  if (gate_and_up_differ(layer)) {
+    run(kUp, Epilogue::raw, workspace.stored_up);
+    run(kGate, Epilogue::gate_stored, workspace.inner);
+  } else {
+    run(kGate, layer.gated() ? Epilogue::pair : Epilogue::activate, workspace.inner);
+  }
+  product.input = workspace.inner, product.routes_per_row = 1;
+  run(kDown, Epilogue::raw, workspace.outer);
+}
+
+// A thread sums four columns of one row over its routes, in the order of their rank.
+__global__ void combine_kernel(const ExpertCall call, const Workspace workspace, int width, int top_k) {
+  await_previous();
+  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * 4, row = at / width;
+  if (row >= call.rows) return;
+  float sums[4] = {};
+#pragma unroll 8
+  for (int rank = 0; rank < top_k; ++rank) {
+    const int64_t route = row * top_k + rank;
+    const float weight = workspace.weights[route];
+    const float4 y = *reinterpret_cast<const float4*>(workspace.outer + route * width + (at - row * width));
+    sums[0] += weight * y.x, sums[1] += weight * y.y, sums[2] += weight * y.z, sums[3] += weight * y.w;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) store_float(call.output, call.type, at + i, sums[i]);
+}
+
+__global__ void send_tasks_kernel(const uint64_t* from, uint64_t* to, int words) {
+  await_previous();
+  const int at = blockIdx.x * kThreads + threadIdx.x;
+  if (at < words) to[at] = __ldcv(from + at);
+}
+
+}  // namespace
+
+Workspace::Workspace(const ExpertLayer& layer, int rows, DType type, void* memory) {
+  const int64_t routes = int64_t{rows} * layer.routing.top_k;
+  const auto take = [&]<class T>(T*& part, int64_t size) {
+    part = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(memory) + bytes);
+    bytes += round_up(size, 256);
+  };
+  take(weights, routes * sizeof(float));
+  take(chosen, routes * sizeof(int));
+  take(sorted_routes, routes * sizeof(int));
+  take(tasks, routes * sizeof(Task));
+  take(inner, routes * layer.inner() * size_of(type));
+  take(stored_up, gate_and_up_differ(layer) ? routes * layer.inner() * sizeof(float) : 0);
+  take(outer, routes * layer.width() * sizeof(float));
+}
+
+int task_capacity(const ExpertLayer& layer, int rows, DType type) {
+  const bool few = int64_t{rows} * layer.routing.top_k <= int64_t{layer.experts} * kFewRows / 2;
+  return few ? kFewRows : many_rows(type);
+}
+
+int most_tasks(const ExpertLayer& layer, int rows, DType type) {
+  const int routes = rows * layer.routing.top_k;
+  return std::min(routes, routes / task_capacity(layer, rows, type) + layer.experts);
+}
+
+void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCall& call,
+              const Workspace& workspace, bool decode, Stream stream) {
+  route_step(placed, call, workspace, misses ? misses->staging : nullptr, decode, stream);
+  if (misses) serve_misses(placed, *misses, call, workspace, stream);
+  project(placed, call, workspace, 0, call.rows * placed.layer.routing.top_k, true,
+          misses ? Pending::missed_experts : Pending::anything, stream);
+  combine(placed.layer, call, workspace, stream);
+}
+
+void run_batch(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, Stream stream) {
+  route_batch(placed, call, workspace, nullptr, stream);
+  run_tasks(placed, call, workspace, 0, most_tasks(placed.layer, call.rows, call.type), stream);
+  combine(placed.layer, call, workspace, stream);
+}
+
+void send_tasks(std::span<const Task> tasks, const Workspace& workspace, Stream stream) {
+  const int words = tasks.size_bytes() / sizeof(uint64_t);
+  launch(send_tasks_kernel, {dim3(ceil_div(words, kThreads)), dim3(kThreads)}, stream,
+         reinterpret_cast<const uint64_t*>(tasks.data()), reinterpret_cast<uint64_t*>(workspace.tasks),
+         words);
+}
+
+void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
+               int count, Stream stream) {
+  const bool few = task_capacity(placed.layer, call.rows, call.type) == kFewRows;
+  project(placed, call, workspace, first, count, few, Pending::anything, stream);
+}
+
+void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream) {
+  const int64_t blocks = ceil_div(int64_t{call.rows} * layer.width() / 4, kThreads);
+  launch(combine_kernel, {dim3(blocks), dim3(kThreads)}, stream, call, workspace, layer.width(),
+         layer.routing.top_k);
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,78 @@
+// An expert layer on the GPU: routing, the projections, and the weighted sum.
+#pragma once
+
+#include <span>
+
+#include "cuda/experts/journal.h"
+#include "cuda/runtime.h"
+#include "formats/slot.h"
+
+namespace spillway::cuda {
+
+// A layer as the device sees it. The biases of `layer` are in device memory.
+struct PlacedLayer {
+  int index;
+  ExpertLayer layer;
+  SlotLayout layout;
+  uint8_t* slots;
+  const int* slot_of_expert;  // -1 where it is not resident; null where expert e is always in slot e
+  bool round_weights;
+  Journal* journal;
+  DeviceJournal* device_journal;
+};
+
+// How a decode step gets the experts that are not resident.
+struct MissPath {
+  // Each strip of expert 0 where the GPU can read it. Unused if the mailbox has slots, or the CPU does it
+  // all.
+  const uint8_t* host_codes[kProjections];
+  Mailbox mailbox;
+  uint8_t* staging;  // device memory for a slot a miss
+  int deadline_ms;
+  Fault* fault;
+};
+
+// The device memory of one execution.
+struct Workspace {
+  float* weights;  // of each route
+  int *chosen, *sorted_routes;
+  Task* tasks;
+  void* inner;       // [routes, inner] of the activation type
+  float* stored_up;  // likewise in float32, where gate and up differ in format
+  float* outer;      // [routes, width]
+  int64_t bytes = 0;
+
+  // With a null `memory` this only measures.
+  Workspace(const ExpertLayer& layer, int rows, DType type, void* memory);
+};
+
+// The most routes in a task of a batch, and the most tasks.
+int task_capacity(const ExpertLayer& layer, int rows, DType type);
+int most_tasks(const ExpertLayer& layer, int rows, DType type);
+
+// A whole layer for up to kFewRows rows. `misses` is null for a resident layer.
+void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCall& call,
+              const Workspace& workspace, bool decode, Stream stream);
+
+// A whole resident layer.
+void run_batch(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, Stream stream);
+
+// The parts of a layer whose tasks the host makes. First this sorts the routes by expert, and writes how many
+// each expert has to pinned `counts`.
+void route_batch(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int* counts,
+                 Stream stream);
+// Copies tasks from pinned memory with a kernel: a DMA copy would queue behind the streamed weights.
+void send_tasks(std::span<const Task> tasks, const Workspace& workspace, Stream stream);
+void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
+               int count, Stream stream);
+void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream);
+
+struct SlotChange {
+  int entry, slot;
+};
+
+// Between runs: changes entries of the slot table, sets the CPU's share and forgets a missed deadline.
+void prepare_run(int* slot_table, std::span<const SlotChange> changes, DeviceJournal* journal,
+                 float cpu_share, Stream stream);
+
+}  // namespace spillway::cuda

@@ -1,0 +1,171 @@
+// The GPU's side of a decode step's misses. The hits are computed meanwhile, by the next kernel.
+#include <algorithm>
+
+#include "cuda/experts/stages.h"
+#include "cuda/launch.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+// Enough bytes in flight to fill the link, and few enough that the doorbell does not queue long behind them.
+constexpr int kFetchBlocks = 16, kThreads = 256, kLoadsInFlight = 4;
+
+__device__ uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// The whole block waits for the host's answer to the current record, or for the deadline.
+__device__ void await_answer(const PlacedLayer& placed, const MissPath& path, uint64_t start) {
+  if (threadIdx.x == 0) {
+    const volatile uint64_t& answered = placed.journal->answered;
+    volatile int& gave_up = placed.device_journal->gave_up;
+    const uint64_t sequence = placed.device_journal->current.sequence;
+    while (!gave_up && answered != sequence) {
+      if (nanoseconds() - start > path.deadline_ms * 1'000'000ull && answered != sequence) {
+        report(path.fault, Fault::doorbell_deadline, path.deadline_ms);
+        gave_up = 1;
+      }
+    }
+    __threadfence_system();
+  }
+  __syncthreads();
+}
+
+// Copies the leading `count` columns of the missed routes' rows from the mailbox.
+template <class Store>
+__device__ void collect(const Record& record, const float* from, int columns, int count, Store store) {
+  for (int i = threadIdx.x * 4; i < record.routes * count; i += kThreads * 4) {
+    const int route = i / count, at = route * columns + i % count;
+    if (record.miss[route] < 0) continue;
+    const float4 four = __ldcv(reinterpret_cast<const float4*>(from + at));
+    store(at, four.x), store(at + 1, four.y), store(at + 2, four.z), store(at + 3, four.w);
+  }
+}
+
+__device__ void ask_host(const PlacedLayer& placed, const MissPath& path, const ExpertCall& call,
+                         const Workspace& workspace, uint64_t start) {
+  const Record& record = placed.device_journal->current;
+  const ExpertLayer& layer = placed.layer;
+  for (int i = threadIdx.x * 4; record.cpu_inner > 0 && i < call.rows * layer.width(); i += kThreads * 4) {
+    const auto x = [&](int j) { return load_float(call.input, call.type, i + j); };
+    *reinterpret_cast<float4*>(path.mailbox.input + i) = {x(0), x(1), x(2), x(3)};
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence_system();
+    *static_cast<volatile uint64_t*>(&placed.journal->rung) = record.sequence;
+  }
+  await_answer(placed, path, start);
+  if (record.cpu_outer < layer.width()) {
+    collect(record, path.mailbox.inner, layer.inner(), record.cpu_inner,
+            [&](int at, float value) { store_float(workspace.inner, call.type, at, value); });
+  }
+  collect(record, path.mailbox.outer, layer.width(), record.cpu_outer,
+          [&](int at, float value) { workspace.outer[at] = value; });
+  if (threadIdx.x == 0) placed.journal->at(record.sequence).cpu_seconds = (nanoseconds() - start) * 1e-9f;
+}
+
+// All fetching blocks copy [begin, end) of a strip. `to` is aligned; `from` may be at any byte.
+__device__ void copy_range(uint8_t* to, const uint8_t* from, int64_t begin, int64_t end) {
+  const int thread = (blockIdx.x - 1) * kThreads + threadIdx.x;
+  constexpr int kStride = kFetchBlocks * kThreads * 16;
+  // Reads start on a whole line of host memory, as part lines waste the link.
+  const int skew = reinterpret_cast<uintptr_t>(from) % 16;
+  const int64_t start = begin - static_cast<int64_t>(reinterpret_cast<uintptr_t>(from + begin) % 128);
+  for (int64_t base = start + thread * 16; base < end; base += kLoadsInFlight * kStride) {
+    uint4 chunks[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int64_t at = base + i * kStride;
+      if (at + 16 > begin && at < end) chunks[i] = *reinterpret_cast<const uint4*>(from + at);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int64_t at = base + i * kStride;
+      if (at + 16 <= begin || at >= end) continue;
+      if (skew == 0) {
+        *reinterpret_cast<uint4*>(to + at) = chunks[i];
+        continue;
+      }
+      const uint32_t words[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
+#pragma unroll
+      for (int j = 0; j < 16; ++j) {
+        if (at + j >= begin && at + j < end) to[at + j] = words[j / 4] >> (j % 4 * 8);
+      }
+    }
+  }
+}
+
+__device__ void fetch(const PlacedLayer& placed, const MissPath& path, uint64_t start) {
+  DeviceJournal& journal = *placed.device_journal;
+  const Record& record = journal.current;
+  const SlotLayout& layout = placed.layout;
+  if (path.mailbox.slots) await_answer(placed, path, start);
+  for (int miss = 0; miss < record.misses; ++miss) {
+    for (int i = 0; i < layout.strip_count; ++i) {
+      const Strip& strip = layout.strips[i];
+      const int first_row = strip.projection == kDown ? record.cpu_outer : record.cpu_inner;
+      if (first_row == strip.rows) continue;
+      const int64_t place = miss * layout.bytes + strip.offset;
+      const int64_t expert_stride = placed.layer.banks[strip.projection].codes.expert_stride;
+      const uint8_t* from = path.mailbox.slots ? path.mailbox.slots + place
+                                               : path.host_codes[strip.projection] +
+                                                     journal.missed_expert[miss] * expert_stride;
+      copy_range(path.staging + place, from, first_row * strip.row_bytes, strip.bytes());
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0 && atomicInc(&journal.fetched, kFetchBlocks - 1) == kFetchBlocks - 1) {
+    placed.journal->at(record.sequence).pcie_seconds = (nanoseconds() - start) * 1e-9f;
+  }
+}
+
+// Block 0 talks to the host and the others copy.
+__global__ void __launch_bounds__(kThreads)
+    misses_kernel(const __grid_constant__ PlacedLayer placed, const __grid_constant__ MissPath path,
+                  const __grid_constant__ ExpertCall call, const __grid_constant__ Workspace workspace) {
+  await_previous();
+  const Record& record = placed.device_journal->current;
+  if (record.misses == 0) return;
+  const uint64_t start = nanoseconds();
+  if (blockIdx.x > 0) {
+    fetch(placed, path, start);
+  } else if (record.cpu_inner > 0 || path.mailbox.slots) {
+    ask_host(placed, path, call, workspace, start);
+  }
+}
+
+struct Changes {
+  static constexpr int kMost = 128;
+  SlotChange list[kMost];
+};
+
+__global__ void prepare_kernel(int* slot_table, const __grid_constant__ Changes changes, int count,
+                               DeviceJournal* journal, float cpu_share) {
+  await_previous();
+  if (threadIdx.x < count) slot_table[changes.list[threadIdx.x].entry] = changes.list[threadIdx.x].slot;
+  if (threadIdx.x == 0) journal->cpu_share = cpu_share, journal->gave_up = 0;
+}
+
+}  // namespace
+
+void serve_misses(const PlacedLayer& placed, const MissPath& path, const ExpertCall& call,
+                  const Workspace& workspace, Stream stream) {
+  launch(misses_kernel, {dim3(1 + kFetchBlocks), dim3(kThreads)}, stream, placed, path, call, workspace);
+}
+
+void prepare_run(int* slot_table, std::span<const SlotChange> changes, DeviceJournal* journal,
+                 float cpu_share, Stream stream) {
+  do {
+    Changes batch{};
+    const int count = std::min<size_t>(changes.size(), Changes::kMost);
+    std::copy_n(changes.begin(), count, batch.list);
+    launch(prepare_kernel, {dim3(1), dim3(Changes::kMost)}, stream, slot_table, batch, count, journal,
+           cpu_share);
+    changes = changes.subspan(count);
+  } while (!changes.empty());
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,93 @@
+#include "offload/host_store.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace spillway::offload {
+
+void HostStore::add_tensor(const void* data, int64_t bytes, const std::optional<os::FileRegion>& region) {
+  Tensor tensor{static_cast<const uint8_t*>(data), bytes};
+  if (!tensor_at_.emplace(tensor.data, static_cast<int>(tensors_.size())).second) return;
+  if (region) {
+    os::File& file = files_.try_emplace(region->path, region->path).first->second;
+    require(region->offset >= 0 && region->offset <= file.size() - bytes, file.path(), " has ", file.size(),
+            " bytes, too few for a tensor of ", bytes, " at offset ", region->offset);
+    // A program can replace an initializer's data and leave its place in the file as it was.
+    uint8_t sample[64];
+    const int64_t size = std::min<int64_t>(bytes, sizeof sample);
+    file.read(region->offset, size, sample);
+    if (std::memcmp(sample, data, size) == 0)
+      tensor = {file.map() + region->offset, bytes, &file, region->offset};
+  }
+  tensors_.push_back(tensor);
+}
+
+void HostStore::add_layer(const ExpertLayer& layer) {
+  Layer& added =
+      layers_.emplace_back(Layer{layer, SlotLayout(layer), {}, std::vector<int>(layer.experts, -1)});
+  for (Projection projection : {kGate, kUp, kDown}) {
+    const uint8_t* data = layer.banks[layer.banks[projection].rows > 0 ? projection : kGate].codes.data;
+    const auto& [start, tensor] = *std::prev(tensor_at_.upper_bound(data));
+    added.places[projection] = {tensor, data - start};
+  }
+}
+
+const uint8_t* HostStore::codes(int layer, Projection projection, int expert) const {
+  const Layer& from = layers_[layer];
+  const Place& place = from.places[projection];
+  return tensors_[place.tensor].data + place.offset +
+         expert * from.layer.banks[projection].codes.expert_stride;
+}
+
+void HostStore::use_reads(int slots, int64_t slot_bytes) {
+  slots_.resize(slots);
+  slot_bytes_ = slot_bytes;
+}
+
+void HostStore::read_piece(const Layer& layer, int expert, int64_t begin, int64_t end, uint8_t* to) const {
+  for (const Strip& strip : layer.layout) {
+    const int64_t first = std::max(begin, strip.offset),
+                  bytes = std::min(end, strip.offset + strip.bytes()) - first;
+    if (bytes <= 0) continue;
+    const Place& place = layer.places[strip.projection];
+    const Tensor& tensor = tensors_[place.tensor];
+    const int64_t at = place.offset + expert * layer.layer.banks[strip.projection].codes.expert_stride +
+                       first - strip.offset;
+    if (slots_.empty()) {
+      std::memcpy(to + first - begin, tensor.data + at, bytes);
+    } else {
+      tensor.file->read(tensor.offset + at, bytes, to + first - begin);
+    }
+  }
+}
+
+void HostStore::read(int layer, int expert, int64_t begin, int64_t end, uint8_t* to,
+                     Parallel* parallel) const {
+  if (!parallel) return read_piece(layers_[layer], expert, begin, end, to);
+  const int64_t piece = round_up(ceil_div(end - begin, parallel->threads()), 64 << 10);
+  parallel->for_each_throwing(ceil_div(end - begin, piece), [&](int64_t i) {
+    read_piece(layers_[layer], expert, begin + i * piece, std::min(end, begin + (i + 1) * piece),
+               to + i * piece);
+  });
+}
+
+ExpertWeights HostStore::acquire(int layer, int expert, Parallel& parallel) {
+  if (slots_.empty())
+    return {{codes(layer, kGate, expert), codes(layer, kUp, expert), codes(layer, kDown, expert)}};
+  int& cached = layers_[layer].cached[expert];
+  if (cached < 0) {
+    const auto oldest = std::ranges::min_element(slots_, {}, &Slot::last_use);
+    if (oldest->layer >= 0) layers_[oldest->layer].cached[oldest->expert] = -1;
+    oldest->layer = -1;  // and so it stays if the read fails
+    if (!oldest->bytes) oldest->bytes = std::make_unique_for_overwrite<uint8_t[]>(slot_bytes_);
+    read(layer, expert, 0, layout(layer).bytes, oldest->bytes.get(), &parallel);
+    oldest->layer = layer, oldest->expert = expert;
+    cached = static_cast<int>(oldest - slots_.begin());
+  }
+  slots_[cached].last_use = ++uses_;
+  return layout(layer).weights_in(slots_[cached].bytes.get());
+}
+
+}  // namespace spillway::offload

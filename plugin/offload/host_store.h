@@ -1,0 +1,76 @@
+// The host tier: every expert of a session, wherever its bytes come from.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/os.h"
+#include "base/parallel.h"
+#include "formats/slot.h"
+
+namespace spillway::offload {
+
+class HostStore {
+ public:
+  struct Tensor {
+    const uint8_t* data;
+    int64_t bytes;
+    os::File* file = nullptr;  // null for a tensor that exists in memory only
+    int64_t offset = 0;
+  };
+
+  // One with a file is read through our own shared mapping: the runtime's is private, and CUDA cannot
+  // register it.
+  void add_tensor(const void* data, int64_t bytes, const std::optional<os::FileRegion>& file);
+  // The layer's codes lie in tensors added before. Layers are numbered in the order of these calls.
+  void add_layer(const ExpertLayer& layer);
+
+  // The owner may point a tensor at a copy of its bytes.
+  std::span<Tensor> tensors() { return tensors_; }
+
+  const ExpertLayer& layer(int index) const { return layers_[index].layer; }
+  const SlotLayout& layout(int index) const { return layers_[index].layout; }
+  const uint8_t* codes(int layer, Projection projection, int expert) const;
+
+  // From now on files are read with no mapping, and `acquire` keeps `slots` experts, dropping the least
+  // recently used. Every tensor must have a file.
+  void use_reads(int slots, int64_t slot_bytes);
+
+  // Copies [begin, end) of an expert's slot, alone or with `parallel`. Safe from several threads.
+  void read(int layer, int expert, int64_t begin, int64_t end, uint8_t* to, Parallel* parallel) const;
+
+  // The expert in memory. With reads, it stays there during the next `slots` - 1 calls. One thread at a time.
+  ExpertWeights acquire(int layer, int expert, Parallel& parallel);
+
+ private:
+  struct Place {
+    int tensor;
+    int64_t offset;
+  };
+  struct Layer {
+    ExpertLayer layer;
+    SlotLayout layout;
+    Place places[kProjections];
+    std::vector<int> cached;  // each expert's slot, or -1
+  };
+  struct Slot {
+    int layer = -1, expert = -1;
+    uint64_t last_use = 0;
+    std::unique_ptr<uint8_t[]> bytes;
+  };
+
+  void read_piece(const Layer& layer, int expert, int64_t begin, int64_t end, uint8_t* to) const;
+
+  std::map<std::string, os::File> files_;
+  std::vector<Tensor> tensors_;
+  std::map<const uint8_t*, int> tensor_at_;  // by the address that the runtime gave
+  std::vector<Layer> layers_;
+  std::vector<Slot> slots_;
+  int64_t slot_bytes_ = 0;
+  uint64_t uses_ = 0;
+};
+
+}  // namespace spillway::offload

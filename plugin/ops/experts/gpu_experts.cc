@@ -1,0 +1,220 @@
+#include "ops/experts/gpu_experts.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace spillway::ops {
+namespace {
+
+// Longer inputs are cut into parts, so that the workspace does not grow with the prompt.
+constexpr int64_t kMostWorkspaceBytes = 384 << 20;
+constexpr int kMostRoutesABatch = 1 << 17;  // its tasks fit a grid
+
+int batch_rows(const ExpertLayer& layer, DType type) {
+  constexpr int kSample = 256;
+  const int64_t rows = kMostWorkspaceBytes * kSample / cuda::Workspace(layer, kSample, type, nullptr).bytes;
+  return static_cast<int>(std::clamp<int64_t>(rows, 1, kMostRoutesABatch / layer.routing.top_k));
+}
+
+ExpertCall rows_of(ExpertCall call, const ExpertLayer& layer, int64_t first, int64_t most) {
+  const int64_t values = first * layer.width() * size_of(call.type);
+  const int64_t scores = first * layer.experts * size_of(call.score_type);
+  call.input = static_cast<const uint8_t*>(call.input) + values;
+  call.output = static_cast<uint8_t*>(call.output) + values;
+  call.scores = static_cast<const uint8_t*>(call.scores) + scores;
+  if (call.mixing) call.mixing = static_cast<const uint8_t*>(call.mixing) + scores;
+  call.rows = static_cast<int>(std::min(most, call.rows - first));
+  return call;
+}
+
+// Leaves a core for the thread that runs the session and one for the driver.
+int default_threads() { return std::clamp(os::usable_cores() - 2, 1, 32); }
+
+std::string mebibytes(int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); }
+
+}  // namespace
+
+GpuExperts::Placement::~Placement() {
+  if (uploader) uploader->drain();
+}
+
+int GpuExperts::add(ExpertSource source) {
+  sources_.push_back(std::move(source));
+  return static_cast<int>(sources_.size()) - 1;
+}
+
+void GpuExperts::place() {
+  if (placement_) return;
+  const Options& options = session_.options();
+  auto placement = std::make_unique<Placement>();
+  offload::HostStore& store = placement->store;
+  std::vector<offload::LayerSize> sizes;
+  std::vector<cpu::Precision> precisions;
+  int64_t packed_bytes = 0;
+  for (const ExpertSource& source : sources_) {
+    for (const Value& tensor : source.tensors)
+      store.add_tensor(tensor.host_data, tensor.shape->elements(), tensor.file);
+    store.add_layer(source.layer);
+    sizes.push_back({source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes});
+    precisions.push_back(session_.cpu_precision(source.type));
+    packed_bytes += source.layer.experts * source.layer.expert_bytes();
+  }
+  const cuda::MemoryCapacity memory = cuda::memory_capacity();
+  const offload::Plan& plan = placement->plan = offload::make_plan(sizes, options, memory.free, memory.total);
+
+  cpu::WorkerPool& pool =
+      placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads());
+  Uploader& uploader =
+      placement->uploader.emplace(store, upload_staging_bytes(options), session_.statistics());
+  offload::ExpertCache& cache = placement->cache.emplace(sizes, plan);
+  allocate(*placement);
+  if (plan.offloads()) {
+    const HostTier tier = open_host_tier(options, plan, store, uploader, session_.log());
+    placement->offloader.emplace(Offloader::Parts{options, plan, session_.statistics(), store, uploader, pool,
+                                                  cache, placement->layers},
+                                 tier, std::move(precisions));
+    session_.log()(Severity::info, concat("offloading: ", mebibytes(plan.cache_bytes), " of ",
+                                          mebibytes(plan.expert_bytes), " of experts on the GPU, ",
+                                          mebibytes(plan.working_bytes), " of working memory, host source ",
+                                          name_of(tier.source), ", ", pool.threads(), " threads"));
+  } else {
+    session_.log()(Severity::info,
+                   concat("all ", mebibytes(plan.expert_bytes), " of experts are on the GPU"));
+  }
+  fill(*placement);
+  if (!plan.offloads()) {
+    placement->uploader.reset();
+    placement->pool.reset();
+    store = {};
+  }
+  session_.statistics().expert_bytes += packed_bytes;
+  session_.statistics().resident_bytes += std::min(packed_bytes, plan.cache_bytes);
+  placement_ = std::move(placement);
+}
+
+void GpuExperts::allocate(Placement& placement) {
+  const offload::Plan& plan = placement.plan;
+  const cuda::Stream stream = placement.uploader->stream();
+  const auto keep = [&](cuda::Owned<uint8_t> memory) {
+    return placement.memory.emplace_back(std::move(memory)).get();
+  };
+  auto* journal =
+      new (keep(cuda::allocate_pinned(sizeof(cuda::Journal), "the expert journal"))) cuda::Journal{};
+  uint8_t* device_journal = keep(cuda::allocate_device(sizeof(cuda::DeviceJournal), "the expert journal"));
+  cuda::clear(device_journal, sizeof(cuda::DeviceJournal), stream);
+
+  uint8_t* next = keep(cuda::allocate_device(plan.cache_bytes, "experts"));
+  const auto take = [&](int64_t bytes) { return std::exchange(next, next + bytes); };
+  std::vector<uint8_t*> class_slots;
+  if (plan.offloads()) {
+    for (const offload::SizeClass& sized : plan.classes)
+      class_slots.push_back(take(sized.slots * sized.slot_bytes));
+  }
+  for (int index = 0; index < std::ssize(sources_); ++index) {
+    ExpertLayer layer = sources_[index].layer;
+    const SlotLayout layout(layer);
+    for (Bank& bank : layer.banks) {
+      if (!bank.bias.data) continue;
+      const int64_t bytes =
+          (layer.experts - 1) * bank.bias.expert_stride + (bank.rows - 1) * bank.bias.row_stride + 4;
+      uint8_t* bias = keep(cuda::allocate_device(bytes, "expert biases"));
+      cuda::copy(bias, std::exchange(bank.bias.data, bias), bytes, stream);
+    }
+    uint8_t* slots =
+        plan.offloads() ? class_slots[plan.class_of_layer[index]] : take(layer.experts * layout.bytes);
+    placement.layers.push_back({index, layer, layout, slots, nullptr, !session_.options().unrounded_weights,
+                                journal, reinterpret_cast<cuda::DeviceJournal*>(device_journal)});
+  }
+}
+
+void GpuExperts::fill(Placement& placement) {
+  const bool offloads = placement.plan.offloads();
+  placement.pool->wake();
+  for (const cuda::PlacedLayer& placed : placement.layers) {
+    if (!offloads && sources_[placed.index].check) {
+      placement.pool->for_each_throwing(
+          placed.layer.experts, [&](int64_t expert) { check(placed.index, static_cast<int>(expert)); });
+    }
+    for (int expert = 0; expert < placed.layer.experts; ++expert) {
+      const int slot =
+          offloads ? placement.cache->slot(placement.cache->entry(placed.index, expert)) : expert;
+      if (slot == offload::ExpertCache::kAbsent) continue;
+      placement.uploader->upload(placed.index, expert, placed.slots + slot * placed.layout.bytes,
+                                 &*placement.pool);
+    }
+  }
+  placement.pool->rest();
+  cuda::synchronize(placement.uploader->stream());
+}
+
+void GpuExperts::check(int layer, int expert) const {
+  const ExpertSource& source = sources_[layer];
+  try {
+    if (source.check) source.check(expert);
+  } catch (const Error& error) {
+    fail("node '", source.name, "': ", error.what());
+  }
+}
+
+void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
+  const cuda::PlacedLayer& placed = placement_->layers[layer];
+  std::optional<Offloader>& offloader = placement_->offloader;
+  const bool decode = call.rows <= session_.options().async_max_tokens;
+  const bool step = decode || (!offloader && call.rows <= cuda::kFewRows);
+  const int most = !step       ? batch_rows(placed.layer, call.type)
+                   : offloader ? offloader->step_rows(layer)
+                               : cuda::kFewRows;
+  // Parts of equal size, as a short last one would stream the experts for little.
+  const int rows = static_cast<int>(ceil_div(int64_t{call.rows}, ceil_div(int64_t{call.rows}, most)));
+  const int64_t bytes = cuda::Workspace(placed.layer, rows, call.type, nullptr).bytes;
+  const cuda::Workspace workspace(placed.layer, rows, call.type, context.scratch(bytes));
+
+  for (int64_t first = 0; first < call.rows; first += rows) {
+    const ExpertCall part = rows_of(call, placed.layer, first, rows);
+    if (!offloader) {
+      step ? cuda::run_step(placed, nullptr, part, workspace, decode, context.stream())
+           : cuda::run_batch(placed, part, workspace, context.stream());
+    } else if (step) {
+      offloader->run_step(layer, part, workspace, context.stream(), context.fault());
+    } else {
+      const std::span<const int> counts = offloader->run_batch(layer, part, workspace, context.stream());
+      for (int expert = 0; expert < std::ssize(counts); ++expert) {
+        if (counts[expert] > 0) check(layer, expert);
+      }
+    }
+  }
+}
+
+void GpuExperts::begin_run(cuda::Stream stream) {
+  if (placement_ && placement_->offloader) placement_->offloader->begin_run(stream);
+}
+
+void GpuExperts::after_launch() {
+  if (placement_ && placement_->offloader) placement_->offloader->start_promotions();
+}
+
+void GpuExperts::end_run() {
+  if (!placement_) return;
+  std::optional<Offloader>& offloader = placement_->offloader;
+  Statistics& statistics = session_.statistics();
+  cuda::Journal& journal = *placement_->layers[0].journal;
+  std::vector<const cuda::Record*> steps;
+  for (const cuda::Record* record; (record = &journal.at(last_record_ + 1))->sequence > last_record_;) {
+    last_record_ = record->sequence;
+    const int64_t bytes = sources_[record->layer].layer.expert_bytes();
+    statistics.routed_bytes += record->routes * bytes;
+    statistics.distinct_bytes += record->distinct * bytes;
+    if (!record->decode) continue;
+    const auto hits =
+        record->misses == 0 ? record->routes : std::count(record->miss, record->miss + record->routes, -1);
+    statistics.hits += hits;
+    statistics.misses += record->routes - hits;
+    if (offloader) offloader->observe(*steps.emplace_back(record));
+  }
+  if (offloader) offloader->end_run();
+  for (const cuda::Record* step : steps) {
+    for (int route = 0; route < step->routes; ++route) check(step->layer, step->expert[route]);
+  }
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,46 @@
+// The expert layers of one GPU session, resident or offloaded.
+#pragma once
+
+#include "ops/experts/offloader.h"
+#include "ops/session.h"
+
+namespace spillway::ops {
+
+// Session forwards to this; its header says when each call is made.
+class GpuExperts {
+ public:
+  explicit GpuExperts(Session& session) : session_(session) {}
+
+  int add(ExpertSource source);
+  void place();
+  void run(int layer, const ExpertCall& call, Context& context);
+
+  void begin_run(cuda::Stream stream);
+  void after_launch();
+  void end_run();
+
+ private:
+  // All that exists only once the experts are placed. Members that start threads or copies come last.
+  struct Placement {
+    offload::Plan plan;
+    offload::HostStore store;
+    std::vector<cuda::Owned<uint8_t>> memory;
+    std::vector<cuda::PlacedLayer> layers;
+    std::optional<offload::ExpertCache> cache;
+    std::optional<cpu::WorkerPool> pool;
+    std::optional<Uploader> uploader;
+    std::optional<Offloader> offloader;
+    ~Placement();
+  };
+
+  void allocate(Placement& placement);
+  void fill(Placement& placement);
+  void check(int layer, int expert) const;
+
+  Session& session_;
+  std::vector<ExpertSource> sources_;
+  std::unique_ptr<Placement> placement_;
+  uint64_t last_record_ = 0;
+};
+
+}  // namespace spillway::ops

@@ -1,0 +1,61 @@
+#include "ops/experts/miss_server.h"
+
+#include <utility>
+
+namespace spillway::ops {
+
+MissServer::MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Journal& journal,
+                       cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions)
+    : store_(store), pool_(pool), journal_(journal), mailbox_(mailbox), precisions_(std::move(precisions)) {
+  pool_.add_poller([this] { return poll(); });
+}
+
+MissServer::~MissServer() { pool_.stop(); }
+
+void MissServer::rethrow_failure() {
+  const std::lock_guard lock(failure_mutex_);
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+bool MissServer::poll() {
+  const uint64_t rung = std::atomic_ref(journal_.rung).load(std::memory_order_acquire);
+  if (rung == served_) return false;
+  try {
+    serve(cuda::Record(journal_.at(rung)));  // a copy, as the GPU moves on if we pass its deadline
+  } catch (...) {
+    const std::lock_guard lock(failure_mutex_);
+    failure_ = std::current_exception();
+  }
+  std::atomic_ref(journal_.answered).store(served_ = rung);
+  return true;
+}
+
+void MissServer::serve(const cuda::Record& record) {
+  const ExpertLayer& layer = store_.layer(record.layer);
+  int routes[cuda::kMaxRoutes];
+  cpu::ExpertTask tasks[cuda::kMaxRoutes];
+  int* next = routes;
+  for (int miss = 0; miss < record.misses; ++miss) {
+    int* const first = next;
+    for (int route = 0; route < record.routes; ++route) {
+      if (record.miss[route] == miss) *next++ = route;
+    }
+    const int expert = record.expert[*first];
+    if (mailbox_.slots) {
+      const int64_t bytes = store_.layout(record.layer).bytes;
+      store_.read(record.layer, expert, 0, bytes, mailbox_.slots + miss * bytes, &pool_);
+    } else {
+      tasks[miss] = {expert, store_.acquire(record.layer, expert, pool_), {first, next}};
+    }
+  }
+  if (mailbox_.slots) return;
+
+  const std::span missed(tasks, record.misses);
+  const cpu::Precision precision = precisions_[record.layer];
+  cpu::expand(layer, missed, mailbox_.input, record.routes / layer.routing.top_k, record.cpu_inner,
+              mailbox_.inner, precision, pool_);
+  if (record.cpu_outer > 0)
+    cpu::contract(layer, missed, mailbox_.inner, record.cpu_outer, mailbox_.outer, precision, pool_);
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,35 @@
+// The host's side of the doorbell. A kernel waits from ring to answer, so nothing here calls CUDA.
+#pragma once
+
+#include "cpu/experts.h"
+#include "cpu/worker_pool.h"
+#include "cuda/experts/journal.h"
+#include "offload/host_store.h"
+
+namespace spillway::ops {
+
+class MissServer {
+ public:
+  // Polls on a thread of `pool`, which this stops when it goes. `precisions` has an entry a layer.
+  MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Journal& journal, cuda::Mailbox mailbox,
+             std::vector<cpu::Precision> precisions);
+  ~MissServer();
+
+  // A request that fails is answered all the same. This throws its error, once.
+  void rethrow_failure();
+
+ private:
+  bool poll();
+  void serve(const cuda::Record& record);
+
+  offload::HostStore& store_;
+  cpu::WorkerPool& pool_;
+  cuda::Journal& journal_;
+  const cuda::Mailbox mailbox_;
+  const std::vector<cpu::Precision> precisions_;
+  uint64_t served_ = 0;
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace spillway::ops

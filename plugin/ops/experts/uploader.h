@@ -1,0 +1,45 @@
+// Copies experts from the host tier to the device, on a stream of its own.
+#pragma once
+
+#include "cuda/runtime.h"
+#include "offload/host_store.h"
+#include "offload/statistics.h"
+
+namespace spillway::ops {
+
+class Uploader {
+ public:
+  // Until `expose` succeeds, copies pass through at most `staging_bytes` of pinned memory.
+  Uploader(offload::HostStore& store, int64_t staging_bytes, Statistics& statistics);
+  ~Uploader() { drain(); }
+
+  // Makes every tensor of the store readable by the GPU: files are registered, the others moved to pinned
+  // memory.
+  void expose();
+  bool exposed() const { return exposed_; }
+
+  // Starts filling a slot. `parallel`, if given, helps with staging.
+  void upload(int layer, int expert, uint8_t* slot, Parallel* parallel);
+  cuda::Stream stream() const { return stream_.get(); }
+
+  // Waits for the copies in flight, before their memory goes.
+  void drain() noexcept;
+
+ private:
+  struct Buffer {
+    cuda::Owned<uint8_t> bytes{nullptr, nullptr};
+    cuda::Event sent;
+  };
+
+  offload::HostStore& store_;
+  Statistics& statistics_;
+  bool exposed_ = false;
+  std::vector<cuda::Owned<const uint8_t>> registered_;
+  std::vector<cuda::Owned<uint8_t>> pinned_tensors_;
+  Buffer buffers_[4];
+  int64_t buffer_bytes_;
+  size_t turn_ = 0;
+  cuda::Owned<CUstream_st> stream_ = cuda::create_stream();
+};
+
+}  // namespace spillway::ops
