@@ -2,6 +2,7 @@ target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_T
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention.cu
   elementwise.cu
+  matmul.cu
   norm.cu
   experts/experts.cu
   experts/misses.cu
@@ -10,6 +11,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   devices.cc
   graph.cc
   memory.cc
+  rearrange.cu
   runtime.cu
 )
 

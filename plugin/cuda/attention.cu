@@ -26,7 +26,8 @@ struct Tiling {
   static constexpr int kKeys = kDim > 128 ? 32 : 64;
   static constexpr int kMinSplitTiles = kDecode ? 1 : 4;
   static constexpr int kSlots = kDecode ? 5 : 3;  // a ring, through which tiles of keys and values alternate
-  static constexpr int kSharedBytes = (kRows + kSlots * kKeys) * Tile<__half, kDim>::kPitch * sizeof(__half);
+  static constexpr int kSharedBytes =
+      (kRows + kSlots * kKeys) * SharedTile<__half, kDim>::kPitch * sizeof(__half);
   static_assert(kSharedBytes <= 99 << 10);
 };
 
@@ -95,7 +96,7 @@ __device__ void append_share(const Attention& p, const Sequence& sequence, const
 // Rows of a product are independent, so the tile's rows beyond the share's may hold anything.
 template <class T, class Tiles>
 __device__ void stage_queries(const Attention& p, const Sequence& sequence, const Share<Tiles>& share,
-                              Tile<T, Tiles::kDim> tile) {
+                              SharedTile<T, Tiles::kDim> tile) {
   constexpr int kLanes = Tiles::kDim / kChunk;
   const int column = threadIdx.x % kLanes * kChunk;
 #pragma unroll 1
@@ -118,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   constexpr int kKeys = Tiles::kKeys, kSlots = Tiles::kSlots;
   using Rows = AttentionRows<T, Tiles::kDim, Tiles::kStack, kKeys, Tiles::kColumns>;
   extern __shared__ uint4 shared[];
-  const Tile<T, Tiles::kDim> queries{reinterpret_cast<T*>(shared)}, ring = queries.from(Tiles::kRows);
+  const SharedTile<T, Tiles::kDim> queries{reinterpret_cast<T*>(shared)}, ring = queries.from(Tiles::kRows);
   const int warp = threadIdx.x / kWarp;
   const int warp_row = Tiles::kDecode ? 0 : warp * Tiles::kStack * 16;
   const int warp_column = Tiles::kDecode ? warp * Tiles::kColumns : 0;

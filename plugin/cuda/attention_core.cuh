@@ -55,7 +55,7 @@ struct AttentionRows {
     }
   }
 
-  __device__ __forceinline__ void score(Tile<T, kDim> queries, Tile<T, kDim> keys) {
+  __device__ __forceinline__ void score(SharedTile<T, kDim> queries, SharedTile<T, kDim> keys) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) each_score(i, [](float& score, int) { score = 0; });
 #pragma unroll
@@ -88,7 +88,7 @@ struct AttentionRows {
   }
 
   // The weights' layout as a result is their layout as the next operand.
-  __device__ __forceinline__ void accumulate(Tile<T, kDim> values) {
+  __device__ __forceinline__ void accumulate(SharedTile<T, kDim> values) {
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       uint32_t a[kStack][4], b[4];

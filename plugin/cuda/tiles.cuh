@@ -9,13 +9,13 @@ inline constexpr int kChunk = 8;  // elements in 16 bytes
 
 // Rows are one chunk longer than their data, so that eight of them fall into different banks.
 template <class T, int kColumns>
-struct Tile {
+struct SharedTile {
   static constexpr int kPitch = kColumns + kChunk;
 
   T* data;
 
   __device__ T* at(int row, int column) const { return data + row * kPitch + column; }
-  __device__ Tile from(int row, int column = 0) const { return {at(row, column)}; }
+  __device__ SharedTile from(int row, int column = 0) const { return {at(row, column)}; }
 
   // Each of these loads the 16 x 16 elements at (row, column) across a warp. As `b` they make two operands of
   // 8 columns, words 0 and 1 then words 2 and 3; the tile holds b[k, n], or b[n, k] if transposed.
@@ -52,8 +52,8 @@ struct Tile {
 // Starts a block's copy of kRows rows into `tile`, with zeros beyond `rows` and `columns`.
 // `from`, `stride` and `columns` are in whole chunks.
 template <int kRows, int kThreads, class T, int kColumns>
-__device__ __forceinline__ void copy_tile(Tile<T, kColumns> tile, const T* from, int64_t stride, int rows,
-                                          int columns) {
+__device__ __forceinline__ void copy_tile(SharedTile<T, kColumns> tile, const T* from, int64_t stride,
+                                          int rows, int columns) {
   constexpr int kChunks = kColumns / kChunk, kStep = kThreads / kChunks;
   static_assert(kRows % kStep == 0);
   const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk;

@@ -20,6 +20,9 @@ if(SPILLWAY_CUDA)
     experts/offloader.cc
     experts/streamer.cc
     experts/uploader.cc
+    matmul.cc
     norm.cc
+    rearrange.cc
+    shape.cc
   )
 endif()

@@ -94,11 +94,6 @@ void* data_of(const Tensor& tensor, const char* name, const Shape& shape) {
   return tensor.data;
 }
 
-int limited(int64_t value, int least, int most, const char* what) {
-  require(value >= least && value <= most, what, " must be from ", least, " to ", most, ", got ", value);
-  return static_cast<int>(value);
-}
-
 class GroupQueryAttention : public Kernel {
  public:
   explicit GroupQueryAttention(const Node& node)

@@ -19,6 +19,31 @@ int resolve_axis(int64_t axis, int rank) {
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
+std::vector<int> resolve_axes(const std::vector<int64_t>& axes, int rank) {
+  std::vector<int> resolved;
+  for (const int64_t given : axes) {
+    const int axis = resolve_axis(given, rank);
+    require(std::ranges::count(resolved, axis) == 0, "axis ", axis, " is given twice");
+    resolved.push_back(axis);
+  }
+  return resolved;
+}
+
+int64_t clamp_index(int64_t index, int64_t size, int64_t least, int64_t most) {
+  return std::clamp(index < 0 ? index + size : index, least, most);
+}
+
+int limited(int64_t value, int least, int most, const char* what) {
+  require(value >= least && value <= most, what, " must be from ", least, " to ", most, ", got ", value);
+  return static_cast<int>(value);
+}
+
+Shape host_integers(const Tensor& tensor) {
+  const int64_t count = tensor ? tensor.shape.elements() : 0;
+  if (tensor.type == DType::i32) return Shape(tensor.as<int32_t>(), tensor.as<int32_t>() + count);
+  return Shape(tensor.as<int64_t>(), tensor.as<int64_t>() + count);
+}
+
 Broadcast broadcast(const Shape& a, const Shape& b) {
   Broadcast result{Shape(std::max(a.size(), b.size()))};
   cuda::Offsets stride{1, 1};

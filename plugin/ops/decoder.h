@@ -10,7 +10,10 @@ namespace spillway::ops {
 
 void add_attention_operators(std::vector<Operator>& list);
 void add_elementwise_operators(std::vector<Operator>& list);
+void add_matmul_operators(std::vector<Operator>& list);
 void add_norm_operators(std::vector<Operator>& list);
+void add_rearranging_operators(std::vector<Operator>& list);
+void add_shape_operators(std::vector<Operator>& list);
 
 // Completes `entry` for a kernel whose constructor applies the contract to the node.
 template <class K>
@@ -25,8 +28,17 @@ Operator with_kernel(Operator entry) {
 // Declines the node unless its first input's type is `supported` and the `others`, where present, share it.
 void check_types(const Node& node, bool (*supported)(DType), std::initializer_list<int> others = {});
 
-// Counts a negative axis from the back.
+inline bool is_sized(DType type) { return size_of(type) > 0; }
+
+// These count a negative axis or index from the back.
 int resolve_axis(int64_t axis, int rank);
+std::vector<int> resolve_axes(const std::vector<int64_t>& axes, int rank);  // each at most once
+int64_t clamp_index(int64_t index, int64_t size, int64_t least, int64_t most);
+
+int limited(int64_t value, int least, int most, const char* what);
+
+// The values of an int32 or int64 host input; none if it is absent.
+Shape host_integers(const Tensor& tensor);
 
 // NumPy's rule: the common shape, and the walk over it in two dense operands.
 struct Broadcast {

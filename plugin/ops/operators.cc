@@ -10,7 +10,10 @@ std::span<const Operator> operators() {
     if constexpr (kWithCuda) {
       add_attention_operators(list);
       add_elementwise_operators(list);
+      add_matmul_operators(list);
       add_norm_operators(list);
+      add_rearranging_operators(list);
+      add_shape_operators(list);
     }
     return list;
   }();
