@@ -1,0 +1,60 @@
+"""Device buffers and streams straight from the CUDA driver, so that no allocator under test is involved."""
+
+import ctypes
+import functools
+
+import numpy as np
+
+from harness import onnx_type
+
+
+@functools.cache
+def _primary_context():
+    library, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert library.cuInit(0) == library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    return library, context
+
+
+def call(name, *arguments):
+    library, context = _primary_context()
+    library.cuCtxSetCurrent(context)
+    status = getattr(library, name)(*(ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments))
+    assert status == 0, f"{name} failed with CUDA error {status}"
+
+
+def create(name, *arguments):
+    """Calls a function that returns a handle or an address through its first parameter."""
+    result = ctypes.c_uint64()
+    call(name, ctypes.byref(result), *arguments)
+    return result.value
+
+
+class Buffer:
+    """An array on GPU 0, in an allocation of exactly its size."""
+
+    def __init__(self, array):
+        self.dtype, self.shape = array.dtype, array.shape
+        self.address = create("cuMemAlloc_v2", array.nbytes)
+        self.write(array)
+
+    def __del__(self):
+        call("cuMemFree_v2", self.address)
+
+    def write(self, array):
+        array = np.ascontiguousarray(np.broadcast_to(array, self.shape), self.dtype)
+        call("cuMemcpyHtoD_v2", self.address, array.ctypes.data, array.nbytes)
+        call("cuStreamSynchronize", 0)
+
+    def read(self):
+        array = np.empty(self.shape, self.dtype)
+        call("cuMemcpyDtoH_v2", array.ctypes.data, self.address, array.nbytes)
+        return array
+
+
+def bind(session, inputs, outputs):
+    """An IOBinding of buffers by name. They must outlive it."""
+    binding = session.io_binding()
+    for method, buffers in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, buffer in buffers.items():
+            method(name, "cuda", 0, onnx_type(buffer.dtype), buffer.shape, buffer.address)
+    return binding

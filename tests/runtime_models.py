@@ -1,0 +1,48 @@
+"""Small models for testing the provider's runtime, and the version of ONNX Runtime that they run on."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import helper
+
+from harness import F32, make_model
+
+MINOR_VERSION = int(ort.__version__.split(".")[1])
+
+
+def since(minor):
+    return pytest.mark.skipif(minor > MINOR_VERSION, reason=f"needs ONNX Runtime 1.{minor}")
+
+
+def chain(*operators, dtype=F32):
+    """y from x [n]. Each binary operator takes the last result and 1."""
+    names = ["x", *(f"t{i}" for i in range(1, len(operators))), "y"]
+    nodes = [
+        helper.make_node(op, [source, "one"] if op in ("Add", "Sub") else [source], [result])
+        for op, source, result in zip(operators, names, names[1:], strict=False)
+    ]
+    return make_model(nodes, {"x": (dtype, ["n"])}, {"y": (dtype, ["n"])}, {"one": np.ones(1, dtype)})
+
+
+def division():
+    """y = x / (d + 0), so that the run has work before the node that can fail."""
+    nodes = [helper.make_node("Add", ["d", "zero"], ["t"]), helper.make_node("Div", ["x", "t"], ["y"])]
+    inputs = {"x": (np.int32, ["n"]), "d": (np.int32, ["m"])}
+    return make_model(nodes, inputs, {"y": (np.int32, None)}, {"zero": np.zeros(1, np.int32)})
+
+
+def packed_product(weights, rows="n", **attributes):
+    """y = x @ weights.T through MatMulPacked, for float32 weights [N, K]."""
+    attributes = {"N": weights.shape[0], "K": weights.shape[1], "packed_type": 0} | attributes
+    node = helper.make_node(
+        "MatMulPacked", ["x", "w"], ["y"], "product", domain="com.microsoft", **attributes
+    )
+    inputs = {"x": (F32, [rows, weights.shape[1]])}
+    return make_model([node], inputs, {"y": (F32, None)}, {"w": weights.view(np.uint8)})
+
+
+def run_options(**entries):
+    options = ort.RunOptions()
+    for key, value in entries.items():
+        options.add_run_config_entry(key, str(value))
+    return options
