@@ -62,10 +62,10 @@ class GpuFactory final : public Factory {
     return make_gpu_provider(api, ordinal, std::move(settings));
   }
 
-  // For tensors that the application makes outside any session.
+  // For tensors that the application makes outside any session. Only the log tells it of a failure at once.
   void create_shared_allocator(const OrtMemoryInfo* info, const OrtKeyValuePairs*, OrtAllocator** allocator) {
     const int ordinal = ordinal_of(api, api(fn::MemoryInfo_GetMemoryDevice, info));
-    *allocator = create_allocator(api, info, cuda::uncached_memory(ordinal));
+    *allocator = create_allocator(api, info, cuda::uncached_memory(ordinal), log_);
   }
 
   void create_data_transfer(OrtDataTransferImpl** transfer) { *transfer = create_transfer(api); }

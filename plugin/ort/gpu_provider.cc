@@ -134,6 +134,7 @@ class GpuProvider final : public Provider {
     const cuda::DeviceScope scope(ordinal_);
     const std::lock_guard lock(turn_);
     if (run_) close_run();
+    take_copy_failure();
     session_->finish_initialization();
     session_->begin_run(stream_.get());
     run_ = std::make_unique<Run>(std::this_thread::get_id(), id);
@@ -174,13 +175,13 @@ class GpuProvider final : public Provider {
   }
 
   // Capturing runs nothing, so the new graph's first launch is the run itself. The runtime does not say
-  // whether the run failed: it did if a kernel is missing.
+  // whether the run failed: it did if a kernel is missing or an output was not copied.
   void end_run(const OrtRunOptions*, bool) {
     const cuda::DeviceScope scope(ordinal_);
     const std::lock_guard lock(turn_);
     if (!run_) return;
     try {
-      if (run_->capture && run_->kernels_done == kernel_count()) {
+      if (run_->capture && run_->kernels_done == kernel_count() && !take_copy_failure()) {
         const auto captured = std::make_shared<CapturedGraph>(run_->graph_memory, run_->capture->finish());
         launch(*captured);
         const std::lock_guard graphs_lock(graphs_mutex_);

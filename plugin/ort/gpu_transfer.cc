@@ -7,6 +7,8 @@
 namespace spillway::ort {
 namespace {
 
+thread_local bool copy_failed = false;
+
 bool is_device_memory(const Api& api, const OrtMemoryDevice* memory) {
   return api(fn::MemoryDevice_GetDeviceType, memory) == DeviceType::gpu &&
          api(fn::MemoryDevice_GetVendorId, memory) == kNvidia &&
@@ -24,13 +26,18 @@ cuda::Stream handle_of(const Api& api, OrtSyncStream* stream) {
 
 // Every tensor keeps its allocator alive, and with it the memory, also after its session has gone.
 struct Allocator : OrtAllocator {
-  Allocator(const OrtMemoryInfo* description, std::shared_ptr<Memory> source)
-      : OrtAllocator{kNewestVersion}, info(description), memory(std::move(source)) {
+  Allocator(const OrtMemoryInfo* description, std::shared_ptr<Memory> source, Log log_failure)
+      : OrtAllocator{kNewestVersion},
+        info(description),
+        memory(std::move(source)),
+        log(std::move(log_failure)) {
     Alloc = [](OrtAllocator* self, size_t bytes) -> void* {
       try {
         return static_cast<Allocator*>(self)->memory->allocate(narrow<int64_t>(bytes, "a tensor's size"));
       } catch (...) {
         note_failed_allocation(Api::current_message());
+        if (const Log& report = static_cast<Allocator*>(self)->log)
+          report(Severity::error, Api::current_message());
         return nullptr;
       }
     };
@@ -40,6 +47,7 @@ struct Allocator : OrtAllocator {
 
   const OrtMemoryInfo* info;
   std::shared_ptr<Memory> memory;
+  Log log;  // may be empty
 };
 
 struct Transfer : OrtDataTransferImpl {
@@ -61,7 +69,9 @@ struct Transfer : OrtDataTransferImpl {
   }
 
   void copy_tensors(const OrtValue** from, OrtValue** to, OrtSyncStream** streams, size_t count) {
+    copy_failed = true;
     for (size_t i = 0; i < count; ++i) copy(from[i], to[i], streams ? streams[i] : nullptr);
+    copy_failed = false;
   }
 
   void copy(const OrtValue* from, const OrtValue* to, OrtSyncStream* given) const {
@@ -142,10 +152,12 @@ int ordinal_of(const Api& api, const OrtMemoryDevice* memory) {
 }
 
 OrtAllocator* create_allocator(const Api& api, const OrtMemoryInfo* info,
-                               std::shared_ptr<Memory> device_memory) {
+                               std::shared_ptr<Memory> device_memory, Log log_failure) {
   const OrtMemoryDevice* kind = api(fn::MemoryInfo_GetMemoryDevice, info);
-  return new Allocator(info, is_device_memory(api, kind) ? std::move(device_memory)
-                                                         : cuda::pinned_memory(ordinal_of(api, kind)));
+  return new Allocator(
+      info,
+      is_device_memory(api, kind) ? std::move(device_memory) : cuda::pinned_memory(ordinal_of(api, kind)),
+      std::move(log_failure));
 }
 
 void release_allocator(OrtAllocator* allocator) noexcept { delete static_cast<Allocator*>(allocator); }
@@ -155,6 +167,8 @@ OrtDataTransferImpl* create_transfer(const Api& api) { return new Transfer(api);
 OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUstream_st> stream) {
   return new SyncStream(api, ordinal, std::move(stream));
 }
+
+bool take_copy_failure() { return std::exchange(copy_failed, false); }
 
 // A replay would use the same host address, which the runtime frees when the first run ends.
 void copy_with_host(void* to, const void* from, int64_t bytes, cuda::Stream stream) {

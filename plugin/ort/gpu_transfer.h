@@ -14,7 +14,7 @@ int ordinal_of(const Api& api, const OrtMemoryDevice* memory);
 
 // Serves `device_memory`, or pinned memory if that is what `info` describes. `info` must outlive the result.
 OrtAllocator* create_allocator(const Api& api, const OrtMemoryInfo* info,
-                               std::shared_ptr<Memory> device_memory);
+                               std::shared_ptr<Memory> device_memory, Log log_failure = nullptr);
 void release_allocator(OrtAllocator* allocator) noexcept;
 
 OrtDataTransferImpl* create_transfer(const Api& api);
@@ -22,5 +22,8 @@ OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUst
 
 // When this returns the host side may be read or reused. Throws while `stream` is being captured.
 void copy_with_host(void* to, const void* from, int64_t bytes, cuda::Stream stream);
+
+// Whether the runtime has asked this thread for a copy that failed, since the last call.
+bool take_copy_failure();
 
 }  // namespace spillway::ort

@@ -76,38 +76,50 @@ class InferredNode final : public AttributedNode {
 
 }  // namespace
 
+// The runtime cannot be given an output's type without its rank. So an operator has a variant for each float
+// type, in which the output's type is the first input's, and one that leaves all types open.
 struct Schemas::CustomOp : OrtCustomOp {
-  CustomOp(const Api& runtime, const ops::Operator& described) : OrtCustomOp{}, api(runtime), op(described) {
+  CustomOp(const Api& runtime, const ops::Operator& described, DType variant)
+      : OrtCustomOp{},
+        api(runtime),
+        op(described),
+        type(variant),
+        provider(concat("SpillwaySchema ", variant)) {
     version = api.version();
-    GetName = [](const OrtCustomOp* self) { return of(self).name; };
-    // No provider has this name, so the kernel comes from our registry.
-    GetExecutionProviderType = [](const OrtCustomOp*) { return "SpillwaySchemaOnly"; };
-    GetInputType =
-        GetOutputType = [](const OrtCustomOp*, size_t) { return static_cast<int>(DType::undefined); };
-    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).schema->optional_inputs.size(); };
+    GetName = [](const OrtCustomOp* self) { return of(self).op.name; };
+    GetExecutionProviderType = [](const OrtCustomOp* self) { return of(self).provider.c_str(); };
+    GetInputType = GetOutputType = [](const OrtCustomOp* self, size_t index) {
+      return static_cast<int>(index == 0 ? of(self).type : DType::undefined);
+    };
+    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).op.schema->optional_inputs.size(); };
     GetOutputTypeCount = [](const OrtCustomOp*) { return size_t{1}; };
     GetInputCharacteristic = [](const OrtCustomOp* self, size_t index) {
-      return of(self).schema->optional_inputs[index] ? Presence::optional : Presence::required;
+      return of(self).op.schema->optional_inputs[index] ? Presence::optional : Presence::required;
     };
     GetOutputCharacteristic = [](const OrtCustomOp*, size_t) { return Presence::required; };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return Placement::standard; };
     connect<&CustomOp::infer>(InferOutputShapeFn);
   }
 
-  static const ops::Operator& of(const OrtCustomOp* self) { return static_cast<const CustomOp*>(self)->op; }
+  static const CustomOp& of(const OrtCustomOp* self) { return *static_cast<const CustomOp*>(self); }
 
   // The runtime drops an error from here. The node passes with a likely type, for its contract to refuse.
   void infer(OrtShapeInferContext* context) {
     const InferredNode node(api, context, op.name);
+    const DType first_type = node.input(0).type;
+    ops::Value output{.type = is_float(first_type) ? first_type : DType::f32};
     try {
-      node.set_output(op.schema->infer(node));
+      output = op.schema->infer(node);
     } catch (const Error&) {
-      node.set_output(is_float(node.input(0).type) ? node.input(0) : ops::Value{.type = DType::f32});
     }
+    const bool has_rank = output.shape && !output.shape->empty();  // an unknown rank may arrive as 0
+    if (has_rank || output.type != first_type) node.set_output(output);
   }
 
   const Api api;
   const ops::Operator& op;
+  const DType type;
+  const std::string provider;  // one that does not exist, so the kernel comes from our registry
 };
 
 Schemas::Schemas(const Api& api) {
@@ -116,8 +128,10 @@ Schemas::Schemas(const Api& api) {
     if (!domains_.contains(op.domain)) {
       domains_.emplace(op.domain, api.make(fn::CreateCustomOpDomain, fn::ReleaseCustomOpDomain, op.domain));
     }
-    operators_.push_back(std::make_unique<CustomOp>(api, op));
-    api(fn::CustomOpDomain_Add, domains_.at(op.domain).get(), operators_.back().get());
+    for (const DType variant : {DType::f32, DType::f16, DType::bf16, DType::undefined}) {
+      operators_.push_back(std::make_unique<CustomOp>(api, op, variant));
+      api(fn::CustomOpDomain_Add, domains_.at(op.domain).get(), operators_.back().get());
+    }
   }
 }
 
