@@ -4,8 +4,10 @@ import ctypes
 import functools
 
 import numpy as np
+import onnxruntime as ort
 
 from harness import onnx_type
+from runtime_models import MINOR_VERSION
 
 
 @functools.cache
@@ -54,7 +56,12 @@ class Buffer:
 def bind(session, inputs, outputs):
     """An IOBinding of buffers by name. They must outlive it."""
     binding = session.io_binding()
-    for method, buffers in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+    for method, buffers in (("bind_input", inputs), ("bind_output", outputs)):
         for name, buffer in buffers.items():
-            method(name, "cuda", 0, onnx_type(buffer.dtype), buffer.shape, buffer.address)
+            tensor = onnx_type(buffer.dtype), buffer.shape, buffer.address
+            if MINOR_VERSION >= 30:
+                getattr(binding, method)(name, "cuda", 0, *tensor)
+            else:  # an old CPU wheel does not know that "cuda" is NVIDIA's, and takes no vendor here
+                device = ort.OrtDevice.make("gpu", 0, 0x10DE)._get_c_device()
+                getattr(binding._iobinding, method)(name, device, *tensor)
     return binding

@@ -18,7 +18,7 @@ from onnx import helper
 import driver
 import onnxruntime_ep_spillway as spillway
 from harness import F32, ep_devices, make_model, open_session, run
-from runtime_models import chain, division, since
+from runtime_models import chain, division
 
 pytestmark = pytest.mark.gpu
 
@@ -149,7 +149,6 @@ def test_growing_runs_fit_where_the_sum_of_their_sizes_would_not():
         assert on_device(session, {"a": np.zeros((rows, 1), F32), "b": row}).shape() == [rows, len(row)]
 
 
-@since(26)  # before, the runtime's deleter of an allocator reads the provider that it came from
 def test_output_outlives_its_session():
     session = open_session(chain("Add", "Add"), "gpu")
     binding = session.io_binding()
@@ -165,7 +164,7 @@ def test_output_outlives_its_session():
         assert_array_equal(output.numpy(), X + 2)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_sessions_end_in_any_order(order):
     sessions = {i: open_session(chain(*["Add"] * (i + 1)), "gpu") for i in range(3)}
     for ended in order:

@@ -14,7 +14,7 @@ class Memory(ctypes.Structure):
 
 
 class Option(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_char_p) for name in ("key", "values", "default", "description"))
+    _fields_ = tuple((name, ctypes.c_char_p) for name in ("key", "values", "default_value", "description"))
 
 
 class Statistics(ctypes.Structure):

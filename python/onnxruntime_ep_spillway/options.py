@@ -39,7 +39,7 @@ class OptionInfo:
 def option_table() -> list[OptionInfo]:
     """Every option that the provider reads."""
     return [
-        OptionInfo(*(text.decode() for text in (row.key, row.values, row.default, row.description)))
+        OptionInfo(*(text.decode() for text in (row.key, row.values, row.default_value, row.description)))
         for row in _binding.options()
     ]
 
