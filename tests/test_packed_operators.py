@@ -1,0 +1,192 @@
+"""The four packed operators in every format, and what is particular to GatherPacked and MatMulPacked."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import packed
+from harness import BF16, DEVICES, F16, F32, assert_close, open_session, relative_error, run
+from packed_cases import FLOAT_ACTIVATIONS, OPERATORS, ROUNDED_WEIGHTS, ROUNDING, Gather, MatMul
+
+TYPES = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+ROWS = [1, 2, 3, 4, 7, 8, 9, 23, 131]  # around each change of kernel
+
+
+@TYPES
+@pytest.mark.parametrize("format_name", packed.FORMATS)
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_matches_decoded_weights(device, operator, format_name, dtype):
+    case = operator(format_name, dtype)
+    for config in (
+        [{}, FLOAT_ACTIVATIONS] if device == "cpu" and format_name in packed.BLOCK_FORMATS else [{}]
+    ):
+        case.open(device, config)
+        for rows in ROWS:
+            case.check(case.feeds(rows))
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_rows(device, operator):
+    case = operator().open(device)
+    width = case.expected(case.feeds(1)).shape[1]
+    assert case.run(case.feeds(0)).shape == (0, width)
+
+
+@pytest.mark.parametrize("format_name", ["F32", "BF16", "Q8_0", "Q6_K"])
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_external_weights_at_odd_offsets(device, operator, format_name, tmp_path):
+    case = operator(format_name)
+    model = case.model()
+    with (tmp_path / "weights.bin").open("wb") as file:
+        for tensor in model.graph.initializer:
+            file.write(b"\xff" * (1 + file.tell() % 2))
+            onnx.external_data_helper.set_external_data(
+                tensor, "weights.bin", file.tell(), len(tensor.raw_data)
+            )
+            file.write(tensor.raw_data)
+            tensor.ClearField("raw_data")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    case.open(device, model=tmp_path / "model.onnx")
+    for rows in [1, 19]:
+        case.check(case.feeds(rows))
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+@pytest.mark.parametrize("device", DEVICES)
+def test_gather_indices_of_any_rank_and_range(device, index_type):
+    case = Gather(index_type=index_type).open(device)
+    limits = np.iinfo(index_type)
+    for indices in [5, [[36, 37, -1], [limits.min, limits.max, limits.max // 2 + 4]]]:
+        case.check({"indices": np.array(indices, index_type)})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gather_defaults_to_bfloat16(device):
+    case = Gather(dtype=BF16)
+    del case.attributes["output_dtype"]
+    case.open(device).check(case.feeds(3))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("device", DEVICES)
+def test_gather_rounds_every_magnitude_to_nearest_even(device, dtype):
+    case = Gather("F32", dtype)
+    bits = case.rng.integers(0, 2**32, case.table.shape, np.uint32)
+    bits[::2] &= 0xFFFFF000 if dtype == F16 else 0xFFFF8000  # half of these are ties
+    case.table = bits.view(F32)
+    case.table[0, :6] = [np.inf, -np.inf, 65519.9, 65520, 2**-25, 0]
+    case.constants["table"] = bits.view(np.uint8)
+    feeds = {"indices": np.arange(len(bits))}
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.testing.assert_array_equal(
+            case.open(device).run(feeds).astype(F32), case.expected(feeds).astype(F32)
+        )
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 32), (15, 64), (33, 256), (129, 288), (4133, 96), (40, 2880)])
+@pytest.mark.parametrize("format_name", ["F16", "Q4_0", "Q8_0"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_matmul_sizes_off_the_tile_grid(device, format_name, n, k):
+    case = MatMul(format_name, n=n, k=k).open(device)
+    feeds = case.feeds(261)
+    for rows in [1, 3, 29, 261]:
+        output = np.vstack([case.run({"x": x}) for x in np.split(feeds["x"], 261 // rows)])
+        assert_close(output, case.expected(feeds), case.bound(rows))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_matmul_keeps_leading_dimensions(device):
+    case = MatMul().open(device)
+    for shape in [(), (2, 3), (2, 1, 5)]:
+        case.check({"x": case.normal(*shape, case.k)})
+
+
+@pytest.mark.parametrize("operator", [Gather, MatMul])
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_may_be_an_input(device, operator):
+    case = operator()
+    name, weights = case.constants.popitem()
+    case.declared[name] = (np.uint8, None)
+    case.open(device).check(case.feeds(2) | {name: weights})
+    with pytest.raises(Exception, match=r"the_node.*must have shape"):
+        case.run(case.feeds(2) | {name: weights[:, :-1]})
+
+
+@TYPES
+@pytest.mark.parametrize("activation", ["relu2", "relu_squared", "silu"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_matmul_epilogue_follows_rounding(device, activation, dtype):
+    case = MatMul("Q8_0", dtype, n=333, activation_type=activation).open(device)
+    plain = MatMul("Q8_0", dtype, n=333).open(device)
+    for rows in [1, 20]:
+        case.check(feeds := case.feeds(rows))
+        expected = packed.ACTIVATIONS[case.activation](plain.run(feeds).astype(np.float64)).astype(dtype)
+        # Only the few results that lie next to a rounding boundary may differ.
+        assert_close(case.run(feeds), expected, max(ROUNDING[dtype] / 2, 8 * ROUNDING[F32]))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("format_name", packed.BLOCK_FORMATS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_switch_rounds_weights_to_the_activation_type(device, format_name, dtype):
+    case = MatMul(format_name, dtype)
+    feeds = case.feeds(4)
+    exact = case.expected(feeds).astype(dtype)
+    case.weights = case.weights.astype(dtype).astype(np.float64)
+    rounded = case.expected(feeds).astype(dtype)
+    gap = relative_error(exact, rounded)
+    assert gap > ROUNDING[dtype] / 2
+    assert_close(case.open(device, ROUNDED_WEIGHTS).run(feeds), rounded, gap / 3)
+    assert_close(case.open(device, FLOAT_ACTIVATIONS).run(feeds), exact, gap / 3)
+
+
+@pytest.mark.parametrize("format_name", packed.BLOCK_FORMATS)
+def test_cpu_quantizes_activations_in_groups_of_32(format_name):
+    case = MatMul(format_name, F32).open("cpu")
+    for rows in [1, 11]:
+        x = case.normal(rows, case.k)
+        x[:, 40] *= 100
+        x[:, 64:96] = 0
+        x[:, 96:128] *= 1e-40
+        groups = x.reshape(rows, -1, 32)
+        largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
+        quantized = np.rint(groups * (127 / largest)) * (largest / 127)
+        expected = case.expected({"x": quantized.reshape(x.shape)})
+        assert_close(case.run({"x": x}), expected, 2 * ROUNDING[F32] * case.k**0.5)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("format_name", ["F16", "Q8_0", "Q6_K"])
+@pytest.mark.parametrize("operator", OPERATORS[1:])
+@pytest.mark.parametrize("device", DEVICES)
+def test_activation_that_is_not_finite_spoils_only_its_row(device, operator, format_name, value):
+    case = operator(format_name).open(device)
+    for rows in [3, 21]:
+        feeds = case.feeds(rows)
+        expected = case.expected(feeds)
+        feeds["x"][1, -5] = value
+        output = case.run(feeds)
+        assert not np.isfinite(output[1]).any()
+        assert_close(np.delete(output, 1, 0), np.delete(expected, 1, 0), case.bound(rows))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_matches_recorded_outputs_of_the_cuda_provider(device, tmp_path):
+    """The archive holds outputs of onnxruntime-gpu 1.32.0 on an H100, in ONNX's backend test layout."""
+    with tarfile.open(Path(__file__).parent / "data" / "packed-golden.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    models = sorted(tmp_path.glob("*/model.onnx"))
+    assert len(models) == 8
+    for model in models:
+        session = open_session(model, device)
+        for folder in model.parent.glob("test_data_set_*"):
+            *inputs, expected = (numpy_helper.to_array(onnx.load_tensor(p)) for p in sorted(folder.iterdir()))
+            feeds = {each.name: value for each, value in zip(session.get_inputs(), inputs, strict=True)}
+            assert_close(run(session, feeds)[0], expected, 0.03)
