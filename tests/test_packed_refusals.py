@@ -56,7 +56,7 @@ REFUSALS = [
     (Gather, attributes(K=0), "K must be .* not 0"),
     (Gather, attributes(K=2**40), "K must be .* not 1099511627776"),
     (Gather, attributes(K=320), r"data must have shape \[\?, 180\], not \[37, 198\]"),
-    (Gather, attributes(output_dtype=7), "output_dtype .* not 7"),
+    (lambda: Gather(dtype=np.int64), attributes(), "output_dtype .* not int64"),
     (Gather, constant("table", lambda t: t[:0]), "rows of data .* not 0"),
     (Gather, constant("table", lambda t: t.view(np.int8)), "data must be uint8, not int8"),
     (Gather, declare(indices=(F32, None)), "indices .* not float32"),

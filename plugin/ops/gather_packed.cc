@@ -12,7 +12,7 @@ const std::vector<bool> kOptionalInputs = {false, false};
 DType output_type(const Node& node) {
   const int64_t id = node.int_attribute("output_dtype").value_or(static_cast<int>(DType::bf16));
   const auto type = static_cast<DType>(narrow<int>(id, "output_dtype"));
-  require(is_float(type), "output_dtype must be 1 (float32), 10 (float16) or 16 (bfloat16), not ", id);
+  require(size_of(type) > 0, "output_dtype is ", id, ", which is not a supported type");
   return type;
 }
 
@@ -29,6 +29,7 @@ class GatherPacked final : public Kernel {
     const DType index_type = node.input(1).type;
     require(index_type == DType::i32 || index_type == DType::i64, "indices must be int32 or int64, not ",
             index_type);
+    require(is_float(type_), "output_dtype must be float32, float16 or bfloat16, not ", type_);
     require_output(node, type_);
   }
 
