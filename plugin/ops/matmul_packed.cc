@@ -52,7 +52,7 @@ class MatMulPacked final : public Kernel {
     } else if constexpr (kWithCuda) {
       weights.data = aligned_on_gpu(packed, context);
       cuda::matmul({weights, aligned_on_gpu(input, context), output.data, input.type, rows, activation_,
-                    !session_.options().unrounded_weights, constant_},
+                    !session_.options().unrounded_weights, constant_ && weights.data == packed.data},
                    context.stream());
     }
   }
