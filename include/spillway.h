@@ -49,6 +49,9 @@ SPILLWAY_EXPORT const char* spillway_get_memory(int32_t device, SpillwayMemory* 
 SPILLWAY_EXPORT const char* spillway_count_options(size_t* count);
 SPILLWAY_EXPORT const char* spillway_get_option(size_t index, SpillwayOption* option, size_t size);
 
+/* Fails unless the packed operators take this GGUF type. The message starts with `what`. */
+SPILLWAY_EXPORT const char* spillway_check_weight_format(int64_t id, const char* what);
+
 /* Fails unless a live session has this `ep.spillway.session_id`. */
 SPILLWAY_EXPORT const char* spillway_get_statistics(const char* session_id, SpillwayStatistics* statistics,
                                                     size_t size);

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "formats/formats.h"
 #include "ort/factory.h"
 #include "spillway.h"
 
@@ -85,6 +86,10 @@ Text spillway_get_option(size_t index, SpillwayOption* option, size_t size) {
     const OptionInfo& info = option_table()[index];
     deliver({info.key, info.values, info.default_value, info.description}, option, size);
   });
+}
+
+Text spillway_check_weight_format(int64_t id, Text what) {
+  return message_on_failure([&] { format_from_id(id, what ? what : "the id"); });
 }
 
 Text spillway_get_statistics(Text session_id, SpillwayStatistics* statistics, size_t size) {

@@ -74,6 +74,10 @@ def options() -> list[Option]:
     return table
 
 
+def check_weight_format(gguf_type: int, what: str) -> None:
+    _call("spillway_check_weight_format", ctypes.c_int64(gguf_type), what.encode())
+
+
 def statistics(session_id: str) -> Statistics:
     _fill("spillway_get_statistics", session_id.encode(), result := Statistics())
     return result
