@@ -1,13 +1,19 @@
 """An ONNX Runtime execution provider for Mixture-of-Experts models larger than the GPU's memory."""
 
+from typing import TYPE_CHECKING
+
 from ._binding import get_library_path
 from .errors import SpillwayError
 from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_table
 from .provider import Device, devices, get_ep_name, register
 
+if TYPE_CHECKING:
+    from ._models.model import Model
+
 __all__ = [
     "Attachment",
     "Device",
+    "Model",
     "OffloadOptions",
     "OptionInfo",
     "SpillwayError",
@@ -18,3 +24,12 @@ __all__ = [
     "option_table",
     "register",
 ]
+
+
+def __getattr__(name: str) -> "type[Model]":
+    """Loads `Model` on first use, so that programs with their own graphs do not pay for its imports."""
+    if name != "Model":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._models.model import Model
+
+    return Model

@@ -1,0 +1,1 @@
+"""From a model's name to generated text: files, graphs, tokenizers and sampling."""

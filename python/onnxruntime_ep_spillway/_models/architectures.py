@@ -1,0 +1,151 @@
+"""The supported architectures, and what a file of each must hold. What is not understood is refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .checks import Fields, require
+from .rotary import Rotary, read_rotary
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """How a family departs from the common decoder. Biases and experts are told by the file."""
+
+    model_types: tuple[str, ...]  # in a safetensors model's config.json
+    interleaved_rotary: bool = False  # Q and K rows are stored so that neighbours rotate together
+    qk_norm: bool = False
+    multipliers: bool = False
+
+
+ARCHITECTURES = {
+    "granite": Architecture(("granite",), interleaved_rotary=True, multipliers=True),
+    "granitemoe": Architecture(("granitemoe",), interleaved_rotary=True, multipliers=True),
+    "llama": Architecture(("llama", "mistral", "mixtral"), interleaved_rotary=True),
+    "qwen3": Architecture(("qwen3",), qk_norm=True),
+    "qwen3moe": Architecture(("qwen3_moe",), qk_norm=True),
+}
+
+# Keys that writers emit, with the values at which they change nothing.
+_NEUTRAL = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_weights_scale": (0, 1),
+    "pooling_type": (0,),
+    "tensor_data_layout": ("Meta AI original pth", "reference"),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    architecture: Architecture
+    vocabulary: int
+    layers: int
+    hidden: int
+    intermediate: int  # of one expert, where there are experts
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int  # 0 for none
+    epsilon: float
+    rotary: Rotary
+    experts: int
+    experts_used: int
+    normalize_routing: bool
+    attention_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
+
+
+def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Config:
+    """Checks a model's metadata, and the names and shapes of its tensors against it."""
+    name = Fields(metadata).get("general.architecture", str)
+    require(name in ARCHITECTURES, f"architecture '{name}' is not supported; {', '.join(ARCHITECTURES)} are")
+    architecture, fields = ARCHITECTURES[name], Fields(metadata, f"{name}.")
+    require("token_embd.weight" in shapes, "tensor token_embd.weight is missing")
+
+    hidden, heads = fields.count("embedding_length"), fields.count("attention.head_count")
+    kv_heads = fields.count("attention.head_count_kv", heads)
+    require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} key and value heads")
+    head_size = fields.count("attention.key_length", hidden // heads, most=512)
+    require(head_size % 16 == 0, f"the head size is {head_size}, but must be a multiple of 16")
+    require(fields.count("attention.value_length", head_size) == head_size, "key and value lengths differ")
+    experts = fields.count("expert_count", 0, least=0)
+    intermediate = fields.count("feed_forward_length", 0, least=0)
+    # Granite uses this key as a switch; for the others it is only a remark.
+    rotates = fields.get("rope.scaling.finetuned", bool, True) or not architecture.multipliers
+    require(rotates, "attention without rotary positions (rope.scaling.finetuned = false) is not supported")
+
+    def multiplier(key: str, default: float = 1.0) -> float:
+        return fields.positive(key, default) if architecture.multipliers else default
+
+    config = Config(
+        architecture=architecture,
+        vocabulary=fields.count("vocab_size", shapes["token_embd.weight"][0]),
+        layers=fields.count("block_count", most=4096),
+        hidden=hidden,
+        intermediate=fields.count("expert_feed_forward_length", intermediate),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        window=fields.count("attention.sliding_window", 0, least=0),
+        epsilon=fields.positive("attention.layer_norm_rms_epsilon"),
+        rotary=read_rotary(fields, head_size),
+        experts=experts,
+        experts_used=fields.count("expert_used_count", 0, least=min(experts, 1), most=experts),
+        normalize_routing=fields.get("expert_weights_norm", bool, True),
+        attention_scale=multiplier("attention.scale", head_size**-0.5),
+        embedding_scale=multiplier("embedding_scale"),
+        residual_scale=multiplier("residual_scale"),
+        logit_divisor=multiplier("logit_scale"),
+    )
+    fields.refuse_unread(_NEUTRAL)
+    _check_tensors(config, shapes)
+    return config
+
+
+def _layer_weights(c: Config, prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
+    weights: dict[str, Shape] = {"attn_norm": (c.hidden,), "ffn_norm": (c.hidden,)}
+    weights |= {"attn_q": (queries, c.hidden), "attn_k": (keys, c.hidden), "attn_v": (keys, c.hidden)}
+    weights["attn_output"] = (c.hidden, queries)
+    if c.architecture.qk_norm:
+        weights |= {"attn_q_norm": (c.head_size,), "attn_k_norm": (c.head_size,)}
+    up, down = (c.intermediate, c.hidden), (c.hidden, c.intermediate)
+    if not c.experts:
+        return weights | {"ffn_gate": up, "ffn_up": up, "ffn_down": down}
+    weights |= {"ffn_gate_inp": (c.experts, c.hidden), "ffn_down_exps": (c.experts, *down)}
+    if f"{prefix}ffn_gate_up_exps.weight" in shapes:
+        return weights | {"ffn_gate_up_exps": (c.experts, 2 * c.intermediate, c.hidden)}
+    return weights | {"ffn_gate_exps": (c.experts, *up), "ffn_up_exps": (c.experts, *up)}
+
+
+def _check_tensors(c: Config, shapes: Mapping[str, Shape]) -> None:
+    required = {"token_embd.weight": (c.vocabulary, c.hidden), "output_norm.weight": (c.hidden,)}
+    optional = {"output.weight": (c.vocabulary, c.hidden), "rope_freqs.weight": (c.head_size // 2,)}
+    for layer in range(c.layers):
+        for name, shape in _layer_weights(c, f"blk.{layer}.", shapes).items():
+            required[f"blk.{layer}.{name}.weight"] = shape
+            if len(shape) > 1:
+                optional[f"blk.{layer}.{name}.bias"] = shape[:-1]
+    for name in required:
+        require(name in shapes, f"tensor {name} is missing")
+    known = required | optional
+    for name, shape in shapes.items():
+        require(name in known, f"tensor {name} is not supported in this architecture")
+        require(
+            shape == known[name], f"tensor {name} has shape {list(shape)}, but must have {list(known[name])}"
+        )
+        require(
+            name.endswith(".bias") or len(shape) == 1 or shape[-1] % 32 == 0,
+            f"tensor {name} has rows of {shape[-1]} elements, but they must be a multiple of 32",
+        )

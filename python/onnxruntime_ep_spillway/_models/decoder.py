@@ -1,0 +1,181 @@
+"""Runs a decoder graph: the session, its KV cache, chunked prefill and the captured decode step."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+from onnx import helper
+from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+from .._binding import check_weight_format
+from ..errors import SpillwayError
+from ..options import Attachment, OffloadOptions
+from ..provider import Device
+from .architectures import Config, Shape
+from .checks import require
+from .gguf_file import Tensor
+from .graph import Target, build_graph
+
+# On the GPU every chunk streams the cold experts once, so chunks are long.
+PREFILL_CHUNK = {"gpu": 4096, "cpu": 512}
+
+_DTYPES = {"gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}, "cpu": {"fp32": np.float32}}
+_CORE_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
+_NVIDIA = 0x10DE
+
+
+def choose_target(kind: str, dtype: str = "auto") -> Target:
+    choices = _DTYPES[kind]
+    name = next(iter(choices)) if dtype.lower() == "auto" else dtype.lower()
+    require(name in choices, f"dtype is '{dtype}', but the {kind.upper()} runs {' or '.join(choices)}")
+    if kind == "cpu":
+        return Target(np.dtype(choices[name]))
+    schemas = {
+        schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"
+    }
+    return Target(
+        np.dtype(choices[name]),
+        fused_qk_norm="qk_norm_epsilon" in schemas["GroupQueryAttention"].attributes,
+        fused_swiglu="SwiGLU" in schemas,
+    )
+
+
+@contextmanager
+def _runtime_errors(doing: str) -> Iterator[None]:
+    """ONNX Runtime's exceptions share no base class but Exception."""
+    try:
+        yield
+    except SpillwayError:
+        raise
+    except Exception as error:
+        cause = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+        raise SpillwayError(f"{doing} failed: {cause or 'out of memory'}") from error
+
+
+def open_session(
+    model: bytes, folder: Path, device: Device, offload: OffloadOptions, capture: bool = True
+) -> tuple[ort.InferenceSession, Attachment]:
+    options, on_gpu = ort.SessionOptions(), device.kind == "gpu"
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    if on_gpu:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        options.enable_mem_pattern = False  # it would add a block for every prompt length
+    captures = capture and on_gpu and _CORE_VERSION >= (1, 26)
+    attachment = offload.apply(options, device, {"enable_cuda_graph": "1"} if captures else {})
+    if not on_gpu:  # named, so that the runtime does not warn of the nodes that it runs itself
+        builtin = [each for each in ort.get_ep_devices() if each.ep_name == "CPUExecutionProvider"]
+        options.add_provider_for_devices(builtin[:1], {})
+    options.intra_op_num_threads = 1 if on_gpu else offload.cpu_threads
+    return ort.InferenceSession(model, options, enable_fallback=0), attachment
+
+
+def _allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> ort.OrtValue:
+    if device.kind == "cpu":
+        return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype))
+    element_type = helper.np_dtype_to_tensor_dtype(dtype)
+    return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, "gpu", device.index, _NVIDIA)
+
+
+class _Step:
+    """The inputs and outputs of a run of one size, at fixed addresses, and their copies on the host."""
+
+    def __init__(self, decoder: "Decoder", length: int, rows: int, graph_id: int) -> None:
+        self._session = decoder.session
+        self._inputs: dict[str, NDArray[Any]] = {
+            "tokens": np.zeros((1, length), np.int64),
+            "last_position": np.zeros(1, np.int32),
+            "rows": np.arange(length - rows, length, dtype=np.int64),
+        }
+        self._logits = np.empty((1, rows, decoder.config.vocabulary), np.float32)
+        arrays = [*self._inputs.values(), self._logits]
+        self._host = self._bound = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
+        if decoder.device.kind == "gpu":
+            self._bound = [_allocate(decoder.device, array.shape, array.dtype) for array in arrays]
+        self._copy(self._host[2:3], self._bound[2:3])
+
+        self._binding = self._session.io_binding()
+        for name, value in zip(self._inputs, self._bound, strict=False):
+            self._binding.bind_ortvalue_input(name, value)
+        self._binding.bind_ortvalue_output("logits", self._bound[-1])
+        for (past, present), value in decoder.caches.items():
+            self._binding.bind_ortvalue_input(past, value)
+            self._binding.bind_ortvalue_output(present, value)
+        self._options = ort.RunOptions()
+        self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        self._options.log_severity_level = 4  # a failure is raised, and need not be logged too
+
+    def _copy(self, sources: list[ort.OrtValue], targets: list[ort.OrtValue]) -> None:
+        if self._bound is not self._host:
+            ort.copy_tensors(sources, targets)
+
+    def run(self, tokens: Sequence[int], position: int) -> NDArray[np.float32]:
+        """The result is overwritten by the next run."""
+        self._inputs["tokens"][0] = tokens
+        self._inputs["last_position"][0] = position + len(tokens) - 1
+        self._copy(self._host[:2], self._bound[:2])
+        self._session.run_with_iobinding(self._binding, self._options)
+        self._copy(self._bound[-1:], self._host[-1:])
+        return self._logits.reshape(self._logits.shape[1:])
+
+
+class Decoder:
+    def __init__(
+        self,
+        config: Config,
+        tensors: dict[str, Tensor],
+        device: Device,
+        context: int,
+        offload: OffloadOptions,
+        dtype: str,
+    ) -> None:
+        self.config, self.device, self.context = config, device, context
+        target = choose_target(device.kind, dtype)
+        for tensor in tensors.values():
+            check_weight_format(tensor.type, f"the type of tensor {tensor.name}, {tensor.type.name},")
+        graph = build_graph(config, tensors, target, context)
+        # Before the session, whose expert cache takes the memory that is then free.
+        with _runtime_errors(f"allocating the KV cache for a context of {context}"):
+            self.caches = {
+                names: _allocate(device, graph.cache_shape, target.dtype) for names in graph.caches
+            }
+        with _runtime_errors("loading"):
+            self.session, self.attachment = open_session(graph.model, graph.folder, device, offload)
+            self._decode = _Step(self, 1, 1, graph_id=1)
+        self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+
+    def reusable(self, tokens: list[int], rows: int = 1) -> int:
+        """How many of the first tokens `logits` need not run again."""
+        limit = min(len(self._cached), len(tokens) - rows)
+        if tokens[:limit] == self._cached[:limit]:
+            return limit
+        return next(index for index in range(limit) if tokens[index] != self._cached[index])
+
+    def logits(self, tokens: list[int], rows: int = 1) -> NDArray[np.float32]:
+        """[rows, vocabulary]: what follows each of the last `rows` tokens of the sequence."""
+        require(1 <= rows <= len(tokens), f"cannot give {rows} rows of logits for {len(tokens)} tokens")
+        require(len(tokens) <= self.context, f"{len(tokens)} tokens do not fit the context of {self.context}")
+        del self._cached[self.reusable(tokens, rows) :]
+        results = []
+        while (position := len(self._cached)) < len(tokens):
+            chunk = tokens[position : position + PREFILL_CHUNK[self.device.kind]]
+            known = min(chunk) >= 0 and max(chunk) < self.config.vocabulary
+            require(known, f"token ids must be 0 to {self.config.vocabulary - 1}")
+            wanted = min(len(chunk), position + len(chunk) - (len(tokens) - rows))
+            with _runtime_errors("running the model"):
+                step = (
+                    self._decode if len(chunk) == 1 else _Step(self, len(chunk), max(wanted, 1), graph_id=-1)
+                )
+                output = step.run(chunk, position)
+            finite = np.isfinite(output).all()
+            require(finite, "the logits are not finite: the weights are damaged, or overflow the dtype")
+            self._cached += chunk
+            if wanted > 0:
+                results.append(output)
+        return np.concatenate(results)

@@ -1,0 +1,184 @@
+"""Reads the header of a GGUF model, which may be split over several files. No weight is touched.
+
+`gguf.GGUFReader` makes arrays for every string, which takes seconds on a large vocabulary.
+"""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, dequantize
+from numpy.typing import NDArray
+
+from ..errors import SpillwayError
+from .checks import Fields, blaming, require
+
+SHARD_SUFFIX = re.compile(r"-(\d{5})(-of-(\d{5})\.gguf)$", re.IGNORECASE)
+
+# struct's codes, by GGUFValueType
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # outermost first, the reverse of the file's order
+    file: Path  # free of symlinks
+    offset: int
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        """The shape with each row counted in bytes."""
+        elements, size = GGML_QUANT_SIZES[self.type]
+        return (*self.shape[:-1], self.shape[-1] // elements * size)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.packed_shape)
+
+    def decode(self) -> NDArray[np.float32]:
+        data = np.fromfile(self.file, np.uint8, self.size, offset=self.offset)
+        values = dequantize(data.reshape(self.packed_shape), self.type)
+        require(np.isfinite(values).all(), f"tensor {self.name} holds values that are not finite")
+        return values
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.position = 0
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{count}{code}", self.data, self.position)
+        self.position += count * struct.calcsize(code)
+        return values
+
+    def strings(self, count: int) -> list[str]:
+        data, end, limit, values = self.data, self.position, len(self.data), []
+        if count * 8 > limit - end:
+            raise EOFError
+        for _ in range(count):
+            start = end + 8
+            length = _LENGTH.unpack_from(data, end)[0]
+            end = start + length
+            if end > limit or length > 2**28:
+                raise EOFError
+            values.append(data[start:end].decode(errors="replace"))
+        self.position = end
+        return values
+
+    def values(self, key: str, kind: int, count: int) -> list[Any]:
+        require(count <= 2**26, f"{key} has {count} entries; the header is damaged")
+        if kind == GGUFValueType.STRING:
+            return self.strings(count)
+        require(kind in _SCALARS, f"{key} has the unknown value type {kind}")
+        return list(self.numbers(_SCALARS[kind], count))
+
+    def field(self) -> tuple[str, Any]:
+        (key,), (kind,) = self.strings(1), self.numbers("I", 1)
+        if kind == GGUFValueType.ARRAY:
+            return key, self.values(key[:80], *self.numbers("I", 1), *self.numbers("Q", 1))
+        return key, self.values(key[:80], kind, 1)[0]
+
+    def tensor(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+        (name,), (rank,) = self.strings(1), self.numbers("I", 1)
+        require(1 <= rank <= 4, f"tensor {name:.80} has {rank} dimensions")
+        shape, (code,), (offset,) = self.numbers("Q", rank)[::-1], self.numbers("I", 1), self.numbers("Q", 1)
+        require(all(shape), f"tensor {name} has a zero dimension: {list(shape)}")
+        require(code in GGML_QUANT_SIZES, f"tensor {name} has the unknown type {code}")
+        kind = GGMLQuantizationType(code)
+        require(
+            shape[-1] % GGML_QUANT_SIZES[kind][0] == 0,
+            f"tensor {name} has rows of {shape[-1]} elements, which is not whole {kind.name} blocks",
+        )
+        return name, kind, shape, offset
+
+
+def _parse(cursor: _Cursor, file: Path) -> GgufFile:
+    (version,) = cursor.numbers("I", 2)[1:]
+    require(version & 0xFFFF or not version, "big-endian GGUF files are not supported")
+    require(version in (2, 3), f"GGUF version {version} is not supported; versions 2 and 3 are")
+    tensor_count, field_count = cursor.numbers("Q", 2)
+    require(max(tensor_count, field_count) <= 2**20, "the header's counts are damaged")
+    metadata = dict(cursor.field() for _ in range(field_count))
+    require(len(metadata) == field_count, "a metadata key appears twice")
+    entries = [cursor.tensor() for _ in range(tensor_count)]
+
+    alignment = Fields(metadata).count("general.alignment", 32)
+    start = cursor.position + -cursor.position % alignment
+    tensors: dict[str, Tensor] = {}
+    for name, kind, shape, offset in entries:
+        require(name not in tensors, f"tensor {name} appears twice")
+        require(offset % alignment == 0, f"tensor {name} is not aligned to {alignment} bytes")
+        tensor = tensors[name] = Tensor(name, kind, shape, file, start + offset)
+        require(
+            tensor.offset + tensor.size <= len(cursor.data),
+            f"the file is cut short: it has {len(cursor.data)} bytes, "
+            f"but tensor {name} ends at {tensor.offset + tensor.size}",
+        )
+    for first, second in pairwise(sorted(tensors.values(), key=lambda tensor: tensor.offset)):
+        require(first.offset + first.size <= second.offset, f"tensors {first.name} and {second.name} overlap")
+    return GgufFile(metadata, tensors)
+
+
+def _read_one(path: Path) -> GgufFile:
+    with blaming(path), path.open("rb") as file:
+        magic = file.read(4)
+        require(magic == b"GGUF", f"not a GGUF file: it starts with {magic!r}")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
+                return _parse(_Cursor(data), path.resolve())
+            except (EOFError, struct.error):
+                raise SpillwayError("the header is cut short or damaged") from None
+
+
+def shard_name(name: str, number: int) -> str:
+    return SHARD_SUFFIX.sub(rf"-{number:05}\2", name)
+
+
+def read_gguf(path: Path) -> GgufFile:
+    """`path` is a whole model or any one of its shards."""
+    given = _read_one(path)
+    with blaming(path):
+        count = Fields(given.metadata).count("split.count", 0, least=0, most=99999)
+        if count <= 1:
+            return given
+        # In a hub cache only the links bear the shards' names.
+        named = path if SHARD_SUFFIX.search(path.name) else path.resolve()
+        require(
+            SHARD_SUFFIX.search(named.name),
+            f"one of {count} shards, but not named NAME-0000N-of-{count:05}.gguf",
+        )
+
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    for index in range(count):
+        file = named.with_name(shard_name(named.name, index + 1))
+        require(file.exists(), f"{file}: shard {index + 1} of {count} is missing")
+        shard = given if file == named else _read_one(file)
+        place = shard.metadata.get("split.no"), shard.metadata.get("split.count")
+        require(
+            place == (index, count),
+            f"{file}: its header does not say that it is shard {index + 1} of {count}",
+        )
+        repeated = tensors.keys() & shard.tensors.keys()
+        require(not repeated, f"{file}: tensor {min(repeated, default='')} is in an earlier shard too")
+        metadata = metadata or shard.metadata
+        tensors |= shard.tensors
+    expected = metadata.get("split.tensors.count", len(tensors))
+    require(len(tensors) == expected, f"{path}: the shards hold {len(tensors)} tensors, not {expected}")
+    return GgufFile(metadata, tensors)

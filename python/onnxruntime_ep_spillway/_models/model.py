@@ -1,0 +1,152 @@
+"""The public class that generates text."""
+
+import operator
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..options import OffloadOptions, Statistics
+from ..provider import Device, choose_device
+from .architectures import read_config
+from .chat import Message, encode_chat
+from .checks import Fields, blaming, require
+from .decoder import Decoder
+from .gguf_file import read_gguf
+from .perplexity import measure_perplexity
+from .sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
+from .sources import find_gguf
+from .tokenizer import Tokenizer
+
+DEFAULT_CONTEXT = 4096
+LONGEST_CONTEXT = 2**20
+
+
+@dataclass
+class Usage:
+    """The work behind one reply. The prefill yields the first token, and a decode step each later one."""
+
+    reused_tokens: int = 0
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+    stop: Literal["end", "max_tokens", "context"] | None = None
+
+
+class Model:
+    """A language model on one device, with one KV cache. Use it from one thread at a time.
+
+    `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`.
+    `context` is the most tokens of prompt and reply together. `dtype` is "bf16" or "fp16" on the GPU.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        device: str | Device = "auto",
+        context: int | None = None,
+        offload: OffloadOptions | None = None,
+        dtype: str = "auto",
+    ) -> None:
+        self.device = choose_device(device)
+        path = find_gguf(source)
+        file = read_gguf(path)
+        with blaming(path):
+            config = read_config(file.metadata, {name: tensor.shape for name, tensor in file.tensors.items()})
+            longest = min(config.rotary.longest_context, LONGEST_CONTEXT)
+            self.context = min(DEFAULT_CONTEXT, longest) if context is None else context
+            require(1 < self.context <= longest, f"context is {context}, but must be 2 to {longest}")
+            self._template = Fields(file.metadata).get("tokenizer.chat_template", str, "")
+            self._tokenizer = Tokenizer(file.metadata)
+            known = len(self._tokenizer.tokens)
+            require(
+                known == config.vocabulary, f"there are {known} tokens but {config.vocabulary} embeddings"
+            )
+            offload = offload or OffloadOptions()
+            self._decoder = Decoder(config, file.tensors, self.device, self.context, offload, dtype)
+        self.usage = Usage()
+
+    def generate(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        system: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float = TEMPERATURE,
+        top_k: int = TOP_K,
+        top_p: float = TOP_P,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """Yields the reply in pieces, and updates `usage`. A temperature of 0 is greedy.
+
+        `prompt` is a user's message, or a conversation of {"role": ..., "content": ...}. A model with no
+        chat template continues the text instead. Whatever begins like the last call comes from the cache.
+        """
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        require(max_tokens is None or max_tokens > 0, f"max_tokens is {max_tokens}, but must be 1 or more")
+        tokens = self._encode_prompt(prompt, system)
+        require(tokens, "the prompt is empty")
+        require(
+            len(tokens) < self.context,
+            f"the prompt has {len(tokens)} tokens: no room for a reply in the context of {self.context}",
+        )
+        self.usage = Usage()
+        pieces = self._tokenizer.stream(self._continue(tokens, sampler, max_tokens, self.usage))
+        if self._template and self._tokenizer.adds_space:
+            return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
+        return pieces
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of plain text, after the BOS token if the model uses one."""
+        return self._tokenizer.start + self._tokenizer.encode(text)
+
+    def logits(self, tokens: Sequence[int], rows: int = 1) -> NDArray[np.float32]:
+        """[rows, vocabulary]: the scores of the token after each of the last `rows`."""
+        return self._decoder.logits(list(map(operator.index, tokens)), rows)
+
+    def perplexity(self, text: str, chunks: int | None = None) -> float:
+        """Over the first `chunks` whole contexts of the text, or all, by llama.cpp's method."""
+        return measure_perplexity(self._decoder, self.encode(text), self._tokenizer.start, chunks)
+
+    def statistics(self) -> Statistics:
+        """The expert cache's counters since the model was opened."""
+        return self._decoder.attachment.statistics()
+
+    def _encode_prompt(self, prompt: str | Sequence[Message], system: str | None) -> list[int]:
+        if isinstance(prompt, str):
+            if not self._template and system is None:
+                return self.encode(prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        require(self._template, "the model has no chat template, so it can only continue a plain prompt")
+        require(prompt, "the conversation is empty")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return encode_chat(self._tokenizer, self._template, [*opening, *prompt])
+
+    def _continue(
+        self, tokens: list[int], sampler: Sampler, limit: int | None, usage: Usage
+    ) -> Iterator[int]:
+        usage.reused_tokens, prompt_length = self._decoder.reusable(tokens), len(tokens)
+        while usage.stop is None:
+            started = time.perf_counter()
+            token = sampler(self._decoder.logits(tokens)[0])
+            seconds = time.perf_counter() - started
+            if len(tokens) == prompt_length:
+                usage.prefill_tokens, usage.prefill_seconds = prompt_length - usage.reused_tokens, seconds
+            else:
+                usage.decode_tokens += 1
+                usage.decode_seconds += seconds
+            if token in self._tokenizer.stops:
+                usage.stop = "end"
+                return
+            tokens.append(token)
+            if len(tokens) - prompt_length == limit:
+                usage.stop = "max_tokens"
+            elif len(tokens) == self.context:
+                usage.stop = "context"
+            yield token

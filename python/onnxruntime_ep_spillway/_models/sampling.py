@@ -1,0 +1,46 @@
+"""Chooses the next token from logits."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .checks import require
+
+TEMPERATURE, TOP_K, TOP_P = 0.7, 40, 0.95
+
+
+def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Indices in falling order of value, without sorting the whole vocabulary."""
+    chosen = np.argpartition(values, -count)[-count:] if count < len(values) else np.arange(len(values))
+    return chosen[np.argsort(-values[chosen])]
+
+
+class Sampler:
+    """Applies the temperature, then top-k, then top-p."""
+
+    def __init__(self, temperature: float, top_k: int, top_p: float, seed: int | None) -> None:
+        require(
+            0 <= temperature < math.inf, f"temperature is {temperature}, but must be 0 or more, and finite"
+        )
+        require(top_k >= 0, f"top_k is {top_k}, but must be 0 (no limit) or more")
+        require(0 < top_p <= 1, f"top_p is {top_p}, but must be above 0 and at most 1")
+        require(seed is None or seed >= 0, f"seed is {seed}, but must be 0 or more")
+        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
+        self._random = np.random.default_rng(seed)
+
+    def __call__(self, logits: NDArray[np.float32]) -> int:
+        if self._temperature < 1e-6:
+            return int(logits.argmax())
+        tokens = _largest(logits, self._top_k) if self._top_k else np.arange(len(logits))
+        weights = np.exp((logits[tokens] - logits.max()) / np.float32(min(self._temperature, 1e30)))
+        if self._top_p < 1:
+            total = float(weights.sum(dtype=np.float64))
+            # Weights this small add up to less than what top-p leaves out.
+            order = _largest(
+                weights, int(np.count_nonzero(weights >= (1 - self._top_p) * total / len(weights))) or 1
+            )
+            kept = order[: np.searchsorted(weights[order].cumsum(dtype=np.float64), self._top_p * total) + 1]
+            tokens, weights = tokens[kept], weights[kept]
+        bounds = weights.cumsum(dtype=np.float64)
+        return int(tokens[np.searchsorted(bounds, self._random.random() * bounds[-1], side="right")])

@@ -1,0 +1,227 @@
+"""The `spillway` command."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from . import provider
+from ._models.checks import blaming, require
+from ._models.sampling import TEMPERATURE, TOP_K, TOP_P
+from .errors import SpillwayError
+from .options import OffloadOptions
+
+if TYPE_CHECKING:
+    from ._models.model import Model
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help="Runs Mixture-of-Experts models that are larger than the GPU's memory.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A GGUF file, a safetensors folder, or a hub id with an optional :QUANT."),
+]
+DeviceName = Annotated[str, Option(metavar="auto|gpu|cpu", help="auto takes a GPU if there is one.")]
+Dtype = Annotated[str, Option(metavar="auto|bf16|fp16", help="The type of activations on the GPU.")]
+Mode = Annotated[
+    str, Option("--offload", metavar="auto|required|disabled", help="When experts are offloaded.")
+]
+Placement = Annotated[
+    str, Option(metavar="adaptive|static", help="Whether the cached experts follow their use.")
+]
+Budget = Annotated[str | None, Option(metavar="SIZE", help="GPU memory for experts, such as 6GiB or 25%.")]
+CpuExecution = Annotated[str, Option(metavar="auto|enabled|disabled", help="Whether the CPU serves misses.")]
+CpuThreads = Annotated[int, Option(help="Threads for misses, or for the CPU device; 0 is automatic.")]
+Extra = Annotated[
+    list[str] | None, Option("--option", metavar="KEY=VALUE", help="Any option key; repeatable.")
+]
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _open(source: str, flags: typer.Context) -> "Model":
+    """`flags` holds the settings that `run` and `perplexity` share."""
+    given, extra = flags.params, {}
+    for entry in given["extra"] or ():
+        key, equals, value = entry.partition("=")
+        require(key and equals, f"--option takes KEY=VALUE, not '{entry}'")
+        extra[key] = value
+    names = ("mode", "placement", "device_expert_bytes", "cpu_execution", "cpu_threads")
+    try:
+        offload = OffloadOptions(**{name: given[name] for name in names}, extra=extra)
+        device = provider.choose_device(given["device"].lower())
+    except ValueError as error:
+        raise SpillwayError(str(error)) from error
+    from ._models.model import Model  # slow to import, and needs the runtime that the provider checks for
+
+    return Model(source, device=device, context=given["context"], offload=offload, dtype=given["dtype"])
+
+
+def _report(model: "Model") -> None:
+    usage, statistics = model.usage, model.statistics()
+    if usage.stop == "context":
+        _note(f"The context of {model.context} tokens is full; raise --context for a longer reply.")
+    parts = [f"prompt: {usage.prefill_tokens} tokens at {usage.prefill_tokens / usage.prefill_seconds:.1f}/s"]
+    if usage.reused_tokens:
+        parts[0] += f", {usage.reused_tokens} reused"
+    if usage.decode_tokens:
+        parts.append(
+            f"decode: {usage.decode_tokens} tokens at {usage.decode_tokens / usage.decode_seconds:.1f}/s"
+        )
+    if model.device.kind == "gpu" and statistics.expert_bytes:
+        parts.append(f"experts resident: {statistics.resident_bytes / statistics.expert_bytes:.0%}")
+        if statistics.hit_rate is not None:
+            parts.append(f"hit rate: {statistics.hit_rate:.1%}")
+    _note(" | ".join([model.device.kind, *parts]))
+
+
+def _typed_lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        _note("Type a message. Ctrl-D ends the chat.")
+    with contextlib.suppress(EOFError), blaming("standard input", UnicodeError):
+        while True:
+            if (line := input("> " if interactive else "").rstrip("\r")).strip():
+                yield line
+
+
+@app.command()
+def run(
+    flags: typer.Context,
+    source: Source,
+    prompt: Annotated[str | None, Option(help="Answer this and exit. Without it, chat.")] = None,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    device: DeviceName = "auto",
+    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply.")] = None,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = TEMPERATURE,
+    top_k: Annotated[int, Option(min=0, help="Sample among this many tokens; 0 for all.")] = TOP_K,
+    top_p: Annotated[float, Option(min=0, max=1, help="Sample within this much probability.")] = TOP_P,
+    seed: Annotated[int | None, Option(min=0, help="Makes sampling repeatable.")] = None,
+    context: Annotated[
+        int | None, Option(min=2, help="Tokens of prompt and reply; 4096 if not given.")
+    ] = None,
+    dtype: Dtype = "auto",
+    mode: Mode = "auto",
+    placement: Placement = "adaptive",
+    device_expert_bytes: Budget = None,
+    cpu_execution: CpuExecution = "auto",
+    cpu_threads: CpuThreads = 0,
+    extra: Extra = None,
+) -> None:
+    """Answer a prompt, or chat. Text goes to stdout, speed and hit rate to stderr."""
+    model = _open(source, flags)
+
+    def reply(asked: str | list[dict[str, str]]) -> str:
+        text = ""
+        for piece in model.generate(
+            asked,
+            system=system,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+        ):
+            print(piece, end="", flush=True)
+            text += piece
+        print(flush=True)
+        _report(model)
+        return text
+
+    if prompt is not None:
+        reply(prompt)
+        return
+    messages = []
+    for line in _typed_lines():
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": reply(messages)})
+
+
+@app.command()
+def perplexity(
+    flags: typer.Context,
+    source: Source,
+    file: Annotated[Path, Argument(metavar="FILE", help="UTF-8 text.")],
+    context: Annotated[int, Option(min=4, help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, Option(min=1, help="How many chunks to score; all if not given.")] = None,
+    device: DeviceName = "auto",
+    dtype: Dtype = "auto",
+    mode: Mode = "auto",
+    placement: Placement = "adaptive",
+    device_expert_bytes: Budget = None,
+    cpu_execution: CpuExecution = "auto",
+    cpu_threads: CpuThreads = 0,
+    extra: Extra = None,
+) -> None:
+    """Measure perplexity on a text, by llama.cpp's method."""
+    with blaming(file, UnicodeError):
+        text = file.read_text(encoding="utf-8-sig")
+    model = _open(source, flags)
+    with blaming(file):
+        figure = model.perplexity(text, chunks)
+    print(f"perplexity: {figure:.4f}")
+
+
+@app.command()
+def convert(
+    source: Annotated[str, Argument(metavar="MODEL", help="A safetensors folder or hub id.")],
+    output: Annotated[
+        Path | None, Argument(metavar="[OUTPUT]", help="A new file; the cache if not given.")
+    ] = None,
+    weight_type: Annotated[
+        str | None, Option("--type", metavar="Q8_0|Q4_0|BF16|F16|F32", help="Q8_0 if not given.")
+    ] = None,
+) -> None:
+    """Convert a safetensors model to GGUF, and print the file's path."""
+    from ._models import convert as conversion
+    from ._models.sources import locate
+
+    with blaming(output):
+        require(not (output and output.exists()), "already exists; remove it or choose another name")
+    found = locate(source)
+    require(found.path.is_dir(), f"{found.path}: is not a safetensors folder; GGUF files run as they are")
+    chosen = (weight_type or found.quant or conversion.DEFAULT_TYPE).upper()
+    require(found.quant in ("", chosen), f"--type {chosen} contradicts :{found.quant}")
+    if output:
+        conversion.convert(found.path, output, chosen)
+    print(output or conversion.convert_cached(found.path, found.origin, chosen))
+
+
+@app.command()
+def devices() -> None:
+    """List the devices that models can run on."""
+    for device in provider.devices():
+        memory = f"{device.free_bytes / 2**30:.1f} of {device.total_bytes / 2**30:.1f} GiB free"
+        print(f"{device.kind} {device.index}  {device.name}  {memory}")
+
+
+def main() -> None:
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # so that partial files are removed
+    sys.stdin.reconfigure(encoding="utf-8-sig")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app()
+    except (SpillwayError, OSError, MemoryError) as error:
+        _note(f"spillway: {str(error) or 'out of memory'}")
+        # What could not be written would fail again, loudly, when Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
