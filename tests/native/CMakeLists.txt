@@ -1,0 +1,5 @@
+foreach(name arena)
+  add_executable(${name}_test ${name}_test.cc)
+  target_link_libraries(${name}_test PRIVATE spillway_host)
+  add_test(NAME ${name} COMMAND ${name}_test)
+endforeach()
