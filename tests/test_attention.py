@@ -1,0 +1,249 @@
+"""The GPU's GroupQueryAttention against the formula, and the formula against ONNX Runtime's CPU kernel."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from attention import INPUTS, Problem
+from harness import BF16, F16, F32, assert_close, open_session, relative_error, run
+from single_node import HALVES, ROUNDING, Buffer, wide
+
+gpu = pytest.mark.gpu
+
+# (tokens, totals, capacity). With four heads to a group, decode takes up to 8 tokens and prefill the rest.
+STEPS = {
+    "decode": (1, (50,), 64),
+    "split-decode": (1, (1, 64, 65, 700), 1000),
+    "several-tokens": (5, (130,), 300),
+    "prompt": (65, (65,), 65),
+    "padded-prompts": (70, (70, 3, 33), 80),
+    "split-chunk": (33, (600,), 700),
+}
+FEATURES = {
+    "plain": {},
+    "packed": {"packed": True, "pairs": 32},
+    "rotary": {"pairs": 32, "attributes": {"scale": 0.2}},
+    "interleaved": {"pairs": 32, "attributes": {"rotary_interleaved": 1}},
+    "partial": {"pairs": 24},
+    "partial-interleaved": {"pairs": 8, "attributes": {"rotary_interleaved": 1}},
+    "softcap": {"attributes": {"softcap": 1.5}},
+    "window": {"attributes": {"local_window_size": 20}},
+    "long-window": {"sink": True, "attributes": {"local_window_size": 300}},
+    "sink": {"sink": True},
+    "smooth": {"attributes": {"smooth_softmax": 1}},
+    "bidirectional": {"attributes": {"causal": 0}},
+}
+NORMS = {
+    "norm": {"norm": True, "attributes": {"qk_norm_epsilon": 0.5}},
+    "norm-rotary": {"norm": True, "pairs": 32, "attributes": {"q_norm_epsilon": 0.5, "k_norm_epsilon": 2.0}},
+}
+every_step = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+
+
+def verify(problem, x, output, keys, values):
+    """Each token apart. Queries, keys, weights and the output are each rounded once."""
+    bound = ROUNDING[problem.dtype]
+    for entry in range(len(problem.totals)):
+        expected, k, v = problem.formula(x, entry)
+        assert_close(keys[entry, :, : k.shape[1]], k, bound)
+        np.testing.assert_array_equal(wide(values[entry, :, : v.shape[1]]), v)
+        errors = [relative_error(*pair) for pair in zip(output[entry], expected, strict=False)]
+        assert np.max(errors) <= 4 * bound
+    assert np.isfinite(wide(output)).all()
+
+
+def check(problem, x=None):
+    x = x or problem.inputs()
+    model, feeds = problem.model(x)
+    verify(problem, x, *run(open_session(model, "gpu"), feeds))
+
+
+class SharedCache:
+    """A session whose tensors stay on the device, with past and present in one buffer."""
+
+    def __init__(self, problem, x, graph=False):
+        model, feeds = problem.model(x)
+        self.session = open_session(model, "gpu", provider_options={"enable_cuda_graph": str(int(graph))})
+        self.binding = self.session.io_binding()
+        self.inputs = {}
+        for name, array in feeds.items():
+            role = INPUTS[int(name.removeprefix("in"))]
+            if role == "total":
+                self.binding.bind_cpu_input(name, array)
+            else:
+                self.inputs[role] = Buffer(array)
+                self.inputs[role].bind(self.binding.bind_input, name)
+        self.outputs = [Buffer(np.full_like(x["q"], np.nan)), self.inputs["past_k"], self.inputs["past_v"]]
+        for index, buffer in enumerate(self.outputs):
+            buffer.bind(self.binding.bind_output, f"out{index}")
+
+    def run(self, **changed):
+        for name, array in changed.items():
+            self.inputs[name].write(array)
+        self.session.run_with_iobinding(self.binding)
+        return [buffer.read() for buffer in self.outputs]
+
+
+def check_shared(problem, x=None):
+    x = x or problem.inputs()
+    verify(problem, x, *SharedCache(problem, x).run())
+
+
+def run_on_cpu(model, feeds):
+    return ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(
+        None, feeds
+    )
+
+
+@pytest.mark.skipif(ort.__version__ < "1.32", reason="older CPU kernels lack some of these features")
+@every_step
+@pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
+def test_the_formula_is_onnxruntimes(step, feature):
+    problem = Problem(*step, dtype=F32, **feature)
+    x = {name: np.nan_to_num(array) for name, array in problem.inputs().items()}
+    verify(problem, x, *run_on_cpu(*problem.model(x)))
+
+
+@gpu
+@every_step
+@pytest.mark.parametrize("feature", (FEATURES | NORMS).values(), ids=FEATURES | NORMS)
+def test_features(step, feature):
+    check_shared(Problem(*step, **feature))
+
+
+@gpu
+@every_step
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("size", [8, 40, 64, 72, 128, 136, 256])
+def test_head_sizes(step, dtype, size):
+    check_shared(Problem(*step, size=size, dtype=dtype, pairs=size // 16 * 8, norm=True, sink=True))
+
+
+@gpu
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (7, 1), (17, 1), (66, 2)])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 32, 129])
+def test_group_sizes(heads, kv_heads, tokens):
+    check_shared(Problem(tokens, (257,), 257, heads, kv_heads, size=128, pairs=64))
+
+
+@gpu
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(1, (33000,), 33001, heads=8, kv_heads=1, size=128),
+        Problem(2, tuple(range(2, 400, 2)), 400),
+        Problem(1100, (1100,), 1100, heads=32, kv_heads=4, size=128, dtype=BF16, pairs=64, norm=True),
+    ],
+    ids=["context", "batch", "prompt"],
+)
+def test_large(problem):
+    check_shared(problem)
+
+
+@gpu
+@every_step
+def test_separate_present(step):
+    check(Problem(*step, pairs=32))
+    check(Problem(*step[:2], pairs=32))
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 4, 40])
+def test_no_past(tokens):
+    problem = Problem(tokens, (tokens,))
+    check(problem, problem.inputs() | {"past_k": None, "past_v": None})
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [6, 70])
+def test_padding_attends_as_on_the_cpu(tokens):
+    problem = Problem(tokens, (tokens, 3), pairs=32)
+    model, feeds = problem.model(problem.inputs())
+    assert_close(run(open_session(model, "gpu"), feeds)[0], run_on_cpu(model, feeds)[0], 4 * ROUNDING[F16])
+
+
+@gpu
+@every_step
+def test_explicit_positions(step):
+    problem = Problem(*step, pairs=32)
+    x = problem.inputs()
+    x["positions"] = np.random.default_rng(0).integers(
+        0, len(x["cos"]), (len(problem.totals), problem.tokens)
+    )
+    check_shared(problem, x)
+
+
+@gpu
+@every_step
+def test_large_scores_do_not_overflow(step):
+    """Scores near 100,000. The queries are whole numbers and the keys sixteenths, so their sums are exact."""
+    problem = Problem(*step, size=256, attributes={"scale": 1.0})
+    x = problem.inputs()
+    x["q"] = np.full_like(x["q"], 12)
+    for name in ("k", "past_k"):
+        x[name] = (32 + np.round(wide(x[name]) / 2) / 16).astype(F16)
+    check_shared(problem, x)
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 4, 9])
+def test_a_graph_replays_at_any_length(tokens):
+    problem = Problem(tokens, (10,), 5000, pairs=32, norm=True)
+    cache = SharedCache(problem, problem.inputs(), graph=True)
+    for total in (10, 10, 11, 65, 1000, 5000, 12):
+        x = replace(problem, totals=(total,)).inputs()
+        verify(problem, x, *cache.run(last=x["last"], past_k=x["past_k"], past_v=x["past_v"]))
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_length_that_does_not_fit_is_an_error_and_writes_nothing(tokens, graph):
+    problem = Problem(tokens, (100,), 100, pairs=32)
+    x = problem.inputs()
+    cache = SharedCache(problem, x, graph)
+    before = cache.run()
+    for last in (100, -1, 2**31 - 1, -(2**31)):
+        with pytest.raises(Exception, match=f"seqlens_k is {last}"):
+            cache.run(last=np.int32([last]))
+        np.testing.assert_array_equal(cache.inputs["past_k"].read(), before[1])
+    verify(problem, x, *cache.run(last=x["last"]))
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_bad_inputs_are_errors(tokens):
+    problem = Problem(tokens, (100,), pairs=32)
+    x = problem.inputs()
+    for change, message in [
+        ({"cos": x["cos"][:99], "sin": x["sin"][:99]}, "position 99 is outside"),
+        ({"positions": np.full((1, tokens), -1)}, "position -1 is outside"),
+        ({"past_k": x["past_k"][:, :, :9], "past_v": x["past_v"][:, :, :9]}, "seqlens_k is 99"),
+        ({"past_v": x["past_v"][:, :1]}, "past_value must be"),
+        ({"k": x["k"][..., :64]}, "key must be"),
+        ({"last": np.int32([99, 99])}, "seqlens_k must have 1 entries"),
+    ]:
+        with pytest.raises(Exception, match=message):
+            check(problem, x | change)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("fields", "more_inputs", "reason"),
+    [
+        ({}, {"bias": F16.type([[[[0, -np.inf, 0]]]])}, "attention_bias"),
+        ({}, {"query_seqlens": np.int32([1])}, "query_seqlens"),
+        ({"attributes": {"k_quant_type": "PER_TENSOR"}}, {}, "quantized cache"),
+        ({"attributes": {"sliding_window_cache": 1, "local_window_size": 2}}, {}, "sliding_window_cache"),
+        ({"size": 512}, {}, "head size"),
+        ({"dtype": F32}, {}, "float32"),
+    ],
+)
+def test_other_features_are_declined(fields, more_inputs, reason, capfd):
+    problem = Problem(1, (3,), **fields)
+    model, _ = problem.model(problem.inputs() | more_inputs, declare_shapes=True)
+    with pytest.raises(Exception, match="fallback"):
+        open_session(model, "gpu")
+    assert reason in capfd.readouterr().err
