@@ -51,7 +51,8 @@ def _from_hub(repo: str, quant: str) -> Path:
         info = hub.model_info(repo)
     except Exception:
         # Without the network, what was downloaded earlier still runs.
-        repos = hub.scan_cache_dir().repos if Path(hub.constants.HF_HUB_CACHE).is_dir() else ()
+        cache = Path(hub.constants.HF_HUB_CACHE)
+        repos = hub.scan_cache_dir(cache).repos if cache.is_dir() else ()
         cached = [revision for entry in repos if entry.repo_id == repo for revision in entry.revisions]
         if not cached:
             raise

@@ -1,0 +1,166 @@
+"""Sampling, and the Model class."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import DEVICES, assert_close
+from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
+from onnxruntime_ep_spillway._models import decoder
+from onnxruntime_ep_spillway._models.sampling import Sampler
+from tiny_models import TEXT, as_tensor, load_gguf, random_tokens, save_gguf, tiny
+
+CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
+
+
+def reply(model, prompt="the water", **settings):
+    return "".join(model.generate(prompt, **{"max_tokens": 12, "temperature": 0} | settings))
+
+
+@pytest.fixture(params=DEVICES)
+def model(request):
+    return Model(tiny("mixtral").gguf, device=request.param, context=128)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (1, 0, 1, CHANCES),
+        (0.5, 9, 1, CHANCES**2),
+        (1, 2, 1, CHANCES * [0, 1, 0, 1, 0]),
+        (1, 0, 0.8, CHANCES * [0, 1, 0, 1, 1]),
+        (1, 3, 0.7, CHANCES * [0, 1, 0, 1, 0]),
+        (1, 0, 1e-9, CHANCES * [0, 1, 0, 0, 0]),
+        (0, 0, 1, CHANCES * [0, 1, 0, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(temperature, top_k, top_p, weights):
+    sampler, logits = Sampler(temperature, top_k, top_p, seed=0), np.log(CHANCES).astype(np.float32) + 500
+    shares = np.bincount([sampler(logits) for _ in range(3000)], minlength=5) / 3000
+    np.testing.assert_allclose(shares, weights / weights.sum(), atol=0.03)
+    assert not shares[weights == 0].any()
+
+
+def test_greedy_text_is_that_of_transformers(tmp_path):
+    import tokenizers
+
+    metadata, tensors = load_gguf(tiny("mixtral").gguf)
+    model = Model(
+        save_gguf(tmp_path / "base.gguf", metadata | {"tokenizer.chat_template": None}, tensors), device="cpu"
+    )
+    original = tokenizers.Tokenizer.from_file(str(tiny("mixtral").folder / "tokenizer.json"))
+    tokens = original.encode("the water").ids
+    for _ in range(12):
+        tokens.append(int(tiny("mixtral").expected(tokens)[-1].argmax()))
+    assert reply(model) == original.decode(tokens[-12:]) != ""
+    assert (model.usage.stop, model.usage.decode_tokens) == ("max_tokens", 11)
+    with pytest.raises(SpillwayError, match="no chat template"):
+        reply(model, system="Be brief.")
+    with pytest.raises(SpillwayError, match="the prompt is empty"):
+        reply(model, "")
+
+
+def test_a_reply_ends_at_the_end_token(tmp_path):
+    metadata, tensors = load_gguf(tiny("mixtral").gguf)
+    tokens = Model(tiny("mixtral").gguf, device="cpu").encode("the water")
+    changes = {"tokenizer.chat_template": None}
+    changes["tokenizer.ggml.eot_token_id"] = int(tiny("mixtral").expected(tokens)[-1].argmax())
+    model = Model(save_gguf(tmp_path / "terse.gguf", metadata | changes, tensors), device="cpu")
+    assert (reply(model), model.usage.stop) == ("", "end")
+
+
+def test_a_seed_repeats_a_reply():
+    model = Model(tiny("mixtral").gguf, device="cpu")
+    first, again, other = (reply(model, temperature=1, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_later_turn_reuses_the_cache(model):
+    messages = [{"role": "user", "content": "the water"}]
+    messages += [
+        {"role": "assistant", "content": reply(model, messages)},
+        {"role": "user", "content": "the dam"},
+    ]
+    first_prompt = model.usage.prefill_tokens
+    second = reply(model, messages)
+    assert model.usage.reused_tokens >= first_prompt
+    if model.device.kind == "cpu":  # in half precision, rounding decides near ties
+        assert second == reply(Model(tiny("mixtral").gguf, device="cpu"), messages)
+
+
+def test_a_reply_stops_at_the_context(model):
+    model._tokenizer.stops.clear()
+    reply(model, max_tokens=None)
+    assert model.usage.stop == "context"
+    assert model.usage.prefill_tokens + model.usage.decode_tokens + 1 == 128
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda model: model.generate(TEXT * 3), r"the prompt has \d+ tokens.*context of 128"),
+        (lambda model: model.generate([]), "conversation is empty"),
+        (lambda model: model.generate([{"role": "user"}]), "needs a role and a content"),
+        (lambda model: model.generate("a", temperature=float("nan")), "temperature is nan"),
+        (lambda model: model.generate("a", top_p=0), "top_p is 0"),
+        (lambda model: model.generate("a", top_k=-1), "top_k is -1"),
+        (lambda model: model.generate("a", max_tokens=0), "max_tokens is 0"),
+        (lambda model: model.logits([5] * 129), "129 tokens do not fit the context of 128"),
+        (lambda model: model.logits([5, 601]), "token ids must be 0 to 600"),
+        (lambda model: model.logits([5], 2), "2 rows"),
+        (lambda model: model.perplexity(TEXT, 4), "4 x 128 are needed"),
+    ],
+)
+def test_a_bad_request_leaves_the_model_usable(call, cause):
+    model = Model(tiny("mixtral").gguf, device="cpu", context=128)
+    before = reply(model)
+    with pytest.raises(SpillwayError, match=cause):
+        call(model)
+    assert reply(model) == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"context": 0}, "context is 0"),
+        ({"context": 513}, "context is 513, but must be 2 to 512"),
+        ({"dtype": "bf16"}, "the CPU runs fp32"),
+        ({"offload": OffloadOptions(extra={"session.moe.offload.pinned_bytes": "lots"})}, "pinned_bytes"),
+    ],
+)
+def test_bad_settings(settings, cause):
+    with pytest.raises(SpillwayError, match=cause):
+        Model(tiny("mixtral").gguf, device="cpu", **settings)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_damaged_weights_give_an_error_and_not_text(device, tmp_path):
+    metadata, tensors = load_gguf(tiny("llama").gguf)
+    tensors["blk.1.attn_v.weight"] = as_tensor(np.full((128, 256), np.inf))
+    with pytest.raises(SpillwayError, match="not finite"):
+        reply(Model(save_gguf(tmp_path / "bad.gguf", metadata, tensors), device=device))
+
+
+@pytest.mark.gpu
+def test_a_cache_larger_than_the_gpu_leaves_the_process_usable(monkeypatch):
+    build = decoder.build_graph
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            decoder, "build_graph", lambda *given: replace(build(*given), cache_shape=(1, 2, 2**33, 64))
+        )
+        with pytest.raises(SpillwayError, match="allocating the KV cache for a context of 512 failed"):
+            Model(tiny("llama").gguf, device="gpu")
+    tokens = random_tokens(9)
+    assert_close(
+        Model(tiny("llama").gguf, device="gpu").logits(tokens, 9), tiny("llama").expected(tokens), 0.03
+    )
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk():
+    model = Model(tiny("llama").gguf, device="cpu", context=32)
+    tokens, losses = model.encode(TEXT * 2), []
+    for chunk in (tokens[:32], tokens[32:64]):
+        logits = tiny("llama").expected(chunk).astype(np.float64)
+        losses += [np.log(np.exp(logits[n]).sum()) - logits[n, chunk[n + 1]] for n in range(16, 31)]
+    assert model.perplexity(TEXT * 2, 2) == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
