@@ -24,6 +24,7 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
                   .sorted_routes = workspace.sorted_routes,
                   .task_count = count,
                   .routes_per_row = layer.routing.top_k,
+                  .usual_task_count = std::min(call.rows * layer.routing.top_k, layer.experts),
                   .few = few,
                   .input = call.input,
                   .stored_up = workspace.stored_up,
@@ -120,6 +121,7 @@ void send_tasks(std::span<const Task> tasks, const Workspace& workspace, Stream 
 
 void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
                int count, Stream stream) {
+  if (count == 0) return;
   const bool few = task_capacity(placed.layer, call.rows, call.type) == kFewRows;
   project(placed, call, workspace, first, count, few, Pending::anything, stream);
 }

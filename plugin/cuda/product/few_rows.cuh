@@ -236,9 +236,9 @@ template <class F, class T>
 void multiply_few_rows(const Product& p, Stream stream) {
   const dim3 blocks(ceil_div(p.bank.rows, outputs_per_warp(p)),
                     p.tasks ? p.task_count : ceil_div(p.rows, kFewRows));
-  // As many warps as the GPU holds at once, but a dense product's sums must not depend on its row count.
+  // As many warps as the GPU holds at once.
   const int panels = ceil_div(p.bank.columns, kPanelGroups * kGroup);
-  const int64_t rivals = int64_t{blocks.x} * (p.tasks ? p.task_count : 1);
+  const int64_t rivals = int64_t{blocks.x} * p.usual_task_count;
   const int most = std::clamp<int64_t>(properties().multiprocessors * 24 / rivals, 2, kFewRowsWarps);
   const int rounds = ceil_div(panels, most), warps = ceil_div(panels, rounds), stages = std::min(rounds, 2);
   launch(few_rows_kernel<F, T>, {blocks, dim3(warps * kWarp), warps * stages * Panel<F>::kBytes}, stream, p,

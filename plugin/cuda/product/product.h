@@ -27,6 +27,9 @@ struct Product {
   const Task* tasks = nullptr;
   const int* sorted_routes = nullptr;
   int task_count = 0, rows = 0, routes_per_row = 1;
+  // What the launch is shaped for. Unlike `task_count` it does not depend on what is resident, and as the
+  // shape sets the order of the sums, neither do the results.
+  int usual_task_count = 1;
   bool few = true;  // tasks hold at most kFewRows routes, else many_rows(type)
 
   const void* input = nullptr;
