@@ -56,15 +56,22 @@ def _call(name, *arguments):
     assert getattr(_driver(), name)(*words) == 0, name
 
 
+def free_device_bytes():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return free.value
+
+
 class Buffer:
     """Device memory of exactly an array's size, so that compute-sanitizer sees any access past it."""
 
-    def __init__(self, array):
-        self.dtype, self.shape = array.dtype, array.shape
+    def __init__(self, array, copy=True):
+        self.dtype, self.shape, self.address = array.dtype, array.shape, 0
         address = ctypes.c_uint64()
         _call("cuMemAlloc_v2", ctypes.byref(address), array.nbytes)
         self.address = address.value
-        self.write(array)
+        if copy:
+            self.write(array)
 
     def __del__(self):
         _call("cuMemFree_v2", self.address)

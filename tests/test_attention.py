@@ -8,7 +8,7 @@ import pytest
 
 from attention import INPUTS, Problem
 from harness import BF16, F16, F32, assert_close, open_session, relative_error, run
-from single_node import HALVES, ROUNDING, Buffer, wide
+from single_node import HALVES, ROUNDING, Buffer, free_device_bytes, wide
 
 gpu = pytest.mark.gpu
 
@@ -140,6 +140,21 @@ def test_group_sizes(heads, kv_heads, tokens):
 )
 def test_large(problem):
     check_shared(problem)
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_a_cache_past_32_bits(tokens):
+    if free_device_bytes() < 16 << 30:
+        pytest.skip("needs 16 GiB of free device memory")
+    problem = Problem(tokens, (tokens,), tokens, heads=6, kv_heads=3)
+    x = problem.inputs()
+    cache = SharedCache(problem, x)
+    huge = [Buffer(np.broadcast_to(F16.type(0), (1, 3, (1 << 24) + 1, 64)), copy=False) for _ in "kv"]
+    for index, buffer in enumerate(huge):
+        buffer.bind(cache.binding.bind_input, f"in{3 + index}")
+        buffer.bind(cache.binding.bind_output, f"out{1 + index}")
+    assert_close(cache.run()[0][0], problem.formula(x, 0)[0], 4 * ROUNDING[F16])
 
 
 @gpu

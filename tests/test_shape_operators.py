@@ -4,7 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import helper
 
+from harness import F16, make_model, open_session, run
 from single_node import run_node
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +34,20 @@ def test_views(opset):
     check("Squeeze", [x, [-1]], x.reshape(2, 1, 6), opset=opset)
     check("Unsqueeze", [x, [-2, 0]], x.reshape(1, 2, 1, 6, 1, 1), opset=opset)
     check("Shape", [x], np.array([2, 1, 6, 1]), opset=opset)
+
+
+def test_views_between_kernels():
+    """Here the runtime places a view in its input's buffer, and Shape's result never leaves the host."""
+    nodes = [
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("Transpose", ["x"], ["transposed"]),
+        helper.make_node("Reshape", ["transposed", "shape"], ["reshaped"]),
+        helper.make_node("Identity", ["reshaped"], ["same"]),
+        helper.make_node("Sub", ["same", "x"], ["y"]),
+    ]
+    x = distinct(30, 50)
+    session = open_session(make_model(nodes, {"x": (F16, [None, None])}, {"y": (F16, None)}), "gpu")
+    np.testing.assert_array_equal(run(session, {"x": x})[0], x.T.reshape(x.shape) - x)
 
 
 def test_reshape_allows_zero():

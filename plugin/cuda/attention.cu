@@ -25,7 +25,7 @@ struct Tiling {
   static constexpr int kColumns = kDecode ? kDim / kWarps : kDim;
   static constexpr int kKeys = kDim > 128 ? 32 : 64;
   static constexpr int kMinSplitTiles = kDecode ? 1 : 4;
-  static constexpr int kSlots = kDecode ? 5 : 3;  // a ring, through which tiles of keys and values alternate
+  static constexpr int kSlots = kDecode ? 5 : 2;  // a ring, through which tiles of keys and values alternate
   static constexpr int kSharedBytes =
       (kRows + kSlots * kKeys) * SharedTile<__half, kDim>::kPitch * sizeof(__half);
   static_assert(kSharedBytes <= 99 << 10);

@@ -40,18 +40,15 @@ template <int kRows, class T, int kColumns>
 __device__ void load_tile(SharedTile<T, kColumns> tile, const T* from, int64_t stride, int rows, int columns,
                           bool aligned) {
   if (aligned) return copy_tile<kRows, kThreads>(tile, from, stride, rows, columns);
-  constexpr int kStep = kThreads / kColumns, kBatch = 16;
-  static_assert(kRows % (kStep * kBatch) == 0);
-  const int column = threadIdx.x % kColumns;
-#pragma unroll 1
-  for (int first = threadIdx.x / kColumns; first < kRows; first += kStep * kBatch) {
-    T values[kBatch];
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = first + i * kStep;
-      values[i] = row < rows && column < columns ? from[row * stride + column] : T{};
-    }
-    for (int i = 0; i < kBatch; ++i) *tile.at(first + i * kStep, column) = values[i];
-  }
+  constexpr int kStep = kThreads / kColumns;
+  const int row = threadIdx.x / kColumns, column = threadIdx.x % kColumns;
+  const int left = column < columns ? rows - row : 0;
+  from += row * stride + column;
+  T values[kRows / kStep];  // all loads are in flight before the first store
+#pragma unroll
+  for (int i = 0; i < kRows; i += kStep, from += kStep * stride) values[i / kStep] = i < left ? *from : T{};
+#pragma unroll
+  for (int i = 0; i < kRows; i += kStep) *tile.at(row + i, column) = values[i / kStep];
 }
 
 template <class T, class Tiles>
