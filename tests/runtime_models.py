@@ -31,6 +31,18 @@ def division():
     return make_model(nodes, inputs, {"y": (np.int32, None)}, {"zero": np.zeros(1, np.int32)})
 
 
+def into_pairs():
+    """y [n / 2, 2] = 2 * x [n], with the new shape computed in the graph."""
+    nodes = [
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("Div", ["shape", "two"], ["half"]),
+        helper.make_node("Concat", ["half", "two"], ["target"], axis=0),
+        helper.make_node("Reshape", ["x", "target"], ["pairs"]),
+        helper.make_node("Add", ["pairs", "pairs"], ["y"]),
+    ]
+    return make_model(nodes, {"x": (F32, ["n"])}, {"y": (F32, None)}, {"two": np.array([2])})
+
+
 def packed_product(weights, rows="n", **attributes):
     """y = x @ weights.T through MatMulPacked, for float32 weights [N, K]."""
     attributes = {"N": weights.shape[0], "K": weights.shape[1], "packed_type": 0} | attributes

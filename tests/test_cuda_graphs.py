@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from onnx import helper
 
 import driver
-from harness import F32, make_model, open_session, run
-from runtime_models import MINOR_VERSION, chain, division, run_options, since
+from harness import F32, open_session, run
+from runtime_models import MINOR_VERSION, chain, division, into_pairs, run_options, since
 
 pytestmark = pytest.mark.gpu
 
@@ -122,15 +121,7 @@ def test_error_found_on_the_device_fails_that_replay_alone():
 
 @since(26)
 def test_shape_arithmetic_stays_on_the_host():
-    nodes = [
-        helper.make_node("Shape", ["x"], ["shape"]),
-        helper.make_node("Div", ["shape", "two"], ["half"]),
-        helper.make_node("Concat", ["half", "two"], ["target"], axis=0),
-        helper.make_node("Reshape", ["x", "target"], ["pairs"]),
-        helper.make_node("Add", ["pairs", "pairs"], ["y"]),
-    ]
-    model = make_model(nodes, {"x": (F32, ["n"])}, {"y": (F32, None)}, {"two": np.array([2])})
-    session = with_graphs(model, fallback=True)
+    session = with_graphs(into_pairs(), fallback=True)
     x, y = driver.Buffer(X), driver.Buffer(X.reshape(-1, 2))
     binding = driver.bind(session, {"x": x}, {"y": y})
     for sign in (1, -1):

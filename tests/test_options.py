@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from onnx import helper
 
 import onnxruntime_ep_spillway as spillway
-from harness import DEVICES, F32, make_model, open_session, run
+from harness import DEVICES, F32, assert_close, make_model, open_session, run
 from packed import random_packed
 from runtime_models import packed_product, run_options
 
@@ -148,3 +148,18 @@ def test_three_lines_give_each_session_its_statistics(tmp_path):
     del session
     with pytest.raises(spillway.SpillwayError, match="no live session"):
         attachment.statistics()
+
+
+@pytest.mark.gpu
+def test_three_lines_offload_on_the_gpu():
+    rng = np.random.default_rng(0)
+    model, size = expert_model(rng)
+    options = ort.SessionOptions()
+    attachment = spillway.OffloadOptions(device_expert_bytes="25%").apply(options)
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    feeds = {"x": rng.standard_normal((1, 64), F32), "r": rng.standard_normal((1, 4), F32)}
+    assert_close(session.run(None, feeds)[0], run(open_session(model, "gpu"), feeds)[0], 0.03)
+    counters = attachment.statistics()
+    assert 0 < counters.resident_bytes <= size // 4
+    assert counters.hits + counters.misses == 2
+    assert counters.misses > 0

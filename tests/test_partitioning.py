@@ -9,7 +9,7 @@ from onnx import helper
 
 import onnxruntime_ep_spillway as spillway
 from harness import DEVICES, F32, make_model, open_session, run
-from runtime_models import chain, packed_product
+from runtime_models import chain, into_pairs, packed_product
 
 WEIGHTS = np.arange(4 * 32, dtype=F32).reshape(4, 32)
 X = np.eye(3, 32, dtype=F32)
@@ -62,6 +62,13 @@ def test_required_offload_refuses_experts_that_are_not_claimed():
     open_session(float_experts(), "gpu", {"session.moe.offload.mode": "auto"}, fallback=True)
     with pytest.raises(Exception, match="mode is required, but MoE 'layer0' cannot be offloaded"):
         open_session(float_experts(), "gpu", {"session.moe.offload.mode": "required"}, fallback=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fallback", [False, True])
+def test_shape_arithmetic_runs_with_or_without_the_cpu_provider(fallback):
+    (y,) = run(open_session(into_pairs(), "gpu", fallback=fallback), {"x": X.ravel()})
+    assert_array_equal(y, 2 * X.reshape(-1, 2))
 
 
 @pytest.mark.parametrize("rows", [3, "tokens"])
