@@ -53,15 +53,23 @@ class Buffer:
         return array
 
 
+def _bind(binding, method, name, *tensor, ordinal=0):
+    if MINOR_VERSION >= 30:
+        getattr(binding, method)(name, "cuda", ordinal, *tensor)
+    else:  # an old CPU wheel does not know that "cuda" is NVIDIA's, and takes no vendor here
+        device = ort.OrtDevice.make("gpu", ordinal, 0x10DE)._get_c_device()
+        getattr(binding._iobinding, method)(name, device, *tensor)
+
+
 def bind(session, inputs, outputs):
     """An IOBinding of buffers by name. They must outlive it."""
     binding = session.io_binding()
     for method, buffers in (("bind_input", inputs), ("bind_output", outputs)):
         for name, buffer in buffers.items():
-            tensor = onnx_type(buffer.dtype), buffer.shape, buffer.address
-            if MINOR_VERSION >= 30:
-                getattr(binding, method)(name, "cuda", 0, *tensor)
-            else:  # an old CPU wheel does not know that "cuda" is NVIDIA's, and takes no vendor here
-                device = ort.OrtDevice.make("gpu", 0, 0x10DE)._get_c_device()
-                getattr(binding._iobinding, method)(name, device, *tensor)
+            _bind(binding, method, name, onnx_type(buffer.dtype), buffer.shape, buffer.address)
     return binding
+
+
+def bind_new_output(binding, name, ordinal=0):
+    """Has the session allocate this output on the GPU."""
+    _bind(binding, "bind_output", name, ordinal=ordinal)

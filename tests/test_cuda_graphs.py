@@ -66,7 +66,7 @@ def test_replay_overwrites_no_later_output():
     later = []
     for graph in (-1, -1, 1, 2):
         later.append(driver.bind(session, {"x": x}, {}))
-        later[-1].bind_output("y", "cuda")
+        driver.bind_new_output(later[-1], "y")
         session.run_with_iobinding(later[-1], run_options(gpu_graph_id=graph))
     x.write(-X)
     session.run_with_iobinding(captured)
@@ -103,6 +103,24 @@ def test_failed_capture_leaves_no_graph():
         session.run_with_iobinding(binding, stopped)
     session.run_with_iobinding(binding)
     assert_array_equal(y.read(), [3, 2])
+
+
+@since(26)
+def test_run_in_which_the_runtime_throws_blocks_nothing():
+    session, state, x = with_graphs(chain("Add")), driver.Buffer(np.zeros(1, F32)), driver.Buffer(X)
+    binding, broken = driver.bind(session, {"x": state}, {"y": state}), driver.bind(session, {"x": x}, {})
+    driver.bind_new_output(broken, "y", ordinal=99)  # there is no such GPU
+    with ThreadPoolExecutor(1) as pool:
+        steps = [  # a capture, a replay, and a replay in another thread
+            lambda: session.run_with_iobinding(binding),
+            lambda: session.run_with_iobinding(binding),
+            lambda: pool.submit(session.run_with_iobinding, binding).result(),
+        ]
+        for expected, step in enumerate(steps, 1):
+            with pytest.raises(Exception, match="allocator"):
+                session.run_with_iobinding(broken, run_options(gpu_graph_id=-1))
+            step()
+            assert state.read() == expected
 
 
 @since(26)

@@ -38,7 +38,7 @@ def on_device(session, feeds):
     binding = session.io_binding()
     for name, array in feeds.items():
         binding.bind_cpu_input(name, array)
-    binding.bind_output("y", "cuda")
+    driver.bind_new_output(binding, "y")
     session.run_with_iobinding(binding)
     return binding.get_outputs()[0]
 
@@ -149,11 +149,12 @@ def test_growing_runs_fit_where_the_sum_of_their_sizes_would_not():
         assert on_device(session, {"a": np.zeros((rows, 1), F32), "b": row}).shape() == [rows, len(row)]
 
 
+@since(30)  # 1.24 crashes when it frees the last tensor of a plugin's session that has ended
 def test_output_outlives_its_session():
     session = open_session(chain("Add", "Add"), "gpu")
     binding = session.io_binding()
     binding.bind_cpu_input("x", X)
-    binding.bind_output("y", "cuda")
+    driver.bind_new_output(binding, "y")
     session.run_with_iobinding(binding)
     x = ort.OrtValue.ortvalue_from_numpy(X)
     outputs = [*session.run_with_ort_values(None, {"x": x}), *binding.get_outputs()]

@@ -1,4 +1,5 @@
 // The GPU device. A session has one stream; its runs take turns, and each ends with that stream idle.
+#include <chrono>
 #include <condition_variable>
 #include <thread>
 
@@ -12,6 +13,8 @@ namespace {
 
 constexpr uint32_t kFirstVersionWithGraphs = 26;
 constexpr int kNoGraph = -1;
+constexpr std::chrono::seconds kStandstill(5);
+constexpr Text kRunClosed = "the run stood still for so long that another thread's replay ended it";
 
 // The kernel of the nodes that the runtime inserts between providers.
 struct HostCopy final : ops::Kernel {
@@ -125,8 +128,8 @@ class GpuProvider final : public Provider {
     session_->finish_initialization();
   }
 
-  // The runtime keeps ordinary runs apart, but not replays. It also skips `end_run` when it throws, so a run
-  // that is still open here has been abandoned.
+  // The runtime keeps ordinary runs apart, but not replays. It may also skip `end_run` when it throws, so a
+  // run that is still open here has been abandoned.
   void start_run(const OrtRunOptions* options) {
     read_run_entries(options);
     const Text entry = api(fn::GetRunConfigEntry, options, "gpu_graph_id");
@@ -134,6 +137,7 @@ class GpuProvider final : public Provider {
     const cuda::DeviceScope scope(ordinal_);
     const std::lock_guard lock(turn_);
     if (run_) close_run();
+    ++progress_;
     take_copy_failure();
     session_->finish_initialization();
     session_->begin_run(stream_.get());
@@ -152,6 +156,9 @@ class GpuProvider final : public Provider {
 
   void execute(ops::Kernel& kernel, const Call& call) override {
     const cuda::DeviceScope scope(ordinal_);
+    const std::lock_guard lock(turn_);
+    require(run_ != nullptr, kRunClosed);
+    ++progress_;
     memory_->adopt_thread();
     // The runtime orders this node on another stream if the run options or another provider brought one.
     const auto theirs =
@@ -179,7 +186,7 @@ class GpuProvider final : public Provider {
   void end_run(const OrtRunOptions*, bool) {
     const cuda::DeviceScope scope(ordinal_);
     const std::lock_guard lock(turn_);
-    if (!run_) return;
+    require(run_ != nullptr, kRunClosed);
     try {
       if (run_->capture && run_->kernels_done == kernel_count() && !take_copy_failure()) {
         const auto captured = std::make_shared<CapturedGraph>(run_->graph_memory, run_->capture->finish());
@@ -197,8 +204,7 @@ class GpuProvider final : public Provider {
   void replay(int id) {
     const cuda::DeviceScope scope(ordinal_);
     std::unique_lock lock(turn_);
-    if (run_ && run_->thread == std::this_thread::get_id()) close_run();
-    run_closed_.wait(lock, [&] { return !run_; });
+    await_turn(lock);
     const auto captured = find_graph(id);
     require(captured != nullptr, "CUDA graph ", id, " was released");
     session_->begin_run(stream_.get());
@@ -209,6 +215,17 @@ class GpuProvider final : public Provider {
       throw;
     }
     report(settle());
+  }
+
+  // A session with graphs has no long node on the CPU, so a run that stands still, with nothing left on
+  // the stream, has been abandoned.
+  void await_turn(std::unique_lock<std::mutex>& lock) {
+    if (run_ && run_->thread == std::this_thread::get_id()) close_run();
+    while (run_) {
+      const uint64_t seen = progress_;
+      if (!run_->capture) cuda::synchronize(stream_.get());
+      if (!run_closed_.wait_for(lock, kStandstill, [&] { return !run_; }) && progress_ == seen) close_run();
+    }
   }
 
   void launch(const CapturedGraph& captured) {
@@ -260,9 +277,10 @@ class GpuProvider final : public Provider {
   const cuda::Owned<uint8_t> fault_memory_;
   cuda::Fault* const fault_;
 
-  std::mutex turn_;  // guards `run_`, and is held throughout a replay
+  std::mutex turn_;  // guards what follows, and is held throughout a kernel or a replay
   std::condition_variable run_closed_;
   std::unique_ptr<Run> run_;
+  uint64_t progress_ = 0;  // counts runs and kernels
 
   mutable std::mutex graphs_mutex_;
   std::map<int, std::shared_ptr<const CapturedGraph>> graphs_;
