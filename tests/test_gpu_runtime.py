@@ -18,7 +18,7 @@ from onnx import helper
 import driver
 import onnxruntime_ep_spillway as spillway
 from harness import F32, ep_devices, make_model, open_session, run
-from runtime_models import chain, division
+from runtime_models import chain, division, since
 
 pytestmark = pytest.mark.gpu
 
