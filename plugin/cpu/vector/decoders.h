@@ -84,15 +84,14 @@ struct KNibbles {
            0x0f0f0f0f;
   }
 
-  SPILLWAY_INLINE static Eight six_bits(uint32_t head, uint32_t nibbles) {
-    return eight_int8((head & 0x3f3f3f3f) | uint64_t{(nibbles & 0x0f0f0f0f) | (head >> 2 & 0x30303030)}
-                                                << 32);
-  }
-
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
-    const auto nibbles = load<uint32_t>(chunk + 12);
-    return {{six_bits(load<uint32_t>(chunk + 4), nibbles) * f16_at(chunk)},
-            {six_bits(load<uint32_t>(chunk + 8), nibbles >> 4) * -f16_at(chunk + 2)}};
+    // A byte for each of the eight scales, then for each minimum.
+    const auto head = load<Quad>(chunk);
+    const Quad low = Quad{head[1], head[3], head[2], head[3]} >> Quad{0, 0, 0, 4};
+    const Quad high = Quad{head[1], head[1], head[2], head[2]} >> 2;
+    const Quad bytes = (low & Quad{0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f}) |
+                       (high & Quad{0, 0x30303030, 0, 0x30303030});
+    return {{eight_int8(bytes, 0) * spread_f16(head, 0)}, {-(eight_int8(bytes, 1) * spread_f16(head, 1))}};
   }
 };
 
@@ -121,9 +120,9 @@ struct Decoder<blocks::Q6_K> {
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
-    const float d = f16_at(chunk + 208);
-    const Eight low = eight_int8(load<uint64_t>(chunk + 192)) * d;
-    const Eight high = eight_int8(load<uint64_t>(chunk + 200)) * d;
+    const auto bytes = load<Quad>(chunk + 192);
+    const Eight d = spread_f16(load<Quad>(chunk + 194), 7);
+    const Eight low = eight_int8(bytes, 0) * d, high = eight_int8(bytes, 1) * d;
     return {{low, high}, {low * -32, high * -32}};
   }
 };

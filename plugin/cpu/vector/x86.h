@@ -38,6 +38,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Eight = float __attribute__((vector_size(32)));  // scales, whatever the vector's width
+using Quad = uint32_t __attribute__((vector_size(16)));
 
 template <class V>
 SPILLWAY_INLINE V load(const void* from) {
@@ -51,15 +52,20 @@ SPILLWAY_INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
-SPILLWAY_INLINE float f16_at(const uint8_t* from) { return _cvtsh_ss(load<uint16_t>(from)); }
+// Float16 number `i` of the eight in `bytes`, in every lane.
+SPILLWAY_INLINE Eight spread_f16(Quad bytes, int i) {
+  return _mm256_permutevar8x32_ps(_mm256_cvtph_ps(__m128i(bytes)), _mm256_set1_epi32(i));
+}
 
 SPILLWAY_INLINE Eight eight_f16(const uint8_t* from, int stride) {
   const auto at = [&](int i) { return load<int16_t>(from + i * stride); };
   return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
 }
 
-SPILLWAY_INLINE Eight eight_int8(uint64_t bytes) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
+// The first or the second half of 16 signed bytes.
+SPILLWAY_INLINE Eight eight_int8(Quad bytes, int half) {
+  const auto all = __m128i(bytes);
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(half ? _mm_unpackhi_epi64(all, all) : all));
 }
 
 // Values 4 * half to 4 * half + 3, each of them twice.
