@@ -32,9 +32,13 @@ SPILLWAY_INLINE Eight fold(Floats values) { return values; }
 // A vector of the 32 bytes at `from`, and at every `stride` after it.
 SPILLWAY_INLINE Words load_runs_of_32(const uint8_t* from, int /*stride*/) { return load<Words>(from); }
 
-// The same with runs of 16 bytes, each of them twice.
-SPILLWAY_INLINE Words load_doubled_runs_of_16(const uint8_t* from, int /*stride*/) {
-  return Words(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+SPILLWAY_INLINE Words load_runs_of_16(const uint8_t* from, int stride) {
+  return Words(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
+}
+
+// The first or the second halves of such runs of 32 bytes.
+SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
+  return load_runs_of_16(from + 16 * half, stride);
 }
 
 SPILLWAY_INLINE Floats pick(Eight values, Words indices) {

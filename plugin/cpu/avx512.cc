@@ -32,9 +32,18 @@ SPILLWAY_INLINE Words load_runs_of_32(const uint8_t* from, int stride) {
       _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(from)), load<__m256i>(from + stride), 1));
 }
 
-SPILLWAY_INLINE Words load_doubled_runs_of_16(const uint8_t* from, int stride) {
-  const __m512i first = _mm512_broadcast_i32x4(load<__m128i>(from));
-  return Words(_mm512_mask_broadcast_i32x4(first, 0xff00, load<__m128i>(from + stride)));
+SPILLWAY_INLINE Words load_runs_of_16(const uint8_t* from, int stride) {
+  __m512i runs = _mm512_broadcast_i32x4(load<__m128i>(from));
+  for (int i = 1; i < 4 && stride != 0; ++i) {
+    runs = _mm512_mask_broadcast_i32x4(runs, 0xf << 4 * i, load<__m128i>(from + i * stride));
+  }
+  return Words(runs);
+}
+
+SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
+  const auto a = __m512i(load_runs_of_32(from, stride)),
+             b = __m512i(load_runs_of_32(from + 2 * stride, stride));
+  return Words(half ? _mm512_shuffle_i64x2(a, b, 0xdd) : _mm512_shuffle_i64x2(a, b, 0x88));
 }
 
 SPILLWAY_INLINE Floats pick(Eight values, Words indices) {

@@ -18,6 +18,7 @@ struct alignas(64) Int8Chunk {
   float scale[kChunk / kGroup];
   float group_sum[kChunk / kGroup];     // of each 32 activations, as quantized
   float half_sum[2 * kChunk / kGroup];  // of each 16
+  int8_t paired[kChunk];                // the codes in the vector kernels' paired order
 };
 
 // A group whose largest magnitude is below this is quantized to zeros, as its scale has no reciprocal.

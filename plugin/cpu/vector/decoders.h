@@ -1,6 +1,6 @@
 // How the vector kernels read one chunk of a quantized format. A decoder gives
 //   kSpan              how many neighbouring weights share a scale: 16 or 32
-//   codes(chunk, v)    the chunk's v-th vector of codes, one byte a weight
+//   codes(chunk, v)    the chunk's v-th vector of codes, one byte a weight: in paired order if kSpan is 32
 //   scales(chunk)      weight i is scale[i / kSpan] * code + offset[i / kSpan]
 // A format without a decoder of its own gets the first one below.
 #pragma once
@@ -20,11 +20,19 @@ struct Scales {
   Eight scale[kCount], offset[kCount];
 };
 
-// Each lane of vector v covers four weights; this is the number of the `span` weights that they lie in.
-// Loops over v are unrolled, which makes it a constant.
-SPILLWAY_INLINE Words span_of_lanes(int v, int span) {
-  static constexpr uint32_t kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (load<Words>(kLane) * 4 + v * kVectorBytes) / span;
+// For each lane of vector v, the number of the span that its four weights lie in. Loops over v are unrolled,
+// which makes this a constant.
+template <int kSpan>
+SPILLWAY_INLINE Words span_of_lanes(int v) {
+  static constexpr uint32_t kRun[] = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
+  const auto run = load<Words>(kRun);
+  return kSpan == kGroup ? run * 2 + first_paired_group(v) : run + v * kVectorHalves;
+}
+
+// Where weights [16 * half, 16 * half + 16) of a span are among the chunk's codes.
+template <int kSpan>
+SPILLWAY_INLINE int place_of(int span, int half) {
+  return kSpan == kGroup ? paired_place(span, half) : span * 16;
 }
 
 template <class F>
@@ -63,15 +71,14 @@ struct SmallBlocks {
 template <>
 struct Decoder<blocks::Q8_0> : SmallBlocks<blocks::Q8_0, 128> {
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    return load_runs_of_32(chunk + v * kVectorGroups * 34 + 2, 34) ^ 0x80808080;
+    return load_halves(chunk + first_paired_group(v) * 34 + 2, 2 * 34, v % 2) ^ 0x80808080;
   }
 };
 
 template <>
 struct Decoder<blocks::Q4_0> : SmallBlocks<blocks::Q4_0, 8> {
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const Words nibbles = load_doubled_runs_of_16(chunk + v * kVectorGroups * 18 + 2, 18);
-    return nibbles >> (span_of_lanes(v, 16) % 2 * 4) & 0x0f0f0f0f;
+    return load_runs_of_16(chunk + first_paired_group(v) * 18 + 2, 2 * 18) >> (v % 2 * 4) & 0x0f0f0f0f;
   }
 };
 
@@ -80,8 +87,8 @@ struct KNibbles {
   static constexpr int kSpan = 32;
 
   SPILLWAY_INLINE static Words low_bits(const uint8_t* nibbles, int v) {
-    return load_runs_of_32(nibbles + v * kVectorGroups / 2 * 32, 0) >> (span_of_lanes(v, 32) % 2 * 4) &
-           0x0f0f0f0f;
+    const int group = first_paired_group(v);
+    return load_halves(nibbles + group / 2 * 32, 32, v % 2) >> (group % 2 * 4) & 0x0f0f0f0f;
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
@@ -103,7 +110,7 @@ struct Decoder<blocks::Q4_K> : KNibbles {
 template <>
 struct Decoder<blocks::Q5_K> : KNibbles {
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const Words fifth = load_runs_of_32(chunk + 16, 0) >> span_of_lanes(v, 32);
+    const Words fifth = load_runs_of_16(chunk + 16 + v % 2 * 16, 0) >> span_of_lanes<kSpan>(v);
     return low_bits(chunk + 48, v) | (fifth << 4 & 0x10101010);
   }
 };
@@ -115,7 +122,7 @@ struct Decoder<blocks::Q6_K> {
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
     const int half = v * kVectorGroups / 4, q = v * kVectorGroups % 4;
     const Words nibbles = load_runs_of_32(chunk + half * 64 + q % 2 * 32, 32) >> (q / 2 * 4);
-    const Words pairs = load_runs_of_32(chunk + 128 + half * 32, 0) >> (span_of_lanes(v, 32) % 4 * 2);
+    const Words pairs = load_runs_of_32(chunk + 128 + half * 32, 0) >> (span_of_lanes<kSpan>(v) / 2 % 4 * 2);
     return (nibbles & 0x0f0f0f0f) | (pairs << 4 & 0x30303030);
   }
 

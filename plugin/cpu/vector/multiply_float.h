@@ -28,7 +28,8 @@ void decode_floats(const uint8_t* from, int columns, float* to) {
     for (int span = 0; span < columns / kSpan; ++span) {
       const float scale = scales.scale[span / 8][span % 8], offset = scales.offset[span / 8][span % 8];
       for (int i = 0; i < kSpan; i += kLanes) {
-        store(to + span * kSpan + i, to_floats(widen_u8(codes + span * kSpan + i)) * scale + offset);
+        store(to + span * kSpan + i,
+              to_floats(widen_u8(codes + place_of<kSpan>(span, i / 16) + i % 16)) * scale + offset);
       }
     }
   }

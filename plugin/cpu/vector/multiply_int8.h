@@ -28,6 +28,7 @@ SPILLWAY_INLINE const float* span_sums(const Int8Chunk& x) {
 template <class F>
 SPILLWAY_INLINE float multiply_row(const uint8_t* row, int columns, const Int8Chunk* x, int64_t ahead) {
   constexpr int kBits = F::kCodeBits, kSpan = Decoder<F>::kSpan;
+  constexpr int kShared = kSpan / 16;  // vectors with the same scales
   ChunkReader<F> reader;
   Floats sums[2] = {};
   Eight offsets = {};
@@ -39,12 +40,16 @@ SPILLWAY_INLINE float multiply_row(const uint8_t* row, int columns, const Int8Ch
       scales.scale[i] *= kSpan == kGroup ? load<Eight>(x->scale) : doubled(load<Eight>(x->scale), i);
       offsets += scales.offset[i] * load<Eight>(span_sums<kSpan>(*x) + 8 * i);
     }
+    const int8_t* bytes = kSpan == kGroup ? x->paired : x->codes;
     SPILLWAY_UNROLL
-    for (int v = 0; v < kChunkVectors; ++v) {
-      const Ints products =
-          dot<kBits>(Ints{}, Decoder<F>::codes(chunk, v), load<Words>(x->codes + v * kVectorBytes));
-      const Floats scale = pick(scales.scale[v * kVectorBytes / kSpan / 8], span_of_lanes(v, kSpan) % 8);
-      sums[v % 2] += to_floats(finish_dot<kBits>(products)) * scale;
+    for (int i = 0; i < kChunkVectors / kShared; ++i) {
+      Ints products = {};
+      SPILLWAY_UNROLL
+      for (int v = i * kShared; v < (i + 1) * kShared; ++v) {
+        products = dot<kBits>(products, Decoder<F>::codes(chunk, v), load<Words>(bytes + v * kVectorBytes));
+      }
+      const Floats scale = pick(scales.scale[i * kVectorHalves / 8], span_of_lanes<kSpan>(i * kShared) % 8);
+      sums[i % 2] += to_floats(finish_dot<kBits>(products)) * scale;
     }
   }
   return total(fold(sums[0] + sums[1]) + offsets);
@@ -89,15 +94,16 @@ struct Int8Tiles {
     const Int8Chunk* x[kCount];
     for (int t = 0; t < kCount; ++t) x[t] = tokens[first + t] + column / kChunk;
     for (int64_t span = 0; span < columns / kSpan; ++span) {
+      const TileLine* span_codes = tile + place_of<kSpan>(static_cast<int>(span), 0) / 4;
       Ints products[kCount][kPanels] = {};
       SPILLWAY_UNROLL
       for (int i = 0; i < kSpan / 4; ++i) {
-        const int64_t word = span * (kSpan / 4) + i;
+        const TileLine& codes = span_codes[i / 4 * kLanes + i % 4];
         SPILLWAY_UNROLL
         for (int t = 0; t < kCount; ++t) {
-          const Words bytes = Words{} + load<uint32_t>(x[t]->codes + 4 * word);
+          const Words bytes = Words{} + load<uint32_t>(x[t]->codes + span * kSpan + 4 * i);
           for (int p = 0; p < kPanels; ++p)
-            products[t][p] = dot<kBits>(products[t][p], Words(tile[word][p]), bytes);
+            products[t][p] = dot<kBits>(products[t][p], Words(codes[p]), bytes);
         }
       }
       SPILLWAY_UNROLL

@@ -4,8 +4,11 @@
 namespace spillway::cpu {
 namespace {
 
+enum class Cache { second = 2, first = 3 };
+
+template <Cache kInto = Cache::first>
 SPILLWAY_INLINE void prefetch(const uint8_t* from, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, static_cast<int>(kInto));
 }
 
 // Weights come cold from memory, in runs too short for the hardware to predict. So the reader of one row
@@ -87,7 +90,7 @@ void multiply_tiles(const Kernel& kernel, const Matrix& weights, Products out) {
         // Lanes past the last row repeat it.
         const uint8_t* chunk = weights.data + std::min(first + j, weights.rows - 1) * weights.row_stride +
                                column / kChunk * chunk_bytes;
-        prefetch(chunk + to_next_tile, chunk_bytes + 63);
+        prefetch<Cache::second>(chunk + to_next_tile, chunk_bytes + 63);
         kernel.decode(chunk, columns, decoded[j % kLanes]);
         if (j % kLanes == kLanes - 1) transpose_panel(decoded, tile, j / kLanes);
       }

@@ -80,6 +80,18 @@ SPILLWAY_INLINE float total(Eight values) {
   return four[0] + four[1];
 }
 
+// In paired order, vectors 2i and 2i + 1 hold the first and the second halves of the same groups, so their
+// products can add up before they are scaled. Those groups are all even or all odd, as nibbles of a byte are.
+constexpr int kVectorHalves = kLanes / 4;
+
+constexpr int first_paired_group(int v) { return v / 4 * 2 * kVectorHalves + v / 2 % 2; }
+
+// Where the 16 codes of half of a group start.
+constexpr int paired_place(unsigned group, int half) {
+  const unsigned v = group / (2 * kVectorHalves) * 4 + group % 2 * 2 + half;
+  return static_cast<int>(v * kVectorHalves + group / 2 % kVectorHalves) * 16;
+}
+
 void quantize_group(const float* from, Int8Chunk& chunk, int group) {
   // Magnitudes compare as integers, which puts infinity and NaN above every number.
   __m256i most = _mm256_setzero_si256();
@@ -98,6 +110,8 @@ void quantize_group(const float* from, Int8Chunk& chunk, int group) {
       _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3])),
       _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   store(chunk.codes + group * kGroup, bytes);
+  store(chunk.paired + paired_place(group, 0), _mm256_castsi256_si128(bytes));
+  store(chunk.paired + paired_place(group, 1), _mm256_extracti128_si256(bytes, 1));
 
   // Sums of eight codes, each raised by 128.
   const __m256i sums = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
