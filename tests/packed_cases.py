@@ -57,7 +57,8 @@ class Case:
 
     def open(self, device, config=None, model=None):
         self.device, self.config = device, config or {}
-        self.session = open_session(model or self.model(), device, self.config)
+        quiet = {"session.intra_op.allow_spinning": 0}  # leaves the cores to the reference between runs
+        self.session = open_session(model or self.model(), device, quiet | self.config)
         return self
 
     def run(self, feeds):
@@ -136,7 +137,17 @@ class MatMul(Case):
 class Experts(Case):
     """`formats` is one name, or those of gate, up and down; an up of None leaves that projection out."""
 
-    def __init__(self, formats, dtype, experts, width, inner, score_type, mixing):
+    def __init__(
+        self,
+        formats="Q4_0",
+        dtype=F16,
+        experts=5,
+        width=None,
+        inner=None,
+        score_type=None,
+        mixing=False,
+        **attributes,
+    ):
         super().__init__(dtype)
         self.formats = (formats,) * 3 if isinstance(formats, str) else formats
         self.experts, self.score_type = experts, score_type or dtype
@@ -147,7 +158,7 @@ class Experts(Case):
             f and packed.random_packed(self.rng, f, s) for f, s in zip(self.formats, shapes, strict=True)
         ]
         self.weights = [f and packed.decode(b, f) for f, b in zip(self.formats, self.banks, strict=True)]
-        self.biases = [None] * 3
+        self.biases, self.attributes = [None] * 3, {"k": 2, **attributes}
         self.declared = {"x": (dtype, None), "scores": (self.score_type, None)}
         if mixing:
             self.declared["mixing"] = (self.score_type, None)
@@ -185,45 +196,23 @@ class Experts(Case):
 class MoE(Experts):
     operator, normalizes_by_default = "MoEPacked", True
 
-    def __init__(
-        self,
-        formats="Q4_0",
-        dtype=F16,
-        experts=5,
-        width=None,
-        inner=None,
-        score_type=None,
-        mixing=False,
-        **attributes,
-    ):
-        super().__init__(formats, dtype, experts, width, inner, score_type, mixing)
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
         names = [name if f else "" for name, f in zip(["gate", "up", "down"], self.formats, strict=True)]
-        self.inputs = ["x", "scores", *names] + ["mixing"] * mixing
+        self.inputs = ["x", "scores", *names] + ["mixing"] * ("mixing" in self.declared)
         self.constants = {name: bank for name, bank in zip(names, self.banks, strict=True) if name}
         types = {
             f"{name}_type": packed.format_id(f) for name, f in zip(names, self.formats, strict=True) if f
         }
-        self.attributes = {"k": 2, **types, **attributes}
+        self.attributes = types | self.attributes
         self.activation = packed.swiglu if self.formats[1] else packed.ACTIVATIONS["relu2"]
 
 
 class BlockMoE(Experts):
     operator, domain, normalizes_by_default = "BlockQuantizedMoE", "pkg.nxrt", False
 
-    def __init__(
-        self,
-        formats="Q4_0",
-        dtype=F16,
-        experts=5,
-        width=None,
-        inner=None,
-        score_type=None,
-        mixing=False,
-        bias_type=None,
-        **attributes,
-    ):
-        super().__init__(formats, dtype, experts, width, inner, score_type, mixing)
-        self.attributes = {"k": 2, "activation_type": "swiglu", **attributes}
+    def __init__(self, *arguments, bias_type=None, **settings):
+        super().__init__(*arguments, **{"activation_type": "swiglu"} | settings)
         if bias_type:
             self.biases = [
                 f and self.normal(*b.shape[:2], dtype=bias_type)
@@ -231,9 +220,9 @@ class BlockMoE(Experts):
             ]
         self.constants = {}
         for suffix, (gate, up, down) in {"": self.banks, "_bias": self.biases}.items():
-            if gate is not None and (fusion := attributes.get("swiglu_fusion")):
+            if gate is not None and (fusion := settings.get("swiglu_fusion")):
                 fused = np.stack([gate, up], axis=2 if fusion == 1 else 1)
-                gate, up = fused.reshape(experts, 2 * self.inner, *gate.shape[2:]), None
+                gate, up = fused.reshape(self.experts, 2 * self.inner, *gate.shape[2:]), None
             tensors = {"fc1" + suffix: gate, "fc3" + suffix: up, "fc2" + suffix: down}
             self.constants |= {name: tensor for name, tensor in tensors.items() if tensor is not None}
         for name, format_name in zip(["fc1", "fc3", "fc2"], self.formats, strict=True):
@@ -245,7 +234,7 @@ class BlockMoE(Experts):
 
         if self.formats[1]:
             keys = {"alpha": "activation_alpha", "beta": "activation_beta", "limit": "swiglu_limit"}
-            given = {name: attributes[key] for name, key in keys.items() if key in attributes}
+            given = {name: settings[key] for name, key in keys.items() if key in settings}
             self.activation = functools.partial(packed.swiglu, **given)
         else:
             self.activation = packed.ACTIVATIONS[self.attributes["activation_type"]]

@@ -62,7 +62,7 @@ def check_kernels():
 
 
 def launch(isa, *arguments):
-    environment = os.environ | {"SPILLWAY_CPU_ISA": isa}
+    environment = os.environ | {"SPILLWAY_CPU_ISA": isa, "OPENBLAS_NUM_THREADS": "1"}
     return subprocess.run(
         [sys.executable, __file__, *arguments], env=environment, capture_output=True, text=True
     )

@@ -1,4 +1,4 @@
-foreach(name arena)
+foreach(name arena cpu_experts)
   add_executable(${name}_test ${name}_test.cc)
   target_link_libraries(${name}_test PRIVATE spillway_host)
   add_test(NAME ${name} COMMAND ${name}_test)
