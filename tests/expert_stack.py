@@ -1,5 +1,7 @@
 """A chain of expert layers with residual connections, its float64 reference, and sessions that offload it."""
 
+import uuid
+
 import numpy as np
 import onnx
 from onnx import external_data_helper, helper
@@ -7,7 +9,7 @@ from onnx import external_data_helper, helper
 import driver
 import onnxruntime_ep_spillway as spillway
 import packed
-from harness import F16, F32, make_model, open_session, run
+from harness import F16, F32, assert_close, make_model, open_session, run
 from runtime_models import run_options
 
 OFFLOAD = "session.moe.offload."
@@ -18,6 +20,10 @@ MIXED = [
     ("Q4_K", "Q4_K", "Q6_K"),
     ("Q6_K", "Q6_K", "F16"),
 ]
+
+
+FLOAT16_BOUND = 3e-3  # a few roundings to 11 bits in each of four layers
+OFFLOAD_BOUND = 3e-2  # where the CPU quantizes activations
 
 
 class Stack:
@@ -94,12 +100,11 @@ class Stack:
         """What the layers added to the input, so that the residual cannot hide their error."""
         return np.asarray(output, np.float64) - feeds["x0"].astype(np.float64)
 
-    def reference(self, feeds):
+    def reference(self, feeds, reroute=lambda chosen, weights, scores: (chosen, weights)):
         x = feeds["x0"].astype(np.float64)
         for i, (weights, biases) in enumerate(self.layers):
-            x = x + packed.expert_layer(
-                x, packed.route(feeds[f"scores{i}"], self.top_k), *weights, biases=biases
-            )
+            routes = reroute(*packed.route(feeds[f"scores{i}"], self.top_k), feeds[f"scores{i}"])
+            x = x + packed.expert_layer(x, routes, *weights, biases=biases)
         return self.change(feeds, x)
 
 
@@ -110,7 +115,7 @@ class Runner:
         self.stack, self.graphs, self._bound = stack, graphs, {}
         ours = {option.key.rpartition(".")[2]: option.key for option in spillway.option_table()}
         config = {ours[name]: value for name, value in options.items()}
-        config["ep.spillway.session_id"] = self._id = str(id(self))
+        config["ep.spillway.session_id"] = self._id = uuid.uuid4().hex
         if share is not None:
             config = {OFFLOAD + "mode": "required", "ep.spillway.device_expert_share": share} | config
         self.session = open_session(model, "gpu", config, {"enable_cuda_graph": str(int(graphs))})
@@ -118,9 +123,9 @@ class Runner:
     def statistics(self):
         return spillway.Attachment(spillway.devices()[0], self._id).statistics()
 
-    def __call__(self, feeds):
+    def __call__(self, feeds, **entries):
         if not self.graphs:
-            return self.stack.change(feeds, run(self.session, feeds)[0])
+            return self.stack.change(feeds, run(self.session, feeds, run_options(**entries))[0])
         rows = len(feeds["x0"])
         if rows not in self._bound:
             inputs = {name: driver.Buffer(array) for name, array in feeds.items()}
@@ -130,5 +135,13 @@ class Runner:
         for name, array in feeds.items():
             inputs[name].write(array)
         output.write(np.nan)
-        self.session.run_with_iobinding(binding, run_options(gpu_graph_id=rows if rows <= 8 else -1))
+        self.session.run_with_iobinding(
+            binding, run_options(gpu_graph_id=rows if rows <= 8 else -1, **entries)
+        )
         return self.stack.change(feeds, output.read())
+
+
+def check(runner, rng, row_counts, bound, **routing):
+    for rows in row_counts:
+        feeds = runner.stack.feeds(rng, rows, **routing)
+        assert_close(runner(feeds), runner.stack.reference(feeds), bound)

@@ -65,10 +65,10 @@ def to_array(value):
     return np.frombuffer(data, dtype).reshape(value.shape())
 
 
-def run(session, feeds):
+def run(session, feeds, options=None):
     """All outputs as arrays, from host inputs."""
     values = {name: to_value(array) for name, array in feeds.items()}
-    return [to_array(value) for value in session.run_with_ort_values(None, values)]
+    return [to_array(value) for value in session.run_with_ort_values(None, values, options)]
 
 
 def relative_error(actual, expected):

@@ -10,44 +10,27 @@ import pytest
 import driver
 import onnxruntime_ep_spillway as spillway
 import packed
-from expert_stack import MIXED, Runner, Stack
+from expert_stack import FLOAT16_BOUND, MIXED, OFFLOAD_BOUND, Runner, Stack, check
 from harness import BF16, F32, assert_close
 from runtime_models import run_options, since
 
 pytestmark = pytest.mark.gpu
 
-FLOAT16_BOUND = 3e-3  # a few roundings to 11 bits in each of four layers
-OFFLOAD_BOUND = 3e-2  # where the CPU quantizes activations
 SOURCES = ["registered", "staged", "read"]
-
-
-@pytest.fixture(scope="module")
-def stack():
-    return Stack()
-
-
-@pytest.fixture(scope="module")
-def path(stack, tmp_path_factory):
-    return stack.save(tmp_path_factory.mktemp("offloaded experts"))
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(1)
-
-
-def check(runner, rng, row_counts, bound, **routing):
-    for rows in row_counts:
-        feeds = runner.stack.feeds(rng, rows, **routing)
-        assert_close(runner(feeds), runner.stack.reference(feeds), bound)
 
 
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("cpu_execution", ["enabled", "disabled"])
 @pytest.mark.parametrize("source", SOURCES)
-def test_prefill_decode_and_prefill_again(stack, path, rng, source, cpu_execution, graphs):
+def test_prefill_decode_and_prefill_again(stack, stack_path, rng, source, cpu_execution, graphs):
     runner = Runner(
-        stack, path, 0.2, graphs, host_source=source, cpu_execution=cpu_execution, quantize_activations=0
+        stack,
+        stack_path,
+        0.2,
+        graphs,
+        host_source=source,
+        cpu_execution=cpu_execution,
+        quantize_activations=0,
     )
     check(runner, rng, [70, *[1, 1, 3, 8] * 5, 9, 300, 1], FLOAT16_BOUND)
     statistics = runner.statistics()
@@ -57,8 +40,8 @@ def test_prefill_decode_and_prefill_again(stack, path, rng, source, cpu_executio
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 1])
-def test_quality_does_not_depend_on_the_share(stack, path, rng, share):
-    runner = Runner(stack, path, share, True, cpu_execution="enabled")
+def test_quality_does_not_depend_on_the_share(stack, stack_path, rng, share):
+    runner = Runner(stack, stack_path, share, True, cpu_execution="enabled")
     for rows in (40, 1, 1, 5):
         feeds = stack.feeds(rng, rows)
         feeds["x0"][:, [3, 200]] *= 20
@@ -91,20 +74,24 @@ def test_weights_at_any_offset(stack, tmp_path, rng, start):
 
 def test_every_row_count_with_the_least_working_memory(tmp_path, rng):
     stack = Stack([("Q4_0", "Q4_0", "Q8_0")] * 2, width=96, inner=64)
-    runner = Runner(stack, stack.save(tmp_path), 0.25, device_working_bytes=1, quantize_activations=0)
+    runner = Runner(
+        stack, stack.save(tmp_path), 0.25, device_working_bytes=2**20 + 2**14, quantize_activations=0
+    )
     check(runner, rng, range(1, 301), FLOAT16_BOUND)
 
 
-def test_longer_decode_steps_and_narrow_waves(stack, path, rng):
-    runner = Runner(stack, path, 0.25, async_max_tokens=20, prefill_wave_experts=1, cpu_execution="disabled")
+def test_longer_decode_steps_and_narrow_waves(stack, stack_path, rng):
+    runner = Runner(
+        stack, stack_path, 0.25, async_max_tokens=20, prefill_wave_experts=1, cpu_execution="disabled"
+    )
     check(runner, rng, [19, 21], FLOAT16_BOUND)
     statistics = runner.statistics()
     assert statistics.hits + statistics.misses == 19 * len(MIXED) * stack.top_k
 
 
 @pytest.mark.parametrize("placement", ["adaptive", "static"])
-def test_the_cache_follows_the_routes(stack, path, rng, placement):
-    runner = Runner(stack, path, 0.3, True, placement=placement, cpu_execution="disabled")
+def test_the_cache_follows_the_routes(stack, stack_path, rng, placement):
+    runner = Runner(stack, stack_path, 0.3, True, placement=placement, cpu_execution="disabled")
     for favourites in ([12, 13, 14, 15], [8, 9, 10, 11]):
         for _ in range(150):
             runner(stack.feeds(rng, 1, favourites))
@@ -114,10 +101,10 @@ def test_the_cache_follows_the_routes(stack, path, rng, placement):
     assert (runner.statistics().promotions > 0) == (placement == "adaptive")
 
 
-def test_pcie_alone_gives_the_resident_bits_under_churn(stack, path, rng):
+def test_pcie_alone_gives_the_resident_bits_under_churn(stack, stack_path, rng):
     resident, offloaded = (
-        Runner(stack, path, graphs=True),
-        Runner(stack, path, 0.1, True, cpu_execution="disabled"),
+        Runner(stack, stack_path, graphs=True),
+        Runner(stack, stack_path, 0.1, True, cpu_execution="disabled"),
     )
     for step in range(int(os.environ.get("SPILLWAY_TEST_STEPS", 2000))):
         feeds = stack.feeds(rng, 1 + step % 2, [step // 25 % 16, step // 40 % 16])
@@ -141,17 +128,17 @@ def test_traffic_counters(tmp_path, rng, share):
     assert statistics.hit_rate == (1 if share is None else 0)
 
 
-def test_the_cpu_takes_bytes_off_the_link(stack, path, rng):
+def test_the_cpu_takes_bytes_off_the_link(stack, stack_path, rng):
     uploaded = {}
     for cpu_execution in ("enabled", "disabled"):
-        runner = Runner(stack, path, 0, cpu_execution=cpu_execution, cpu_threads=3)
+        runner = Runner(stack, stack_path, 0, cpu_execution=cpu_execution, cpu_threads=3)
         check(runner, rng, [1] * 4, OFFLOAD_BOUND)
         uploaded[cpu_execution] = runner.statistics().uploaded_bytes / runner.statistics().routed_bytes
     assert uploaded["enabled"] < 0.85 and uploaded["disabled"] == 1
 
 
-def test_a_broken_router_row_spoils_only_itself(stack, path, rng):
-    runner = Runner(stack, path, 0.25, quantize_activations=0)
+def test_a_broken_router_row_spoils_only_itself(stack, stack_path, rng):
+    runner = Runner(stack, stack_path, 0.25, quantize_activations=0)
     for rows in (5, 2048, 5):
         feeds = stack.feeds(rng, rows)
         expected = stack.reference({name: array[-2:] for name, array in feeds.items()})
@@ -159,9 +146,9 @@ def test_a_broken_router_row_spoils_only_itself(stack, path, rng):
         assert_close(runner(feeds)[-2:], expected, FLOAT16_BOUND)
 
 
-def test_auto_keeps_what_fits_and_offloads_what_does_not(stack, path, rng):
-    roomy = Runner(stack, path, mode="auto")
-    tight = Runner(stack, path, mode="auto", reserve_device_bytes=spillway.devices()[0].total_bytes)
+def test_auto_keeps_what_fits_and_offloads_what_does_not(stack, stack_path, rng):
+    roomy = Runner(stack, stack_path, mode="auto")
+    tight = Runner(stack, stack_path, mode="auto", reserve_device_bytes=spillway.devices()[0].total_bytes)
     for runner in (roomy, tight):
         check(runner, rng, [1, 20], OFFLOAD_BOUND)
     assert (roomy.statistics().hit_rate, tight.statistics().hit_rate) == (1, 0)
@@ -171,6 +158,11 @@ def test_auto_keeps_what_fits_and_offloads_what_does_not(stack, path, rng):
     ("options", "message"),
     [
         ({"device_expert_bytes": 1000}, "device_expert_bytes allows 1000 bytes, too few for one expert"),
+        (
+            {"share": 0.2, "device_working_bytes": 1000},
+            "device_working_bytes is 1000, but these experts need",
+        ),
+        ({"share": 0.2, "host_expert_bytes": 10**7, "allow_file_backing": 0}, "allow_file_backing forbids"),
         ({"share": 0.2, "host_expert_bytes": 1000}, "host_expert_bytes is 1000, but one row's experts take"),
         (
             {"share": 0.2, "host_expert_bytes": 10**7, "host_source": "staged"},
@@ -182,14 +174,14 @@ def test_auto_keeps_what_fits_and_offloads_what_does_not(stack, path, rng):
         ),
     ],
 )
-def test_budgets_that_are_too_small_fail_session_creation(stack, path, rng, options, message):
+def test_budgets_that_are_too_small_fail_session_creation(stack, stack_path, rng, options, message):
     with pytest.raises(Exception, match=message):
-        Runner(stack, path, mode="required", **options)
-    check(Runner(stack, path, 0.2), rng, [1], OFFLOAD_BOUND)
+        Runner(stack, stack_path, mode="required", **options)
+    check(Runner(stack, stack_path, 0.2), rng, [1], OFFLOAD_BOUND)
 
 
-def test_a_bounded_host_cache(stack, path, rng):
-    runner = Runner(stack, path, 0.1, True, host_expert_bytes=3 << 20, quantize_activations=0)
+def test_a_bounded_host_cache(stack, stack_path, rng):
+    runner = Runner(stack, stack_path, 0.1, True, host_expert_bytes=3 << 20, quantize_activations=0)
     check(runner, rng, [1, 8, 1, 30, 2] * 3, FLOAT16_BOUND)
     with pytest.raises(Exception, match="from external data files"):
         Runner(stack, stack.model, 0.1, host_expert_bytes=3 << 20)
@@ -215,8 +207,8 @@ def test_a_late_answer_ends_the_run_with_an_error(tmp_path, rng):
 
 
 @since(26)
-def test_a_prompt_cannot_be_captured(stack, path, rng):
-    runner, feeds = Runner(stack, path, 0.25, True), stack.feeds(rng, 9)
+def test_a_prompt_cannot_be_captured(stack, stack_path, rng):
+    runner, feeds = Runner(stack, stack_path, 0.25, True), stack.feeds(rng, 9)
     inputs, output = {name: driver.Buffer(array) for name, array in feeds.items()}, driver.Buffer(feeds["x0"])
     binding = driver.bind(runner.session, inputs, {stack.output: output})
     with pytest.raises(Exception, match="gpu_graph_id to -1"):
@@ -226,23 +218,23 @@ def test_a_prompt_cannot_be_captured(stack, path, rng):
 
 def test_a_damaged_expert_is_named_when_first_used(tmp_path, rng):
     stack = Stack([("Q8_0",) * 3], width=64, inner=64, fusion=0)
-    path = stack.save(tmp_path)
+    stack_path = stack.save(tmp_path)
     with (tmp_path / "weights.bin").open("r+b") as file:
         file.seek(9 * 64 * 2 * packed.block_size("Q8_0")[1])
         file.write(np.float16(np.inf).tobytes())
     with pytest.raises(Exception, match="not finite in expert 9, row 0, block 0"):
-        Runner(stack, path)
-    runner = Runner(stack, path, 0.25)
+        Runner(stack, stack_path)
+    runner = Runner(stack, stack_path, 0.25)
     check(runner, rng, [1, 20], OFFLOAD_BOUND, favourites=[0, 1, 14, 15])
     for rows in (1, 20):
         with pytest.raises(Exception, match="not finite in expert 9, row 0, block 0"):
             runner(stack.feeds(rng, rows, [9]))
 
 
-def test_sessions_run_side_by_side(stack, path):
+def test_sessions_run_side_by_side(stack, stack_path):
     def work(seed):
         check(
-            Runner(stack, path, 0.2, True, cpu_threads=2),
+            Runner(stack, stack_path, 0.2, True, cpu_threads=2),
             np.random.default_rng(seed),
             [20, *[1] * 20],
             OFFLOAD_BOUND,
@@ -252,8 +244,8 @@ def test_sessions_run_side_by_side(stack, path):
         list(pool.map(work, range(6)))
 
 
-def test_idle_workers_sleep(stack, path, rng):
-    runner = Runner(stack, path, 0.2, cpu_execution="enabled", cpu_threads=4)
+def test_idle_workers_sleep(stack, stack_path, rng):
+    runner = Runner(stack, stack_path, 0.2, cpu_execution="enabled", cpu_threads=4)
     runner(stack.feeds(rng, 1))
     time.sleep(0.5)
     start = time.process_time()

@@ -1,4 +1,5 @@
 target_sources(spillway_host PRIVATE
   arena.cc
+  budget.cc
   os.cc
 )

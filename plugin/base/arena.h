@@ -23,7 +23,7 @@ class Memory {
 // Best fit, with neighbouring free blocks merged. It never touches the memory, which may be a GPU's.
 class Arena final : public Memory {
  public:
-  using Chunk = std::unique_ptr<uint8_t, void (*)(uint8_t*)>;
+  using Chunk = std::unique_ptr<uint8_t, std::function<void(uint8_t*)>>;
   using Source = std::function<Chunk(int64_t bytes)>;
 
   // Whether the arena returns its unused chunks, all too small, before it takes a larger one.

@@ -50,6 +50,17 @@ int64_t total_memory() {
 
 int64_t page_size() { return sysconf(_SC_PAGESIZE); }
 
+double cached_fraction(const uint8_t* start, int64_t bytes) {
+  constexpr int kSamples = 64;
+  int cached = 0;
+  for (int i = 0; i < kSamples; ++i) {
+    const uintptr_t at = reinterpret_cast<uintptr_t>(start + bytes * (2 * i + 1) / (2 * kSamples));
+    unsigned char state = 0;
+    cached += mincore(reinterpret_cast<void*>(at / page_size() * page_size()), 1, &state) == 0 && state & 1;
+  }
+  return double(cached) / kSamples;
+}
+
 File::File(std::string path)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
   if (descriptor_ < 0) fail("cannot open ", path_, ": ", last_error());

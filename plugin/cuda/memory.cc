@@ -3,13 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cuda/runtime.h"
 
 namespace spillway::cuda {
 namespace {
 
 // Freeing a chunk waits for the device, so one can be returned while work on it is queued.
-Arena::Source source_of(Owned<uint8_t> (*allocate)(int64_t, const char*), int ordinal) {
+Arena::Source source_of(std::function<Owned<uint8_t>(int64_t, const char*)> allocate, int ordinal) {
   return [=](int64_t bytes) {
     const DeviceScope scope(ordinal);
     return allocate(bytes, "tensors");
@@ -41,14 +40,29 @@ class UncachedMemory final : public Memory {
 
 }  // namespace
 
+Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose) {
+  budget->charge(bytes, purpose);
+  try {
+    Owned<uint8_t> memory = allocate_device(bytes, purpose);
+    std::function<void(uint8_t*)> release = [budget, bytes, free = memory.get_deleter()](uint8_t* data) {
+      free(data);
+      budget->refund(bytes);
+    };
+    return {memory.release(), std::move(release)};
+  } catch (...) {
+    budget->refund(bytes);
+    throw;
+  }
+}
+
 std::shared_ptr<Memory> uncached_memory(int ordinal) { return std::make_shared<UncachedMemory>(ordinal); }
 
 std::shared_ptr<Memory> pinned_memory(int ordinal) {
   return std::make_shared<Arena>(source_of(allocate_pinned, ordinal));
 }
 
-SessionMemory::SessionMemory(int ordinal)
-    : source_(source_of(allocate_device, ordinal)),
+SessionMemory::SessionMemory(int ordinal, std::shared_ptr<Budget> budget)
+    : source_(source_of(std::bind_front(allocate_within, std::move(budget)), ordinal)),
       lasting_(std::make_shared<Arena>(source_)),
       working_(std::make_shared<Arena>(source_)) {}
 

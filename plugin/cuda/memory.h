@@ -6,8 +6,13 @@
 #include <unordered_map>
 
 #include "base/arena.h"
+#include "base/budget.h"
+#include "cuda/runtime.h"
 
 namespace spillway::cuda {
+
+// Memory of the current device that counts against `budget` for as long as it lives.
+Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose);
 
 std::shared_ptr<Memory> uncached_memory(int ordinal);  // each block goes back to the driver when released
 std::shared_ptr<Memory> pinned_memory(int ordinal);
@@ -19,7 +24,7 @@ std::shared_ptr<Memory> pinned_memory(int ordinal);
 //  - in a captured run: one for that graph alone, from which nothing is allocated afterwards.
 class SessionMemory final : public Memory {
  public:
-  explicit SessionMemory(int ordinal);
+  SessionMemory(int ordinal, std::shared_ptr<Budget> budget);
 
   void* allocate(int64_t bytes) override;
   void release(void* block) override;

@@ -80,14 +80,12 @@ Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes) {
   const unsigned flags = cudaHostRegisterReadOnly | cudaHostRegisterMapped | cudaHostRegisterPortable;
   check(cudaHostRegister(const_cast<uint8_t*>(start), bytes, flags),
         "registering the experts' file with CUDA");
-  return {start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); }};
-}
-
-const uint8_t* device_address(const uint8_t* pinned_or_registered) {
+  Owned<const uint8_t> registered(
+      start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); });
   void* address;
-  check(cudaHostGetDevicePointer(&address, const_cast<uint8_t*>(pinned_or_registered), 0),
-        "cudaHostGetDevicePointer");
-  return static_cast<const uint8_t*>(address);
+  check(cudaHostGetDevicePointer(&address, const_cast<uint8_t*>(start), 0), "cudaHostGetDevicePointer");
+  require(address == start, "this GPU cannot read registered memory at the host's addresses");
+  return registered;
 }
 
 Owned<CUstream_st> create_stream() {
@@ -112,9 +110,10 @@ void clear(void* device_memory, int64_t bytes, Stream stream) {
   if (bytes > 0) check(cudaMemsetAsync(device_memory, 0, bytes, stream), "cudaMemsetAsync");
 }
 
-Event::Event() : event_(nullptr, [](cudaEvent_t old) { cudaEventDestroy(old); }) {
+Event::Event(bool timed) : event_(nullptr, [](cudaEvent_t old) { cudaEventDestroy(old); }) {
   cudaEvent_t event;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
+  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "cudaEventCreate");
   event_.reset(event);
 }
 
@@ -128,6 +127,12 @@ bool Event::done() const {
   const cudaError_t status = cudaEventQuery(event_.get());
   if (status != cudaErrorNotReady) check(status, "work on the GPU");
   return status == cudaSuccess;
+}
+
+double Event::seconds_since(const Event& start) const {
+  float milliseconds;
+  check(cudaEventElapsedTime(&milliseconds, start.event_.get(), event_.get()), "cudaEventElapsedTime");
+  return milliseconds * 1e-3;
 }
 
 std::string describe(const Fault& fault) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -44,16 +45,15 @@ class DeviceScope {
 };
 
 template <class T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
+using Owned = std::unique_ptr<T, std::function<void(T*)>>;
 
 // These throw an Error that names `purpose` and the size when memory runs out.
 // Pinned memory has the same address on the host and on every device.
 Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose);
 Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose);
 
-// Lets every device read whole pages of a read-only mapping, at the address that `device_address` gives.
+// Lets every device read whole pages of a read-only mapping, at the host's addresses.
 Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes);
-const uint8_t* device_address(const uint8_t* pinned_or_registered);
 
 Owned<CUstream_st> create_stream();  // does not synchronize with the default stream
 void synchronize(Stream stream);
@@ -65,11 +65,12 @@ void clear(void* device_memory, int64_t bytes, Stream stream);
 
 class Event {
  public:
-  Event();
+  explicit Event(bool timed = false);
   void record(Stream stream);
   void hold(Stream stream) const;  // later work on `stream` waits for the last record
   void wait() const;
   bool done() const;
+  double seconds_since(const Event& start) const;  // both are timed and done
 
  private:
   Owned<CUevent_st> event_;

@@ -47,6 +47,19 @@ struct Routing {
   float epsilon = 0, scale = 1;
 };
 
+// Changes to the routing of an offloaded decode step that trade quality for fewer misses. First, a route of
+// `substitution_rank` or later whose expert is absent and whose weight is under `substitution_weight` goes,
+// with that weight, to the best resident expert that the row has not chosen. Then a route other than the
+// first is dropped if its weight is under `pruning_weight` and its expert is absent, or `prune_resident` is
+// set.
+struct Shortcuts {
+  float substitution_weight = 0, pruning_weight = 0;  // 0: off
+  int substitution_rank = 0;
+  bool prune_resident = false;
+
+  SPILLWAY_SHARED bool any() const { return substitution_weight > 0 || pruning_weight > 0; }
+};
+
 // A row of every expert's matrix is at data + expert * expert_stride + row * row_stride, in bytes.
 struct Plane {
   const uint8_t* data = nullptr;

@@ -3,6 +3,8 @@ target_sources(spillway_host PRIVATE
   host_store.cc
   options.cc
   plan.cc
+  profile.cc
+  read_ahead.cc
   split.cc
   statistics.cc
 )

@@ -10,22 +10,35 @@ namespace {
 constexpr int kHalfLife = 64;  // in tokens
 // By how many uses a candidate must lead. A swap moves a whole expert, so it has to save more than one miss.
 constexpr float kMargin = 2;
+// Swaps share the link with misses, so a change of topic is followed over several steps.
+constexpr int kMostOpenSwaps = 32;
+// The count with which a profile's first expert starts. The last starts with none.
+constexpr float kHeadStart = 8;
 
 }  // namespace
 
-ExpertCache::ExpertCache(std::span<const LayerSize> layers, const Plan& plan)
+ExpertCache::ExpertCache(std::span<const LayerSize> layers, const Plan& plan,
+                         std::span<const ExpertId> ranking)
     : occupants_(plan.classes.size()) {
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
-    first_entry_.push_back(size());
-    entries_.insert(entries_.end(), layers[layer].experts, {layer, plan.class_of_layer[layer]});
+    layers_.push_back(
+        {size(), layers[layer].experts, plan.layers[layer].size_class, plan.layers[layer].most_slots});
+    entries_.insert(entries_.end(), layers[layer].experts, {layer});
+  }
+  for (size_t rank = 0; rank < ranking.size(); ++rank) {
+    entries_[entry(ranking[rank].layer, ranking[rank].expert)].count =
+        kHeadStart * (1 - float(rank) / float(ranking.size()));
   }
   std::vector<int> order(size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {},
-                           [&](int at) { return double(expert_of(at)) / layers[layer_of(at)].experts; });
+  std::ranges::stable_sort(order, {}, [&](int at) {
+    return std::pair(-entries_[at].count, double(expert_of(at)) / layers[layer_of(at)].experts);
+  });
   for (int at : order) {
-    std::vector<int>& occupants = occupants_[entries_[at].size_class];
-    if (std::ssize(occupants) == plan.classes[entries_[at].size_class].slots) continue;
+    Layer& layer = layers_[layer_of(at)];
+    std::vector<int>& occupants = occupants_[layer.size_class];
+    if (layer.spare == 0 || std::ssize(occupants) == plan.classes[layer.size_class].slots) continue;
+    --layer.spare;
     entries_[at].slot = static_cast<int>(occupants.size());
     occupants.push_back(at);
   }
@@ -34,7 +47,7 @@ ExpertCache::ExpertCache(std::span<const LayerSize> layers, const Plan& plan)
 void ExpertCache::use(int entry) {
   Entry& used = entries_[entry];
   used.count += unit_;
-  if (used.slot != kAbsent || used.candidate || used.arriving) return;
+  if (used.slot != kAbsent || used.candidate) return;
   used.candidate = true;
   candidates_.push_back(entry);
 }
@@ -50,25 +63,54 @@ void ExpertCache::advance(int tokens) {
   unit_ = 1;
 }
 
-std::vector<ExpertCache::Swap> ExpertCache::begin_swaps(int most) {
-  const auto count_of = [&](int at) { return at == kAbsent ? INFINITY : entries_[at].count; };
-  std::ranges::sort(candidates_, std::greater{}, count_of);
-  std::vector<bool> settled(occupants_.size());
+void ExpertCache::begin_turn() {
+  for (int i = 0; i < 3; ++i) advance(kHalfLife);
+}
+
+int ExpertCache::least_used_in_class(int size_class) const {
+  int least = kAbsent;
+  for (int at : occupants_[size_class]) {
+    if (at != kAbsent && (least == kAbsent || entries_[at].count < entries_[least].count)) least = at;
+  }
+  return least;
+}
+
+int ExpertCache::least_used_in_layer(int layer) const {
+  int least = kAbsent;
+  for (int at = entry(layer, 0); at < entry(layer, layers_[layer].experts); ++at) {
+    if (slot(at) != kAbsent && (least == kAbsent || entries_[at].count < entries_[least].count)) least = at;
+  }
+  return least;
+}
+
+std::optional<ExpertCache::Swap> ExpertCache::evict_for(int incoming, int victim) {
+  if (victim == kAbsent || entries_[incoming].count <= entries_[victim].count + kMargin * unit_)
+    return std::nullopt;
+  const Swap swap{incoming, victim, slot(victim)};
+  entries_[incoming].arriving = true;
+  entries_[victim].slot = occupants_[layers_[layer_of(victim)].size_class][swap.slot] = kAbsent;
+  ++layers_[layer_of(victim)].spare, --layers_[layer_of(incoming)].spare, ++open_swaps_;
+  return swap;
+}
+
+std::vector<ExpertCache::Swap> ExpertCache::begin_swaps() {
+  std::ranges::sort(candidates_, std::greater{}, [&](int at) { return entries_[at].count; });
+  std::vector<bool> settled(occupants_.size());  // a better candidate found no victim in the class
   std::vector<Swap> swaps;
   for (int incoming : candidates_) {
     Entry& candidate = entries_[incoming];
+    const Layer& layer = layers_[candidate.layer];
     candidate.candidate = false;
-    std::vector<int>& occupants = occupants_[candidate.size_class];
-    if (std::ssize(swaps) >= most || settled[candidate.size_class] || occupants.empty()) continue;
-    const auto victim = std::ranges::min_element(occupants, {}, count_of);
-    if (candidate.count <= count_of(*victim) + kMargin * unit_) {
-      settled[candidate.size_class] = true;
+    if (open_swaps_ >= kMostOpenSwaps || settled[layer.size_class] || candidate.arriving ||
+        candidate.slot != kAbsent)
       continue;
+    const bool full = layer.spare == 0;
+    if (const auto swap = evict_for(
+            incoming, full ? least_used_in_layer(candidate.layer) : least_used_in_class(layer.size_class))) {
+      swaps.push_back(*swap);
+    } else if (!full) {
+      settled[layer.size_class] = true;
     }
-    swaps.push_back({incoming, *victim, entries_[*victim].slot});
-    candidate.arriving = true;
-    entries_[*victim].slot = kAbsent;
-    *victim = kAbsent;
   }
   candidates_.clear();
   return swaps;
@@ -78,7 +120,15 @@ void ExpertCache::finish_swap(const Swap& swap) {
   Entry& arrived = entries_[swap.incoming];
   arrived.arriving = false;
   arrived.slot = swap.slot;
-  occupants_[arrived.size_class][swap.slot] = swap.incoming;
+  occupants_[layers_[arrived.layer].size_class][swap.slot] = swap.incoming;
+  --open_swaps_;
+}
+
+std::optional<ExpertCache::Swap> ExpertCache::swap_within_layer(int entry) {
+  if (entries_[entry].arriving) return std::nullopt;
+  const auto swap = evict_for(entry, least_used_in_layer(layer_of(entry)));
+  if (swap) finish_swap(*swap);
+  return swap;
 }
 
 }  // namespace spillway::offload

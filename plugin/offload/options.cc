@@ -55,9 +55,38 @@ void set_budget(Options& options, Text text) {
   if (bytes) options.device_expert_bytes = bytes;
 }
 
+std::vector<std::string> pieces(Text text, char separator) {
+  std::vector<std::string> list;
+  std::istringstream stream(text);
+  for (std::string piece; std::getline(stream >> std::ws, piece, separator);) {
+    piece.erase(piece.find_last_not_of(" \t\r\n") + 1);
+    if (!piece.empty()) list.push_back(piece);
+  }
+  return list;
+}
+
+void set_overrides(Options& options, Text text) {
+  for (Text node : pieces(text, ';')) {
+    const size_t colon = node.rfind(':');  // a name may hold colons too
+    if (colon == 0 || colon >= node.size() - 1) throw BadValue{};
+    const auto [entry, fresh] = options.node_overrides.try_emplace(node.substr(0, colon));
+    if (!fresh) throw BadValue{};
+    for (Text field : pieces(node.substr(colon + 1), ',')) {
+      const std::vector<std::string> sides = pieces(field, '=');
+      if (sides.size() != 2) throw BadValue{};
+      using Limits = Options::NodeOverride;
+      entry->second.*
+          word<int64_t Limits::*>(sides[0], {{"max_resident_slots", &Limits::max_resident_slots},
+                                             {"device_expert_bytes", &Limits::device_expert_bytes}}) =
+          number<int64_t>(sides[1]);
+    }
+  }
+}
+
 struct Option {
   OptionInfo info;
   void (*set)(Options&, Text);
+  enum { acts, inert } effect = acts;
 };
 
 #define OFFLOAD "session.moe.offload."
@@ -91,7 +120,7 @@ const Option kOptions[] = {
        o.device_expert_share = is_auto(v) ? std::nullopt : std::optional(number<double>(v, 0, 1));
      }},
     {{OFFLOAD "cpu_execution", "auto, enabled (1), disabled (0)", "auto",
-      "Whether the CPU computes part of the missed experts in decode. `auto` lets it while that is faster; "
+      "Whether the CPU computes part of the missed experts. `auto` lets it while that is faster; "
       "`enabled` always gives it a part; `disabled` sends every miss over PCIe."},
      [](Options& o, Text v) {
        o.cpu_execution = word<std::optional<bool>>(
@@ -103,14 +132,67 @@ const Option kOptions[] = {
       "Host memory for experts. If they need more, they are read from their file into a cache of this size. "
       "`auto` does that only when memory is short."},
      [](Options& o, Text v) { o.host_expert_bytes = bytes_or_auto(v); }},
+    {{OFFLOAD "allow_file_backing", "0, 1", "1",
+      "0 forbids reading experts on demand, so a `host_expert_bytes` below their size is an error."},
+     [](Options& o, Text v) { o.allow_file_backing = flag(v); }},
     {{OFFLOAD "reserve_device_bytes", "auto, or bytes", "auto",
-      "Device memory that an `auto` budget leaves free for the KV cache and activations. `auto` is 1 GiB or "
-      "a tenth of the GPU's memory, whichever is more."},
+      "Device memory that an `auto` budget leaves free. `auto` is 512 MiB for activations plus the KV cache "
+      "that "
+      "the attention nodes declare (8,192 tokens where its length is open), and at most half of what is "
+      "free."},
      [](Options& o, Text v) { o.reserve_device_bytes = bytes_or_auto(v); }},
-    {{OFFLOAD "device_working_bytes", "bytes, above 0", "268435456",
-      "Device memory through which missed experts pass, beside the cache. It is raised to hold one row's "
-      "experts."},
-     [](Options& o, Text v) { o.device_working_bytes = number<int64_t>(v, 1); }},
+    {{OFFLOAD "device_working_bytes", "bytes, above 0", "",
+      "Device memory, beside the cache, for missed experts and a prompt's workspace. A prompt that needs "
+      "more is "
+      "run in parts. Unset, it is 256 MiB: more for very large experts, less where memory is short."},
+     [](Options& o, Text v) {
+       o.device_working_bytes = v.empty() ? std::nullopt : std::optional(number<int64_t>(v, 1));
+     }},
+    {{OFFLOAD "host_working_bytes", "bytes, above 0", "67108864",
+      "Host memory for the activations of the experts that the CPU takes in a prompt. It bounds the CPU's "
+      "share."},
+     [](Options& o, Text v) { o.host_working_bytes = number<int64_t>(v, 1); }},
+    {{OFFLOAD "gpu_device_mem_limit", "bytes, or 0 for none", "0",
+      "A limit on all device memory that the session allocates. An `auto` budget plans within it."},
+     [](Options& o, Text v) { o.gpu_device_mem_limit = number<int64_t>(v); }},
+    {{OFFLOAD "budget_group", "a name", "",
+      "Sessions on one GPU that give the same name share one `gpu_device_mem_limit`."},
+     [](Options& o, Text v) { o.budget_group = v; }},
+    {{OFFLOAD "node_overrides", "name:max_resident_slots=N,device_expert_bytes=B;...", "",
+      "The most that single expert nodes may hold on the GPU. Either field may be left out; `*` names all "
+      "others."},
+     set_overrides},
+    {{OFFLOAD "popularity_file", "a path", "",
+      "A profile from `spillway profile`, which chooses the cache's first fill."},
+     [](Options& o, Text v) { o.popularity_file = v; }},
+    {{OFFLOAD "source_root", "a path", "",
+      "The folder in which the experts' files and `popularity_file` are looked up; by default the model's."},
+     [](Options& o, Text v) { o.source_root = v; }},
+    {{OFFLOAD "min_expert_weight", "0 to 1", "0",
+      "Lossy. In offloaded decode, drops routes other than a row's first whose weight is below this."},
+     [](Options& o, Text v) { o.shortcuts.pruning_weight = number<float>(v, 0, 1); }},
+    {{OFFLOAD "skip_tail_cold_only", "0, 1", "1",
+      "Whether `min_expert_weight` spares routes to resident experts."},
+     [](Options& o, Text v) { o.shortcuts.prune_resident = !flag(v); }},
+    {{OFFLOAD "tail_substitution_threshold", "0 or more", "0",
+      "Lossy. In offloaded decode, a route to an absent expert whose weight is below this goes to the best "
+      "resident expert instead."},
+     [](Options& o, Text v) { o.shortcuts.substitution_weight = number<float>(v); }},
+    {{OFFLOAD "tail_substitution_min_rank", "0 or more", "6",
+      "The first rank, counted from 0, that may be substituted."},
+     [](Options& o, Text v) { o.shortcuts.substitution_rank = number<int>(v); }},
+    {{OFFLOAD "skip_zero_cold_doorbell", "0, 1", "0",
+      "No effect: a layer without a miss never involves the host."},
+     [](Options&, Text v) { flag(v); },
+     Option::inert},
+    {{OFFLOAD "derived_cache_dir", "a path", "", "No effect: nothing is derived from the weights."},
+     [](Options&, Text) {},
+     Option::inert},
+    {{"ep.spillway.deterministic", "0, 1", "0",
+      "Equal inputs give equal bits whatever the cache holds: the CPU computes no misses, and the lossy "
+      "options "
+      "are refused."},
+     [](Options& o, Text v) { o.deterministic = flag(v); }},
     {{OFFLOAD "pinned_bytes", "auto, or bytes", "auto",
       "Staging memory for host sources that the GPU cannot read. `auto` is 64 MiB, or one row's experts if "
       "more."},
@@ -133,7 +215,7 @@ const Option kOptions[] = {
                                                            {"read", HostSource::read}});
      }},
     {{"ep.spillway.doorbell_deadline_ms", "milliseconds, above 0", "10000",
-      "How long the GPU waits for the host to serve a miss before the run fails."},
+      "How long a run waits for the threads that serve misses before it fails."},
      [](Options& o, Text v) { o.doorbell_deadline_ms = number<int>(v, 1); }},
     {{"ep.spillway.quantize_activations", "0, 1", "1",
       "Whether CPU kernels may quantize activations to int8 blocks, which is several times faster."},
@@ -156,20 +238,6 @@ const Option kOptions[] = {
      [](Options&, Text v) { flag(v); }},
 };
 
-// Keys of ONNX Runtime's own offload that this provider does not act on.
-constexpr const char* kInertOffloadKeys[] = {"allow_file_backing",
-                                             "budget_group",
-                                             "derived_cache_dir",
-                                             "host_working_bytes",
-                                             "min_expert_weight",
-                                             "node_overrides",
-                                             "popularity_file",
-                                             "skip_tail_cold_only",
-                                             "skip_zero_cold_doorbell",
-                                             "source_root",
-                                             "tail_substitution_min_rank",
-                                             "tail_substitution_threshold"};
-
 void apply(const Option& option, Text value, Options& options) {
   try {
     option.set(options, value);
@@ -178,16 +246,21 @@ void apply(const Option& option, Text value, Options& options) {
   }
 }
 
-void handle_unlisted(Text key, Text value, bool provider_option, const Log& log) {
-  if (key == OFFLOAD "gpu_device_mem_limit") {  // a limit that is not kept must not pass as a warning
-    require(value == "0", key, " is not supported; bound the experts with " OFFLOAD "device_expert_bytes");
-    return;
+void reconcile(Options& options, const Log& log) {
+  require(!options.device_expert_bytes || !options.device_expert_share,
+          OFFLOAD "device_expert_bytes and ep.spillway.device_expert_share are both set");
+  if (options.deterministic) {
+    require(options.cpu_execution != true,
+            "ep.spillway.deterministic rules out " OFFLOAD "cpu_execution=enabled");
+    require(!options.shortcuts.any(), "ep.spillway.deterministic rules out " OFFLOAD
+                                      "min_expert_weight and tail_substitution_threshold");
+    options.cpu_execution = false;
   }
-  const bool inert = std::ranges::any_of(kInertOffloadKeys, [&](Text name) { return key == OFFLOAD + name; });
-  if (inert || provider_option || key.starts_with("ep.cuda.")) {
-    log(Severity::warning, concat("option ", key, " has no effect in Spillway"));
-  } else {
-    require(!key.starts_with(OFFLOAD) && !key.starts_with("ep.spillway."), "unknown option ", key);
+  const bool shapes_offload = options.device_expert_bytes || options.device_expert_share ||
+                              options.host_expert_bytes || !options.node_overrides.empty() ||
+                              !options.popularity_file.empty() || options.shortcuts.any();
+  if (shapes_offload && options.mode == Options::Mode::disabled) {
+    log(Severity::warning, "the other offload options have no effect while " OFFLOAD "mode is disabled");
   }
 }
 
@@ -210,15 +283,25 @@ Options parse_options(const std::map<std::string, std::string>& entries, const s
     const bool provider_option = entry.starts_with(provider_prefix);
     const std::string key = provider_option ? entry.substr(provider_prefix.size()) : entry;
     const auto option = std::ranges::find_if(kOptions, [&](const Option& o) { return key == o.info.key; });
-    if (option != std::end(kOptions)) {
-      apply(*option, value, options);
+    const bool listed = option != std::end(kOptions);
+    if (listed) apply(*option, value, options);
+    const bool inert = listed && option->effect == Option::inert && value != option->info.default_value;
+    if (listed ? inert : provider_option || key.starts_with("ep.cuda.")) {
+      log(Severity::warning, concat("option ", key, " has no effect in Spillway"));
     } else {
-      handle_unlisted(key, value, provider_option, log);
+      require(listed || !(key.starts_with(OFFLOAD) || key.starts_with("ep.spillway.")), "unknown option ",
+              key);
     }
   }
-  require(!options.device_expert_bytes || !options.device_expert_share,
-          OFFLOAD "device_expert_bytes and ep.spillway.device_expert_share are both set");
+  reconcile(options, log);
   return options;
+}
+
+bool RunEntries::set(const std::string& key, const std::string& value) {
+  if (key != kKeys[0] && key != kKeys[1]) return false;
+  require(value == "0" || value == "1", key, " is '", value, "'; it takes 0, 1");
+  (key == kKeys[0] ? warm_up : new_turn) = value == "1";
+  return true;
 }
 
 }  // namespace spillway

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/log.h"
+#include "formats/experts.h"
 
 namespace spillway {
 
@@ -16,17 +17,31 @@ struct Options {
   enum class Mode { disabled, automatic, required };
   enum class HostSource { registered, staged, read };
 
+  struct NodeOverride {
+    int64_t max_resident_slots = INT64_MAX, device_expert_bytes = INT64_MAX;
+  };
+
   Mode mode{};
   bool adaptive{};
   std::optional<bool> cpu_execution;
   int cpu_threads{};
-  std::optional<int64_t> device_expert_bytes;
-  std::optional<double> device_expert_share;
-  std::optional<int64_t> host_expert_bytes, reserve_device_bytes, pinned_bytes;
-  int64_t device_working_bytes{};
   int async_max_tokens{}, prefill_wave_experts{};
-  std::optional<HostSource> host_source;
   int doorbell_deadline_ms{};
+  bool deterministic{};
+
+  std::optional<int64_t> device_expert_bytes, reserve_device_bytes, device_working_bytes;
+  std::optional<double> device_expert_share;
+  std::map<std::string, NodeOverride> node_overrides;
+  int64_t gpu_device_mem_limit{};
+  std::string budget_group;
+
+  std::optional<HostSource> host_source;
+  std::optional<int64_t> host_expert_bytes, pinned_bytes;
+  int64_t host_working_bytes{};
+  bool allow_file_backing{};
+  std::string source_root, popularity_file;
+
+  Shortcuts shortcuts;
 
   bool unrounded_weights{};
   bool quantize_activations{};
@@ -34,6 +49,17 @@ struct Options {
 
   bool enable_cuda_graph{};
   uintptr_t user_compute_stream{};
+};
+
+// What a run entry, or a dynamic option, says about a run.
+struct RunEntries {
+  bool warm_up = false;   // it feeds neither the statistics nor the cache policy
+  bool new_turn = false;  // it starts a turn of a conversation
+
+  static constexpr const char* kKeys[] = {"ep.cuda.qmoe_in_warmup", "ep.cuda.qmoe_prefill_new_turn"};
+
+  // Says whether the key is one of those. Throws an error naming it if the value is bad.
+  bool set(const std::string& key, const std::string& value);
 };
 
 struct OptionInfo {

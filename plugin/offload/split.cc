@@ -9,7 +9,12 @@ constexpr double kDecay = 0.8;
 constexpr double kMostCredit = 4, kMostDebt = 2;
 constexpr int kShortestRest = 16, kLongestRest = 2048;
 
+// Reading and decoding an expert costs the CPU about as much as this many routes through it.
+constexpr int kRoutesToRead = 12;
+
 }  // namespace
+
+void Lane::blend(const Lane& seen) { *this = {bytes * kDecay + seen.bytes, seconds * kDecay + seen.seconds}; }
 
 MissSplit::MissSplit(std::optional<bool> cpu_execution, bool gpu_reads_host)
     : adapts_(gpu_reads_host && cpu_execution != false),
@@ -26,12 +31,9 @@ void MissSplit::observe(const Step& step) {
     return;
   }
   if (step.pcie.seconds <= 0) return;
-  const auto rate = [](Lane& sum, const Lane& seen) {
-    sum = {sum.bytes * kDecay + seen.bytes, sum.seconds * kDecay + seen.seconds};
-    return sum.seconds > 0 ? sum.bytes / sum.seconds : 0;
-  };
+  cpu_.blend(step.cpu), pcie_.blend(step.pcie);
   // Each rate includes its lane's latency, so the share settles where both lanes finish together.
-  const double cpu_rate = rate(cpu_, step.cpu), pcie_rate = rate(pcie_, step.pcie);
+  const double cpu_rate = cpu_.rate(), pcie_rate = pcie_.rate();
   share_ = static_cast<float>(std::clamp(cpu_rate / (cpu_rate + pcie_rate), may_rest_ ? 0.05 : 0.25, 0.95));
 
   // On a busy host a worker stalls for as long whatever its share, so only leaving the CPU out helps.
@@ -44,6 +46,33 @@ void MissSplit::observe(const Step& step) {
     credit_ = 0;
     cpu_ = {};
   }
+}
+
+// The first guesses are modest, and weigh so little that one observation replaces them.
+BatchSplit::BatchSplit(std::optional<bool> cpu_execution, int threads)
+    : cpu_execution_(cpu_execution), guess_{threads * 1.5e6, 1e-4}, cpu_(guess_), pcie_{3e6, 1e-4} {}
+
+size_t BatchSplit::cpu_experts(std::span<const int> routes, int64_t expert_bytes, int64_t queued_bytes,
+                               int64_t most_routes) {
+  if (cpu_execution_ == false || routes.empty()) return 0;
+  const double bytes = double(expert_bytes);
+  double cpu_seconds = 0,
+         pcie_seconds = (double(queued_bytes) + double(routes.size()) * bytes) / pcie_.rate();
+  size_t taken = 0;
+  for (; taken < routes.size() && (most_routes -= routes[taken]) >= 0; ++taken) {
+    cpu_seconds += (kRoutesToRead + routes[taken]) * bytes / cpu_.rate();
+    pcie_seconds -= bytes / pcie_.rate();
+    if (cpu_seconds > pcie_seconds && (taken > 0 || !cpu_execution_)) break;
+  }
+  // A CPU that was found slow is not watched any more, so that finding has to fade.
+  if (taken == 0 && cpu_.rate() < guess_.rate()) cpu_.seconds *= 0.99;
+  return taken;
+}
+
+void BatchSplit::observe_cpu(std::span<const int> routes, int64_t expert_bytes, double seconds) {
+  double work = 0;
+  for (int count : routes) work += kRoutesToRead + count;
+  cpu_.blend({work * double(expert_bytes), seconds});
 }
 
 }  // namespace spillway::offload

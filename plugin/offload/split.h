@@ -1,16 +1,24 @@
-// Divides the bytes of missed experts between the CPU and PCIe, by the rates seen while running.
+// Divides missed experts between the CPU and PCIe, by the rates seen while running.
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <span>
 
 namespace spillway::offload {
 
+// Work done by the CPU or by the link, and the time that it took.
+struct Lane {
+  double bytes = 0, seconds = 0;
+
+  // Adds to sums in which older work counts less and less.
+  void blend(const Lane& seen);
+  double rate() const { return seconds > 0 ? bytes / seconds : 0; }
+};
+
+// In a decode step each missed expert is divided, by rows.
 class MissSplit {
  public:
-  struct Lane {
-    double bytes = 0, seconds = 0;
-  };
-
   // One step's misses, summed over its layers. `waited` sums the slower lane of each.
   struct Step {
     Lane cpu, pcie;
@@ -30,6 +38,25 @@ class MissSplit {
   Lane cpu_, pcie_;              // decayed sums
   double credit_ = 0;            // time saved over PCIe alone, in steps
   int resting_ = 0, next_rest_;  // in steps without the CPU
+};
+
+// In a batch the CPU takes whole experts: those with the fewest routes, since the link's time for an expert
+// does not depend on its routes and the CPU's does.
+class BatchSplit {
+ public:
+  BatchSplit(std::optional<bool> cpu_execution, int threads);
+
+  // How many of the first experts the CPU should take, so that it ends when the link does. `routes` ascends,
+  // the link has `queued_bytes` to copy first, and the CPU has room for `most_routes`.
+  size_t cpu_experts(std::span<const int> routes, int64_t expert_bytes, int64_t queued_bytes,
+                     int64_t most_routes);
+
+  void observe_cpu(std::span<const int> routes, int64_t expert_bytes, double seconds);
+  void observe_pcie(const Lane& seen) { pcie_.blend(seen); }
+
+ private:
+  std::optional<bool> cpu_execution_;
+  Lane guess_, cpu_, pcie_;  // the CPU's bytes count once a route
 };
 
 }  // namespace spillway::offload

@@ -14,6 +14,7 @@ if(SPILLWAY_CUDA)
     attention.cc
     decoder.cc
     elementwise.cc
+    experts/cpu_batch.cc
     experts/gpu_experts.cc
     experts/host_tier.cc
     experts/miss_server.cc

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "ops/decoder.h"
+#include "ops/session.h"
 
 namespace spillway::ops {
 namespace {
@@ -216,11 +217,29 @@ class GroupQueryAttention : public Kernel {
   cuda::Attention fixed_{};  // what the attributes settle
 };
 
+// What an automatic budget leaves free for the node's keys and values.
+int64_t cache_bytes(const Node& node) {
+  constexpr int64_t kUsualContext = 8192, kUsualHeadSize = 128;
+  const auto size = [&](int axis, int64_t usual) {
+    const std::optional<Shape>& past = node.input(kPastKey).shape;
+    return past && past->rank() == 4 && (*past)[axis] >= 0 ? (*past)[axis] : usual;
+  };
+  const Shape shape{2 * size_of(node.input(kQuery).type), size(0, 1), *node.int_attribute("kv_num_heads"),
+                    size(2, kUsualContext), size(3, kUsualHeadSize)};
+  return std::min(shape.elements(), int64_t{1} << 40);
+}
+
 }  // namespace
 
 void add_attention_operators(std::vector<Operator>& list) {
-  list.push_back(with_kernel<GroupQueryAttention>(
-      {.domain = "com.microsoft", .name = "GroupQueryAttention", .host_inputs = {kTotal}}));
+  Operator entry = with_kernel<GroupQueryAttention>(
+      {.domain = "com.microsoft", .name = "GroupQueryAttention", .host_inputs = {kTotal}});
+  entry.create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
+    auto kernel = std::make_unique<GroupQueryAttention>(node);
+    session.kv_cache_bytes += cache_bytes(node);
+    return kernel;
+  };
+  list.push_back(entry);
 }
 
 }  // namespace spillway::ops

@@ -14,19 +14,12 @@ void with_experts(const std::shared_ptr<GpuExperts>& experts, [[maybe_unused]] B
 
 }  // namespace
 
-Session::Session(Device device, Options options, Log log)
+Session::Session(Device device, Options options, Log log, std::shared_ptr<Budget> budget)
     : device_(device),
       options_(std::move(options)),
       log_(std::move(log)),
-      statistics_(open_statistics(options_.session_id)) {
-  const bool budgeted = options_.device_expert_bytes || options_.device_expert_share;
-  if (budgeted && device_ == Device::cpu) {
-    log_(Severity::warning, "the budget for experts on the GPU has no effect on the CPU device");
-  } else if (budgeted && options_.mode == Options::Mode::disabled) {
-    log_(Severity::warning,
-         "the budget for experts on the GPU has no effect while session.moe.offload.mode is disabled");
-  }
-}
+      budget_(std::move(budget)),
+      statistics_(open_statistics(options_.session_id)) {}
 
 Session::~Session() = default;
 
@@ -42,6 +35,8 @@ int Session::add_experts(ExpertSource source) {
   fail("this build has no GPU support");
 }
 
+int Session::expert_layers() const { return experts_ ? experts_->layer_count() : 0; }
+
 void Session::run_experts(int layer, const ExpertCall& call, Context& context) {
   with_experts(experts_, [&](auto& experts) { experts.run(layer, call, context); });
 }
@@ -50,8 +45,8 @@ void Session::finish_initialization() {
   with_experts(experts_, [](auto& experts) { experts.place(); });
 }
 
-void Session::begin_run(cuda::Stream stream) {
-  with_experts(experts_, [&](auto& experts) { experts.begin_run(stream); });
+void Session::begin_run(cuda::Stream stream, RunEntries entries) {
+  with_experts(experts_, [&](auto& experts) { experts.begin_run(stream, entries); });
 }
 
 void Session::after_launch() {

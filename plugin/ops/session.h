@@ -1,6 +1,9 @@
 // What the kernels of one ONNX Runtime session share.
 #pragma once
 
+#include <filesystem>
+
+#include "base/budget.h"
 #include "base/log.h"
 #include "cpu/experts.h"
 #include "offload/options.h"
@@ -24,17 +27,24 @@ class GpuExperts;
 // The provider calls all of this with the session's GPU current, if it has one.
 class Session {
  public:
-  Session(Device device, Options options, Log log);
+  // `budget` is null on the CPU device.
+  Session(Device device, Options options, Log log, std::shared_ptr<Budget> budget);
   ~Session();
 
   Device device() const { return device_; }
   const Options& options() const { return options_; }
   const Log& log() const { return log_; }
   Statistics& statistics() { return *statistics_; }
+  const std::shared_ptr<Budget>& budget() const { return budget_; }
   cpu::Precision cpu_precision(DType activations) const;
+
+  // Known before the experts are placed.
+  std::filesystem::path source_root;  // against which relative paths in options resolve
+  int64_t kv_cache_bytes = 0;         // attention kernels add what their caches will take
 
   // GPU only. Layers are added at kernel creation; the result names the layer to `run_experts`.
   int add_experts(ExpertSource source);
+  int expert_layers() const;
   void run_experts(int layer, const ExpertCall& call, Context& context);
 
   // Places the experts, once every kernel exists and the other weights are on the device.
@@ -44,7 +54,7 @@ class Session {
   // These bracket every run and every replay of a graph, outside capture. `after_launch` is optional: it does
   // host work that can overlap a replay. `end_run` comes after the stream is synchronized, also if the run
   // failed.
-  void begin_run(cuda::Stream stream);
+  void begin_run(cuda::Stream stream, RunEntries entries);
   void after_launch();
   void end_run();
 
@@ -52,6 +62,7 @@ class Session {
   Device device_;
   Options options_;
   Log log_;
+  std::shared_ptr<Budget> budget_;
   std::shared_ptr<Statistics> statistics_;
   std::shared_ptr<GpuExperts> experts_;
 };

@@ -1,4 +1,5 @@
 // The CPU device. Kernels run on the runtime's thread pool, and several runs may overlap.
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <thread>
@@ -64,7 +65,7 @@ class CpuProvider final : public Provider {
   }
 
   void start_run(const OrtRunOptions* options) {
-    read_run_entries(options);
+    take_run_entries(options);
     finish_initialization();
   }
 
@@ -78,6 +79,14 @@ class CpuProvider final : public Provider {
   std::atomic<int> threads_ = 0;  // 0 until counted
 };
 
+// Programs set the mode whichever device they get, and `async_max_tokens` also decides what counts as a hit.
+bool shapes_gpu_offload(const std::string& key) {
+  const bool ours = key == "ep.spillway.device_expert_share" || key == "ep.spillway.host_source" ||
+                    key == "ep.spillway.doorbell_deadline_ms";
+  return ours || (key.starts_with("session.moe.offload.") && !key.ends_with(".mode") &&
+                  !key.ends_with(".async_max_tokens"));
+}
+
 }  // namespace
 
 std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
@@ -89,6 +98,11 @@ std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
   };
   if (settings.options.enable_cuda_graph) inert("enable_cuda_graph");
   if (settings.options.user_compute_stream) inert("user_compute_stream");
+  for (const auto& [key, value] : settings.entries) {
+    const auto row = std::ranges::find(option_table(), key, &OptionInfo::key);
+    if (row != option_table().end() && shapes_gpu_offload(key) && value != row->default_value)
+      inert(key.c_str());
+  }
   return std::make_shared<CpuProvider>(api, settings);
 }
 

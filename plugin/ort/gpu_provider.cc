@@ -58,7 +58,7 @@ class GpuProvider final : public Provider {
       : Provider(runtime, ops::Device::gpu, settings),
         ordinal_(ordinal),
         stream_(open_stream(settings.options.user_compute_stream)),
-        memory_(std::make_shared<cuda::SessionMemory>(ordinal)),
+        memory_(std::make_shared<cuda::SessionMemory>(ordinal, settings.budget)),
         fault_memory_(cuda::allocate_pinned(sizeof(cuda::Fault), "the fault word")),
         fault_(new (fault_memory_.get()) cuda::Fault{}) {
     for (const ops::Operator& op : kHostCopies) add_kernel(op);
@@ -131,7 +131,7 @@ class GpuProvider final : public Provider {
   // The runtime keeps ordinary runs apart, but not replays. It may also skip `end_run` when it throws, so a
   // run that is still open here has been abandoned.
   void start_run(const OrtRunOptions* options) {
-    read_run_entries(options);
+    const RunEntries entries = take_run_entries(options);
     const Text entry = api(fn::GetRunConfigEntry, options, "gpu_graph_id");
     const int id = !session_->options().enable_cuda_graph ? kNoGraph : entry && *entry ? std::stoi(entry) : 0;
     const cuda::DeviceScope scope(ordinal_);
@@ -140,7 +140,7 @@ class GpuProvider final : public Provider {
     ++progress_;
     take_copy_failure();
     session_->finish_initialization();
-    session_->begin_run(stream_.get());
+    session_->begin_run(stream_.get(), entries);
     run_ = std::make_unique<Run>(std::this_thread::get_id(), id);
     try {
       if (id != kNoGraph && !find_graph(id)) {
@@ -207,7 +207,7 @@ class GpuProvider final : public Provider {
     await_turn(lock);
     const auto captured = find_graph(id);
     require(captured != nullptr, "CUDA graph ", id, " was released");
-    session_->begin_run(stream_.get());
+    session_->begin_run(stream_.get(), take_run_entries(nullptr));
     try {
       launch(*captured);
     } catch (...) {
@@ -295,8 +295,18 @@ std::shared_ptr<Provider> make_gpu_provider(const Api& api, int ordinal, Setting
                                            kFirstVersionWithGraphs));
     graphs = false;
   }
-  if (graphs && settings.entry("session.use_env_allocators") == "1") {
-    settings.refusal = "enable_cuda_graph needs the session's own arena; unset session.use_env_allocators";
+  const bool limited = settings.options.gpu_device_mem_limit > 0 || !settings.options.budget_group.empty();
+  if ((graphs || limited) && settings.entry("session.use_env_allocators") == "1") {
+    settings.refusal =
+        "enable_cuda_graph and gpu_device_mem_limit need the session's own arena; unset "
+        "session.use_env_allocators";
+  }
+  try {
+    settings.budget =
+        Budget::open(ordinal, settings.options.budget_group, settings.options.gpu_device_mem_limit);
+  } catch (const Error& error) {
+    settings.budget = std::make_shared<Budget>();
+    settings.refusal = error.what();
   }
   const cuda::DeviceScope scope(ordinal);
   return std::make_shared<GpuProvider>(api, ordinal, settings);

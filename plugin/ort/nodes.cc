@@ -56,12 +56,16 @@ void read_type(const Api& api, const OrtTensorInfo* info, ops::Value& value) {
 
 std::string describe(const ops::Node& node) { return concat(node.type, " '", node.name, "'"); }
 
+std::filesystem::path ExternalFiles::root(const std::filesystem::path& model) const {
+  return (folder_.empty() ? model.parent_path() : folder_) / source_root_;
+}
+
 void ExternalFiles::add(const ops::Value& constant, const std::filesystem::path& model, Text location,
                         int64_t offset) {
   if (!constant.shape || size_of(constant.type) == 0) return;
   // Older runtimes ignore the session's folder for a model that they read from a file.
-  const bool in_folder = !folder_.empty() && exists(folder_ / location);
-  const auto path = weakly_canonical(absolute((in_folder ? folder_ : model.parent_path()) / location));
+  const bool in_root = !source_root_.empty() || exists(root(model) / location);
+  const auto path = weakly_canonical(absolute((in_root ? root(model) : model.parent_path()) / location));
   const int64_t bytes =
       checked_product(constant.shape->elements(), size_of(constant.type), "a tensor's size");
   auto& known = regions_.try_emplace(constant.name, os::FileRegion{path, offset, bytes}).first->second;

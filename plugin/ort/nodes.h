@@ -17,13 +17,18 @@ std::string describe(const ops::Node& node);
 // Where constants are stored. The runtime tells that while partitioning only, and kernels need it later.
 class ExternalFiles {
  public:
-  explicit ExternalFiles(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  ExternalFiles(std::filesystem::path folder, std::filesystem::path source_root)
+      : folder_(std::move(folder)), source_root_(std::move(source_root)) {}
+
+  // The option source_root, which is relative to the model's folder and by default that folder.
+  std::filesystem::path root(const std::filesystem::path& model) const;
 
   void add(const ops::Value& constant, const std::filesystem::path& model, Text location, int64_t offset);
   std::optional<os::FileRegion> find(const std::string& name) const;
 
  private:
   std::filesystem::path folder_;  // empty unless the session names one in place of the model's
+  std::filesystem::path source_root_;
   std::map<std::string, std::optional<os::FileRegion>> regions_;  // empty where subgraphs share a name
 };
 

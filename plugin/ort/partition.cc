@@ -45,6 +45,7 @@ bool Partitioner::claim(const GraphNode& node) {
   } catch (const Error& error) {
     fail(describe(node), ": ", error.what());
   }
+  if (std::ranges::count(kExpertOperators, node.type)) experts_.insert(node.output(0).name);
   if (cpu_fallback_ && session_.device() == ops::Device::gpu) {
     for (const int index : op->host_outputs) shapes_.insert(node.output(index).name);
   }

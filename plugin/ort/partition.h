@@ -17,6 +17,7 @@ class Partitioner {
 
   // Takes nodes in topological order. Logs why it declines one; throws if the model must be refused.
   bool claim(const GraphNode& node);
+  int expert_nodes() const { return static_cast<int>(experts_.size()); }  // that it has claimed
 
  private:
   bool is_shape_arithmetic(const ops::Node& node, const ops::Operator* op) const;
@@ -25,6 +26,7 @@ class Partitioner {
   ops::Session& session_;
   bool cpu_fallback_;
   std::set<std::string> shapes_;    // small values that are computed from shapes, in host memory
+  std::set<std::string> experts_;   // by their outputs
   std::set<std::string> declined_;  // the runtime may ask about a node more than once
 };
 

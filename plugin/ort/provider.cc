@@ -6,7 +6,7 @@ namespace spillway::ort {
 namespace {
 
 constexpr Text kOptionPrefix = "ep.spillwayexecutionprovider.";  // the runtime lowers the provider's name
-constexpr Text kRunEntries[] = {"ep.cuda.qmoe_in_warmup", "ep.cuda.qmoe_prefill_new_turn"};
+constexpr uint32_t kFirstVersionWithInitializationEnd = 27;
 constexpr int kOpenVersion = 1000;  // the runtime takes INT_MAX to mean the first version alone
 
 std::vector<bool> presence(const std::vector<ops::Value>& values) {
@@ -48,6 +48,7 @@ struct Provider::KernelAdapter : OrtKernelImpl {
     const auto scope = provider->enter();
     labelled([&] { kernel = registration.op.create(node, *provider->session_); });
     ++provider->kernel_count_;
+    provider->place_experts_if_complete();
   }
 
   static Status create(void* state, const OrtKernelInfo* info, OrtKernelImpl** result) noexcept {
@@ -82,9 +83,10 @@ struct Provider::KernelAdapter : OrtKernelImpl {
 Provider::Provider(const Api& runtime, ops::Device device, const Settings& settings)
     : OrtEp{kNewestVersion},
       api(runtime),
-      session_(std::make_unique<ops::Session>(device, settings.options, settings.log)),
+      session_(std::make_unique<ops::Session>(device, settings.options, settings.log, settings.budget)),
       refusal_(settings.refusal),
-      files_(settings.entry("session.model_external_initializers_file_folder_path")),
+      files_(settings.entry("session.model_external_initializers_file_folder_path"),
+             settings.options.source_root),
       partitioner_(*session_, settings.entry("session.disable_cpu_ep_fallback") != "1"),
       registry_(api.make(fn::CreateKernelRegistry, fn::ReleaseKernelRegistry)) {
   GetName = [](const OrtEp*) { return kProviderName; };
@@ -141,6 +143,7 @@ void Provider::get_capability(const OrtGraph* graph, OrtEpGraphSupportInfo* supp
   std::vector<const OrtNode*> claimed;
   try {
     const auto scope = enter();
+    session_->source_root = files_.root(api.get(fn::Graph_GetModelPath, graph));
     for (const OrtNode* node : nodes) {
       if (refusal_.empty() && partitioner_.claim(GraphNode(api, graph, node, files_)))
         claimed.push_back(node);
@@ -158,23 +161,38 @@ void Provider::get_capability(const OrtGraph* graph, OrtEpGraphSupportInfo* supp
 
 void Provider::compile(const OrtGraph**, const OrtNode**, size_t, void**, OrtNode**) { fail(refusal_); }
 
-void Provider::read_run_entries(const OrtRunOptions* options) {
-  for (const Text key : kRunEntries) {
-    if (const Text value = api(fn::GetRunConfigEntry, options, key)) accept_run_entry(key, value);
+// An older runtime has no hook at the end of session creation, where a failure to place them belongs.
+void Provider::place_experts_if_complete() {
+  const int layers = session_->expert_layers();
+  if (api.version() < kFirstVersionWithInitializationEnd && layers > 0 &&
+      layers == partitioner_.expert_nodes()) {
+    session_->finish_initialization();
   }
+}
+
+RunEntries Provider::take_run_entries(const OrtRunOptions* options) {
+  const std::lock_guard lock(entries_mutex_);
+  RunEntries entries = dynamic_entries_;
+  for (const Text key : RunEntries::kKeys) {
+    if (const Text value = options ? api(fn::GetRunConfigEntry, options, key) : nullptr)
+      accept_run_entry(entries, key, value);
+  }
+  dynamic_entries_.new_turn = false;
+  return entries;
 }
 
 void Provider::set_dynamic_options(const Text* keys, const Text* values, size_t count) {
-  for (size_t i = 0; i < count; ++i) accept_run_entry(keys[i], values[i]);
+  const std::lock_guard lock(entries_mutex_);
+  RunEntries entries = dynamic_entries_;
+  for (size_t i = 0; i < count; ++i) accept_run_entry(entries, keys[i], values[i]);
+  dynamic_entries_ = entries;
 }
 
-void Provider::accept_run_entry(const std::string& key, const std::string& value) {
-  if (std::ranges::count(kRunEntries, key)) {
-    require(value == "0" || value == "1", key, " is '", value, "'; it takes 0, 1");
-  }
-  const std::lock_guard lock(warned_mutex_);
-  if (warned_.insert(key).second) {
-    session_->log()(Severity::warning, concat("run entry ", key, " has no effect in Spillway"));
+void Provider::accept_run_entry(RunEntries& entries, const std::string& key, const std::string& value) {
+  const bool known = entries.set(key, value);
+  if ((!known || session_->device() == ops::Device::cpu) && warned_.insert(key).second) {
+    session_->log()(Severity::warning, concat("run entry ", key, " has no effect ",
+                                              known ? "on the CPU device" : "in Spillway"));
   }
 }
 

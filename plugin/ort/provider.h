@@ -14,7 +14,8 @@ struct Settings {
   Entries entries;
   Log log;
   Options options;
-  std::string refusal;  // why the session must fail, or empty
+  std::shared_ptr<Budget> budget;  // on a GPU
+  std::string refusal;             // why the session must fail, or empty
 
   std::string entry(Text key) const;  // empty where it is not set
 };
@@ -40,7 +41,8 @@ class Provider : public OrtEp, public std::enable_shared_from_this<Provider> {
   virtual void execute(ops::Kernel& kernel, const Call& call) = 0;
 
   void add_kernel(const ops::Operator& op);
-  void read_run_entries(const OrtRunOptions* options);
+  // For the run that is starting: the dynamic options, then the entries of `options`, which a replay lacks.
+  RunEntries take_run_entries(const OrtRunOptions* options);
   int kernel_count() const { return kernel_count_; }
 
   std::unique_ptr<ops::Session> session_;
@@ -56,7 +58,8 @@ class Provider : public OrtEp, public std::enable_shared_from_this<Provider> {
   void compile(const OrtGraph**, const OrtNode**, size_t, void**, OrtNode**);
   void get_kernel_registry(const OrtKernelRegistry** registry) { *registry = registry_.get(); }
   void set_dynamic_options(const Text* keys, const Text* values, size_t count);
-  void accept_run_entry(const std::string& key, const std::string& value);
+  void accept_run_entry(RunEntries& entries, const std::string& key, const std::string& value);
+  void place_experts_if_complete();
 
   std::shared_ptr<Provider> self_;
   std::string refusal_;
@@ -65,7 +68,8 @@ class Provider : public OrtEp, public std::enable_shared_from_this<Provider> {
   std::list<Registration> registrations_;
   Handle<OrtKernelRegistry> registry_;
   int kernel_count_ = 0;
-  std::mutex warned_mutex_;
+  std::mutex entries_mutex_;
+  RunEntries dynamic_entries_;
   std::set<std::string> warned_;
 };
 

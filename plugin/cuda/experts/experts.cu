@@ -44,10 +44,17 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
     run(kGate, layer.gated() ? Epilogue::pair : Epilogue::activate, workspace.inner);
   }
   product.input = workspace.inner, product.routes_per_row = 1;
-  run(kDown, Epilogue::raw, workspace.outer);
+  product.activation = {};
+  run(kDown, workspace.outer_type == DType::f32 ? Epilogue::raw : Epilogue::activate, workspace.outer);
 }
 
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T values[4];
+};
+
 // A thread sums four columns of one row over its routes, in the order of their rank.
+template <class Outer>
 __global__ void combine_kernel(const ExpertCall call, const Workspace workspace, int width, int top_k) {
   await_previous();
   const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * 4, row = at / width;
@@ -56,12 +63,36 @@ __global__ void combine_kernel(const ExpertCall call, const Workspace workspace,
 #pragma unroll 8
   for (int rank = 0; rank < top_k; ++rank) {
     const int64_t route = row * top_k + rank;
-    const float weight = workspace.weights[route];
-    const float4 y = *reinterpret_cast<const float4*>(workspace.outer + route * width + (at - row * width));
-    sums[0] += weight * y.x, sums[1] += weight * y.y, sums[2] += weight * y.z, sums[3] += weight * y.w;
+    const float weight = workspace.weights[route];  // 0 for a dropped route, which has no result
+    const auto y = static_cast<const Four<Outer>*>(workspace.outer)[(route * width + at - row * width) / 4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += weight == 0 ? 0 : weight * float(y.values[i]);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) store_float(call.output, call.type, at + i, sums[i]);
+}
+
+// These two take a block a route.
+__global__ void lend_kernel(const ExpertCall call, const Workspace workspace, const int* places, int width,
+                            int top_k, float* to) {
+  await_previous();
+  const int64_t row = workspace.sorted_routes[__ldcv(places + blockIdx.x)] / top_k;
+  for (int i = threadIdx.x * 4; i < width; i += kThreads * 4) {
+    const auto x = [&](int j) { return load_float(call.input, call.type, row * width + i + j); };
+    *reinterpret_cast<float4*>(to + int64_t{blockIdx.x} * width + i) = {x(0), x(1), x(2), x(3)};
+  }
+}
+
+__global__ void take_back_kernel(const Workspace workspace, const int* places, int width, const float* from) {
+  await_previous();
+  const int64_t route = workspace.sorted_routes[__ldcv(places + blockIdx.x)];
+  for (int i = threadIdx.x * 4; i < width; i += kThreads * 4) {
+    const float4 y = __ldcv(reinterpret_cast<const float4*>(from + int64_t{blockIdx.x} * width + i));
+    const auto store = [&](int j, float value) {
+      store_float(workspace.outer, workspace.outer_type, route * width + i + j, value);
+    };
+    store(0, y.x), store(1, y.y), store(2, y.z), store(3, y.w);
+  }
 }
 
 __global__ void send_tasks_kernel(const uint64_t* from, uint64_t* to, int words) {
@@ -72,7 +103,8 @@ __global__ void send_tasks_kernel(const uint64_t* from, uint64_t* to, int words)
 
 }  // namespace
 
-Workspace::Workspace(const ExpertLayer& layer, int rows, DType type, void* memory) {
+Workspace::Workspace(const ExpertLayer& layer, int rows, DType type, void* memory)
+    : outer_type(rows <= kFewRows ? DType::f32 : type) {
   const int64_t routes = int64_t{rows} * layer.routing.top_k;
   const auto take = [&]<class T>(T*& part, int64_t size) {
     part = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(memory) + bytes);
@@ -84,7 +116,19 @@ Workspace::Workspace(const ExpertLayer& layer, int rows, DType type, void* memor
   take(tasks, routes * sizeof(Task));
   take(inner, routes * layer.inner() * size_of(type));
   take(stored_up, gate_and_up_differ(layer) ? routes * layer.inner() * sizeof(float) : 0);
-  take(outer, routes * layer.width() * sizeof(float));
+  take(outer, routes * layer.width() * size_of(outer_type));
+}
+
+int rows_within(const ExpertLayer& layer, DType type, int64_t bytes) {
+  constexpr int kMostRoutes = 1 << 17;  // their tasks fit a grid
+  const auto fits = [&](int rows) { return Workspace(layer, rows, type, nullptr).bytes <= bytes; };
+  // The size grows with the rows on either side of kFewRows, where the results change their type.
+  int low = 1, high = fits(kFewRows) ? kMostRoutes / layer.routing.top_k : kFewRows;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    fits(middle) ? low = middle : high = middle - 1;
+  }
+  return low;
 }
 
 int task_capacity(const ExpertLayer& layer, int rows, DType type) {
@@ -128,8 +172,22 @@ void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspac
 
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream) {
   const int64_t blocks = ceil_div(int64_t{call.rows} * layer.width() / 4, kThreads);
-  launch(combine_kernel, {dim3(blocks), dim3(kThreads)}, stream, call, workspace, layer.width(),
-         layer.routing.top_k);
+  visit_float(workspace.outer_type, [&]<class Outer>(Outer) {
+    launch(combine_kernel<Outer>, {dim3(blocks), dim3(kThreads)}, stream, call, workspace, layer.width(),
+           layer.routing.top_k);
+  });
+}
+
+void lend_routes(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace,
+                 std::span<const int> places, float* input, Stream stream) {
+  launch(lend_kernel, {dim3(places.size()), dim3(kThreads)}, stream, call, workspace, places.data(),
+         layer.width(), layer.routing.top_k, input);
+}
+
+void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, std::span<const int> places,
+                      const float* outer, Stream stream) {
+  launch(take_back_kernel, {dim3(places.size()), dim3(kThreads)}, stream, workspace, places.data(),
+         layer.width(), outer);
 }
 
 }  // namespace spillway::cuda

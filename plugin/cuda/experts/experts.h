@@ -16,6 +16,7 @@ struct PlacedLayer {
   SlotLayout layout;
   uint8_t* slots;
   const int* slot_of_expert;  // -1 where it is not resident; null where expert e is always in slot e
+  Shortcuts shortcuts;
   bool round_weights;
   Journal* journal;
   DeviceJournal* device_journal;
@@ -23,8 +24,7 @@ struct PlacedLayer {
 
 // How a decode step gets the experts that are not resident.
 struct MissPath {
-  // Each strip of expert 0 where the GPU can read it. Unused if the mailbox has slots, or the CPU does it
-  // all.
+  // Each strip of expert 0 on the host. The controls keep the GPU from reading there unless it can.
   const uint8_t* host_codes[kProjections];
   Mailbox mailbox;
   uint8_t* staging;  // device memory for a slot a miss
@@ -39,12 +39,16 @@ struct Workspace {
   Task* tasks;
   void* inner;       // [routes, inner] of the activation type
   float* stored_up;  // likewise in float32, where gate and up differ in format
-  float* outer;      // [routes, width]
+  void* outer;       // [routes, width]
+  DType outer_type;  // float32 for few rows, else the activation type, which halves a long prompt's workspace
   int64_t bytes = 0;
 
   // With a null `memory` this only measures.
   Workspace(const ExpertLayer& layer, int rows, DType type, void* memory);
 };
+
+// The most rows, and at least one, whose workspace fits in `bytes`.
+int rows_within(const ExpertLayer& layer, DType type, int64_t bytes);
 
 // The most routes in a task of a batch, and the most tasks.
 int task_capacity(const ExpertLayer& layer, int rows, DType type);
@@ -65,14 +69,20 @@ void route_batch(const PlacedLayer& placed, const ExpertCall& call, const Worksp
 void send_tasks(std::span<const Task> tasks, const Workspace& workspace, Stream stream);
 void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
                int count, Stream stream);
+// For routes that the CPU computes, given in pinned memory by their places among the sorted routes: these
+// copy their input rows to pinned memory, and their results from it. Both are float32 [places, width].
+void lend_routes(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace,
+                 std::span<const int> places, float* input, Stream stream);
+void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, std::span<const int> places,
+                      const float* outer, Stream stream);
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream);
 
 struct SlotChange {
   int entry, slot;
 };
 
-// Between runs: changes entries of the slot table, sets the CPU's share and forgets a missed deadline.
+// Between runs: changes entries of the slot table, sets the controls and forgets a missed deadline.
 void prepare_run(int* slot_table, std::span<const SlotChange> changes, DeviceJournal* journal,
-                 float cpu_share, Stream stream);
+                 Controls controls, Stream stream);
 
 }  // namespace spillway::cuda

@@ -15,14 +15,16 @@ struct Record {
   int misses;                // distinct experts that were not resident
   int cpu_inner, cpu_outer;  // of each missed expert, as in Task
   float pcie_seconds, cpu_seconds;
-  // For a decode step alone: each route's expert, and which of the misses that is, or -1.
+  bool via_mailbox;  // as in Controls
+  // For a decode step alone: the expert that the router gave each route, and which of the misses serves it.
+  static constexpr int kHit = -1, kDropped = -2;
   bool decode;
   int16_t expert[kMaxRoutes], miss[kMaxRoutes];
 };
 
 struct Journal {
-  static constexpr int kRecords =
-      1024;  // a run that executes more layers loses the oldest from its statistics
+  // A run that executes more layers loses the oldest from its statistics.
+  static constexpr int kRecords = 1024;
 
   // The doorbell. The GPU stores a record's sequence in `rung` once the input is in the mailbox, and the host
   // stores it in `answered` once the results are.
@@ -37,16 +39,21 @@ struct Mailbox {
   float* input;  // [rows, width]
   float* inner;  // [routes, inner]
   float* outer;  // [routes, width]
-  // Where the host copies each missed expert's slot for the GPU to fetch; null unless that is how misses
-  // travel.
+  // Where the host copies each missed expert's slot for the GPU to fetch; null if misses never travel so.
   uint8_t* slots;
+};
+
+// How this run's misses are served. A captured graph reads it anew at each replay.
+struct Controls {
+  float cpu_share;   // of a missed expert's bytes
+  bool via_mailbox;  // the GPU cannot read the host's experts, and the CPU is not to compute them
 };
 
 // The part that stays in device memory. It starts as zeros.
 struct DeviceJournal {
   Record current;
   int16_t missed_expert[kMaxRoutes];
-  float cpu_share;   // of a missed expert's bytes
+  Controls controls;
   int gave_up;       // a wait passed its deadline, so later ones of this run do not wait
   unsigned fetched;  // blocks that have finished copying
 };

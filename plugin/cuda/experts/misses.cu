@@ -63,7 +63,7 @@ __device__ void ask_host(const PlacedLayer& placed, const MissPath& path, const 
             [&](int at, float value) { store_float(workspace.inner, call.type, at, value); });
   }
   collect(record, path.mailbox.outer, layer.width(), record.cpu_outer,
-          [&](int at, float value) { workspace.outer[at] = value; });
+          [&](int at, float value) { static_cast<float*>(workspace.outer)[at] = value; });
   if (threadIdx.x == 0) placed.journal->at(record.sequence).cpu_seconds = (nanoseconds() - start) * 1e-9f;
 }
 
@@ -102,7 +102,7 @@ __device__ void fetch(const PlacedLayer& placed, const MissPath& path, uint64_t 
   DeviceJournal& journal = *placed.device_journal;
   const Record& record = journal.current;
   const SlotLayout& layout = placed.layout;
-  if (path.mailbox.slots) await_answer(placed, path, start);
+  if (record.via_mailbox) await_answer(placed, path, start);
   for (int miss = 0; miss < record.misses; ++miss) {
     for (int i = 0; i < layout.strip_count; ++i) {
       const Strip& strip = layout.strips[i];
@@ -110,7 +110,7 @@ __device__ void fetch(const PlacedLayer& placed, const MissPath& path, uint64_t 
       if (first_row == strip.rows) continue;
       const int64_t place = miss * layout.bytes + strip.offset;
       const int64_t expert_stride = placed.layer.banks[strip.projection].codes.expert_stride;
-      const uint8_t* from = path.mailbox.slots ? path.mailbox.slots + place
+      const uint8_t* from = record.via_mailbox ? path.mailbox.slots + place
                                                : path.host_codes[strip.projection] +
                                                      journal.missed_expert[miss] * expert_stride;
       copy_range(path.staging + place, from, first_row * strip.row_bytes, strip.bytes());
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint64_t start = nanoseconds();
   if (blockIdx.x > 0) {
     fetch(placed, path, start);
-  } else if (record.cpu_inner > 0 || path.mailbox.slots) {
+  } else if (record.cpu_inner > 0 || record.via_mailbox) {
     ask_host(placed, path, call, workspace, start);
   }
 }
@@ -143,10 +143,10 @@ struct Changes {
 };
 
 __global__ void prepare_kernel(int* slot_table, const __grid_constant__ Changes changes, int count,
-                               DeviceJournal* journal, float cpu_share) {
+                               DeviceJournal* journal, Controls controls) {
   await_previous();
   if (threadIdx.x < count) slot_table[changes.list[threadIdx.x].entry] = changes.list[threadIdx.x].slot;
-  if (threadIdx.x == 0) journal->cpu_share = cpu_share, journal->gave_up = 0;
+  if (threadIdx.x == 0) journal->controls = controls, journal->gave_up = 0;
 }
 
 }  // namespace
@@ -157,13 +157,13 @@ void serve_misses(const PlacedLayer& placed, const MissPath& path, const ExpertC
 }
 
 void prepare_run(int* slot_table, std::span<const SlotChange> changes, DeviceJournal* journal,
-                 float cpu_share, Stream stream) {
+                 Controls controls, Stream stream) {
   do {
     Changes batch{};
     const int count = std::min<size_t>(changes.size(), Changes::kMost);
     std::copy_n(changes.begin(), count, batch.list);
     launch(prepare_kernel, {dim3(1), dim3(Changes::kMost)}, stream, slot_table, batch, count, journal,
-           cpu_share);
+           controls);
     changes = changes.subspan(count);
   } while (!changes.empty());
 }

@@ -13,30 +13,42 @@ __device__ uint32_t key_of(float score) {
 
 __device__ float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
-// A warp routes one row, with a key an expert in shared memory. Lane i < top_k writes the weight of the
-// row's i-th route and returns its expert.
-__device__ int choose(const ExpertLayer& layer, const ExpertCall& call, int row, uint32_t* keys,
-                      float* weights) {
+struct Choice {
+  int expert;
+  float value;
+};
+
+// A warp takes the expert with the highest key, and gives its score. A lane touches only every 32nd key.
+// The expert is -1 if none is left.
+__device__ Choice take_best(uint32_t* keys, int experts) {
+  const int lane = threadIdx.x % kWarp;
+  uint32_t best = 0, best_expert = 0;
+#pragma unroll 4
+  for (int e = lane; e < experts; e += kWarp) {
+    if (keys[e] > best) best = keys[e], best_expert = e;
+  }
+  const uint32_t top = __reduce_max_sync(kAllLanes, best);
+  const uint32_t winner = __reduce_min_sync(kAllLanes, best == top ? best_expert : ~0u);
+  if (winner % kWarp == lane) keys[winner] = 0;
+  return {top ? static_cast<int>(winner) : -1, score_of(top)};
+}
+
+// A warp routes one row, with a key an expert in shared memory. Lane i < top_k gets the expert and the weight
+// of the row's i-th route.
+__device__ Choice choose(const ExpertLayer& layer, const ExpertCall& call, int row, uint32_t* keys) {
   const Routing& routing = layer.routing;
   const int lane = threadIdx.x % kWarp;
   const int64_t first = int64_t{row} * layer.experts;
 #pragma unroll 4
-  for (int e = lane; e < layer.experts; e += kWarp)
+  for (int e = lane; e < layer.experts; e += kWarp) {
     keys[e] = key_of(load_float(call.scores, call.score_type, first + e));
-
-  int expert = 0;
-  float score = 0;
-  for (int rank = 0; rank < routing.top_k; ++rank) {
-    uint32_t best = 0, best_expert = 0;
-#pragma unroll 4
-    for (int e = lane; e < layer.experts; e += kWarp) {
-      if (keys[e] > best) best = keys[e], best_expert = e;
-    }
-    const uint32_t top = __reduce_max_sync(kAllLanes, best);
-    const uint32_t winner = __reduce_min_sync(kAllLanes, best == top ? best_expert : ~0u);
-    if (winner % kWarp == lane) keys[winner] = 0;
-    if (lane == rank) expert = winner, score = score_of(top);
   }
+  Choice mine{};
+  for (int rank = 0; rank < routing.top_k; ++rank) {
+    const Choice best = take_best(keys, layer.experts);
+    if (lane == rank) mine = best;
+  }
+  const auto [expert, score] = mine;
 
   const float highest = __shfl_sync(kAllLanes, score, 0);
   float weight = 0;
@@ -52,8 +64,25 @@ __device__ int choose(const ExpertLayer& layer, const ExpertCall& call, int row,
     for (int e = lane; e < layer.experts; e += kWarp) rest += keys[e] ? expf(score_of(keys[e]) - highest) : 0;
     weight /= total + warp_sum(rest);
   }
-  if (lane < routing.top_k) weights[row * routing.top_k + lane] = weight * routing.scale;
-  return expert;
+  return {expert, weight * routing.scale};
+}
+
+constexpr int kNoExpert = kMaxExperts;  // of a dropped route; it sorts last
+
+// A warp applies the shortcuts to the routes that `choose` gave it.
+__device__ Choice take_shortcuts(const PlacedLayer& placed, Choice route, const int* slots, uint32_t* keys) {
+  const Shortcuts& rule = placed.shortcuts;
+  const int lane = threadIdx.x % kWarp, experts = placed.layer.experts;
+  for (int e = lane; e < experts; e += kWarp) keys[e] = slots[e] < 0 ? 0 : keys[e];
+  const bool wants_other = lane < placed.layer.routing.top_k && lane >= rule.substitution_rank &&
+                           rule.substitution_weight > 0 && route.value < rule.substitution_weight &&
+                           slots[route.expert] < 0;
+  for (unsigned lanes = __ballot_sync(kAllLanes, wants_other); lanes != 0; lanes &= lanes - 1) {
+    const int other = take_best(keys, experts).expert;
+    if (other >= 0 && lane == __ffs(lanes) - 1) route.expert = other;
+  }
+  const bool weak = lane > 0 && rule.pruning_weight > 0 && route.value < rule.pruning_weight;
+  return weak && (rule.prune_resident || slots[route.expert] < 0) ? Choice{kNoExpert, 0} : route;
 }
 
 // The CPU takes the first `share` of an expert's bytes, in the order gate and up, then down, by 16 rows.
@@ -71,7 +100,7 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     route_step_kernel(const __grid_constant__ PlacedLayer placed, const ExpertCall call,
                       const Workspace workspace, const uint8_t* staging, bool decode) {
   extern __shared__ uint32_t keys[];  // [rows, experts], then the slot table
-  __shared__ int chosen[kMaxRoutes], miss_of[kMaxRoutes], misses;
+  __shared__ int asked[kMaxRoutes], chosen[kMaxRoutes], miss_of[kMaxRoutes], misses;
   const ExpertLayer& layer = placed.layer;
   const int top_k = layer.routing.top_k, routes = call.rows * top_k;
   const int route = threadIdx.x, row = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
@@ -80,17 +109,27 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
 
   await_previous();
   const uint64_t sequence = journal.current.sequence + 1;
-  const float cpu_share = journal.cpu_share;
+  const Controls controls = journal.controls;
+  const bool has_route = row < call.rows && lane < top_k;
+  Choice choice{};
+  const auto publish = [&] {
+    chosen[row * top_k + lane] = choice.expert, workspace.weights[row * top_k + lane] = choice.value;
+  };
   if (row < call.rows) {
-    const int expert = choose(layer, call, row, keys + row * layer.experts, workspace.weights);
-    if (lane < top_k) chosen[row * top_k + lane] = expert;
+    choice = choose(layer, call, row, keys + row * layer.experts);
+    if (has_route) asked[row * top_k + lane] = choice.expert, publish();
   } else {
-    misses = 0;
+    if (lane == 0) misses = 0;
 #pragma unroll 4
     for (int e = lane; e < layer.experts; e += kWarp)
       slots[e] = placed.slot_of_expert ? placed.slot_of_expert[e] : e;
   }
   __syncthreads();
+  if (placed.shortcuts.any()) {
+    if (row < call.rows) choice = take_shortcuts(placed, choice, slots, keys + row * layer.experts);
+    if (has_route) publish();
+    __syncthreads();
+  }
 
   // The first route to an expert leads: the task in its place takes all of that expert's routes.
   const int expert = route < routes ? chosen[route] : -1;
@@ -99,11 +138,11 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     first += chosen[other] < expert;
     if (chosen[other] == expert) ++count, earlier += other < route, leader = other;
   }
-  const bool leads = route < routes && earlier == 0;
-  const int2 cpu = cpu_rows(placed, cpu_share);
+  const bool leads = route < routes && earlier == 0 && expert != kNoExpert;
+  const int2 cpu = cpu_rows(placed, controls.cpu_share);
   Task task{};
   if (leads && slots[expert] >= 0) {
-    miss_of[route] = -1;
+    miss_of[route] = Record::kHit;
     task = {placed.layout.weights_in(placed.slots + slots[expert] * placed.layout.bytes), expert, first,
             count};
   } else if (leads) {
@@ -123,11 +162,13 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
   workspace.tasks[route] = task;
   workspace.sorted_routes[first + earlier] = route;
   const auto write = [&](Record& record) {
-    record.expert[route] = expert, record.miss[route] = miss_of[leader];
+    record.expert[route] = asked[route];
+    record.miss[route] = expert == kNoExpert ? Record::kDropped : miss_of[leader];
     if (route > 0) return;
     record.sequence = sequence, record.layer = placed.index, record.routes = routes,
     record.distinct = distinct;
     record.misses = misses, record.cpu_inner = cpu.x, record.cpu_outer = cpu.y, record.decode = decode;
+    record.via_mailbox = controls.via_mailbox;
   };
   write(journal.current);
   write(placed.journal->at(sequence));
@@ -141,8 +182,10 @@ __global__ void choose_kernel(const __grid_constant__ ExpertLayer layer, const E
   await_previous();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, row = blockIdx.x * kRowsABlock + warp;
   if (row >= call.rows) return;
-  const int expert = choose(layer, call, row, keys + warp * layer.experts, workspace.weights);
-  if (lane < layer.routing.top_k) workspace.chosen[row * layer.routing.top_k + lane] = expert;
+  const Choice choice = choose(layer, call, row, keys + warp * layer.experts);
+  const int route = row * layer.routing.top_k + lane;
+  if (lane < layer.routing.top_k)
+    workspace.chosen[route] = choice.expert, workspace.weights[route] = choice.value;
 }
 
 // One block, with a thread an expert. The order within an expert varies, and changes no route's result.

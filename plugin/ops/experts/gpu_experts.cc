@@ -3,18 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda/memory.h"
+
 namespace spillway::ops {
 namespace {
-
-// Longer inputs are cut into parts, so that the workspace does not grow with the prompt.
-constexpr int64_t kMostWorkspaceBytes = 384 << 20;
-constexpr int kMostRoutesABatch = 1 << 17;  // its tasks fit a grid
-
-int batch_rows(const ExpertLayer& layer, DType type) {
-  constexpr int kSample = 256;
-  const int64_t rows = kMostWorkspaceBytes * kSample / cuda::Workspace(layer, kSample, type, nullptr).bytes;
-  return static_cast<int>(std::clamp<int64_t>(rows, 1, kMostRoutesABatch / layer.routing.top_k));
-}
 
 ExpertCall rows_of(ExpertCall call, const ExpertLayer& layer, int64_t first, int64_t most) {
   const int64_t values = first * layer.width() * size_of(call.type);
@@ -34,13 +26,9 @@ std::string mebibytes(int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), "
 
 }  // namespace
 
-GpuExperts::Placement::~Placement() {
-  if (uploader) uploader->drain();
-}
-
 int GpuExperts::add(ExpertSource source) {
   sources_.push_back(std::move(source));
-  return static_cast<int>(sources_.size()) - 1;
+  return layer_count() - 1;
 }
 
 void GpuExperts::place() {
@@ -55,33 +43,31 @@ void GpuExperts::place() {
     for (const Value& tensor : source.tensors)
       store.add_tensor(tensor.host_data, tensor.shape->elements(), tensor.file);
     store.add_layer(source.layer);
-    sizes.push_back({source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes});
+    sizes.push_back(
+        {source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes, source.name});
     precisions.push_back(session_.cpu_precision(source.type));
     packed_bytes += source.layer.experts * source.layer.expert_bytes();
   }
-  const cuda::MemoryCapacity memory = cuda::memory_capacity();
-  const offload::Plan& plan = placement->plan = offload::make_plan(sizes, options, memory.free, memory.total);
+  const int64_t free =
+      std::min(cuda::memory_capacity().free, session_.budget()->remaining().value_or(INT64_MAX));
+  const offload::Plan& plan = placement->plan =
+      offload::make_plan(sizes, options, {free, session_.kv_cache_bytes});
+  std::vector<offload::ExpertId> ranking;
+  if (!options.popularity_file.empty())
+    ranking = offload::read_profile(session_.source_root / options.popularity_file, sizes);
 
   cpu::WorkerPool& pool =
       placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads());
-  Uploader& uploader =
-      placement->uploader.emplace(store, upload_staging_bytes(options), session_.statistics());
-  offload::ExpertCache& cache = placement->cache.emplace(sizes, plan);
+  Uploader& uploader = placement->uploader.emplace(store, upload_staging_bytes(options));
+  offload::ExpertCache& cache = placement->cache.emplace(sizes, plan, ranking);
   allocate(*placement);
   if (plan.offloads()) {
-    const HostTier tier = open_host_tier(options, plan, store, uploader, session_.log());
-    placement->offloader.emplace(Offloader::Parts{options, plan, session_.statistics(), store, uploader, pool,
-                                                  cache, placement->layers},
-                                 tier, std::move(precisions));
-    session_.log()(Severity::info, concat("offloading: ", mebibytes(plan.cache_bytes), " of ",
-                                          mebibytes(plan.expert_bytes), " of experts on the GPU, ",
-                                          mebibytes(plan.working_bytes), " of working memory, host source ",
-                                          name_of(tier.source), ", ", pool.threads(), " threads"));
-  } else {
-    session_.log()(Severity::info,
-                   concat("all ", mebibytes(plan.expert_bytes), " of experts are on the GPU"));
+    placement->offloader.emplace(
+        OffloadParts{session_, plan, store, uploader, pool, cache, placement->layers}, std::move(precisions));
   }
+  log_plan(*placement, free);
   fill(*placement);
+  session_.statistics().uploaded_bytes += uploader.take_uploaded_bytes();
   if (!plan.offloads()) {
     placement->uploader.reset();
     placement->pool.reset();
@@ -92,6 +78,21 @@ void GpuExperts::place() {
   placement_ = std::move(placement);
 }
 
+void GpuExperts::log_plan(const Placement& placement, int64_t free_bytes) const {
+  const offload::Plan& plan = placement.plan;
+  std::string line = concat("plan: ", mebibytes(plan.cache_bytes), " of ", mebibytes(plan.expert_bytes),
+                            " of experts on the GPU, of ", mebibytes(free_bytes), " free");
+  if (plan.reserved_bytes > 0) line += concat("; ", mebibytes(plan.reserved_bytes), " reserved");
+  if (placement.offloader) {
+    line += concat("; ", mebibytes(plan.working_bytes), " of working memory; host source ",
+                   placement.offloader->source_name(), "; ", placement.pool->threads(), " threads");
+  }
+  session_.log()(Severity::info, line);
+  if (!placement.offloader && session_.options().shortcuts.any()) {
+    session_.log()(Severity::warning, "pruning and substitution have no effect, as every expert is resident");
+  }
+}
+
 void GpuExperts::allocate(Placement& placement) {
   const offload::Plan& plan = placement.plan;
   const cuda::Stream stream = placement.uploader->stream();
@@ -100,10 +101,11 @@ void GpuExperts::allocate(Placement& placement) {
   };
   auto* journal =
       new (keep(cuda::allocate_pinned(sizeof(cuda::Journal), "the expert journal"))) cuda::Journal{};
-  uint8_t* device_journal = keep(cuda::allocate_device(sizeof(cuda::DeviceJournal), "the expert journal"));
+  uint8_t* device_journal =
+      keep(cuda::allocate_within(session_.budget(), sizeof(cuda::DeviceJournal), "the expert journal"));
   cuda::clear(device_journal, sizeof(cuda::DeviceJournal), stream);
 
-  uint8_t* next = keep(cuda::allocate_device(plan.cache_bytes, "experts"));
+  uint8_t* next = keep(cuda::allocate_within(session_.budget(), plan.cache_bytes, "experts"));
   const auto take = [&](int64_t bytes) { return std::exchange(next, next + bytes); };
   std::vector<uint8_t*> class_slots;
   if (plan.offloads()) {
@@ -117,13 +119,20 @@ void GpuExperts::allocate(Placement& placement) {
       if (!bank.bias.data) continue;
       const int64_t bytes =
           (layer.experts - 1) * bank.bias.expert_stride + (bank.rows - 1) * bank.bias.row_stride + 4;
-      uint8_t* bias = keep(cuda::allocate_device(bytes, "expert biases"));
+      uint8_t* bias = keep(cuda::allocate_within(session_.budget(), bytes, "expert biases"));
       cuda::copy(bias, std::exchange(bank.bias.data, bias), bytes, stream);
     }
     uint8_t* slots =
-        plan.offloads() ? class_slots[plan.class_of_layer[index]] : take(layer.experts * layout.bytes);
-    placement.layers.push_back({index, layer, layout, slots, nullptr, !session_.options().unrounded_weights,
-                                journal, reinterpret_cast<cuda::DeviceJournal*>(device_journal)});
+        plan.offloads() ? class_slots[plan.layers[index].size_class] : take(layer.experts * layout.bytes);
+    placement.layers.push_back({index,
+                                layer,
+                                layout,
+                                slots,
+                                nullptr,
+                                {},
+                                !session_.options().unrounded_weights,
+                                journal,
+                                reinterpret_cast<cuda::DeviceJournal*>(device_journal)});
   }
 }
 
@@ -161,57 +170,65 @@ void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
   std::optional<Offloader>& offloader = placement_->offloader;
   const bool decode = call.rows <= session_.options().async_max_tokens;
   const bool step = decode || (!offloader && call.rows <= cuda::kFewRows);
-  const int most = !step       ? batch_rows(placed.layer, call.type)
-                   : offloader ? offloader->step_rows(layer)
-                               : cuda::kFewRows;
+  const int most = offloader ? (step ? offloader->step_rows(layer) : offloader->batch_rows(layer, call.type))
+                   : step    ? cuda::kFewRows
+                             : cuda::rows_within(placed.layer, call.type, placement_->plan.working_bytes);
   // Parts of equal size, as a short last one would stream the experts for little.
-  const int rows = static_cast<int>(ceil_div(int64_t{call.rows}, ceil_div(int64_t{call.rows}, most)));
+  const int64_t parts = ceil_div(int64_t{call.rows}, most);
+  const int rows = static_cast<int>(ceil_div(int64_t{call.rows}, parts));
+  const auto each_part = [&](const auto& body) {
+    for (int64_t first = 0; first < call.rows; first += rows) body(rows_of(call, placed.layer, first, rows));
+  };
+  const cuda::Stream stream = context.stream();
+  if (offloader && !step) {
+    return each_part([&](const ExpertCall& part) {
+      offloader->run_batch(layer, part, stream, [&](int expert) { check(layer, expert); });
+    });
+  }
+
   const int64_t bytes = cuda::Workspace(placed.layer, rows, call.type, nullptr).bytes;
   const cuda::Workspace workspace(placed.layer, rows, call.type, context.scratch(bytes));
-
-  for (int64_t first = 0; first < call.rows; first += rows) {
-    const ExpertCall part = rows_of(call, placed.layer, first, rows);
-    if (!offloader) {
-      step ? cuda::run_step(placed, nullptr, part, workspace, decode, context.stream())
-           : cuda::run_batch(placed, part, workspace, context.stream());
-    } else if (step) {
-      offloader->run_step(layer, part, workspace, context.stream(), context.fault());
-    } else {
-      const std::span<const int> counts = offloader->run_batch(layer, part, workspace, context.stream());
-      for (int expert = 0; expert < std::ssize(counts); ++expert) {
-        if (counts[expert] > 0) check(layer, expert);
-      }
-    }
-  }
+  each_part([&](const ExpertCall& part) {
+    if (offloader) return offloader->run_step(layer, part, workspace, stream, context.fault());
+    step ? cuda::run_step(placed, nullptr, part, workspace, decode, stream)
+         : cuda::run_batch(placed, part, workspace, stream);
+  });
 }
 
-void GpuExperts::begin_run(cuda::Stream stream) {
-  if (placement_ && placement_->offloader) placement_->offloader->begin_run(stream);
+void GpuExperts::begin_run(cuda::Stream stream, RunEntries entries) {
+  warm_up_ = entries.warm_up;
+  if (placement_ && placement_->offloader) placement_->offloader->begin_run(stream, entries);
 }
 
 void GpuExperts::after_launch() {
   if (placement_ && placement_->offloader) placement_->offloader->start_promotions();
 }
 
+void GpuExperts::count(const cuda::Record& record) {
+  Statistics& statistics = session_.statistics();
+  const int64_t bytes = sources_[record.layer].layer.expert_bytes();
+  statistics.routed_bytes += record.routes * bytes;
+  statistics.distinct_bytes += record.distinct * bytes;
+  if (!record.decode) return;
+  const std::span outcomes(record.miss, record.routes);
+  statistics.hits += std::ranges::count(outcomes, cuda::Record::kHit);
+  statistics.misses += std::ranges::count_if(outcomes, [](int miss) { return miss >= 0; });
+}
+
 void GpuExperts::end_run() {
   if (!placement_) return;
   std::optional<Offloader>& offloader = placement_->offloader;
-  Statistics& statistics = session_.statistics();
   cuda::Journal& journal = *placement_->layers[0].journal;
   std::vector<const cuda::Record*> steps;
   for (const cuda::Record* record; (record = &journal.at(last_record_ + 1))->sequence > last_record_;) {
     last_record_ = record->sequence;
-    const int64_t bytes = sources_[record->layer].layer.expert_bytes();
-    statistics.routed_bytes += record->routes * bytes;
-    statistics.distinct_bytes += record->distinct * bytes;
-    if (!record->decode) continue;
-    const auto hits =
-        record->misses == 0 ? record->routes : std::count(record->miss, record->miss + record->routes, -1);
-    statistics.hits += hits;
-    statistics.misses += record->routes - hits;
-    if (offloader) offloader->observe(*steps.emplace_back(record));
+    if (!warm_up_) count(*record);
+    if (offloader && record->decode) offloader->observe(*steps.emplace_back(record));
   }
-  if (offloader) offloader->end_run();
+  if (!offloader) return;
+  offloader->end_run();
+  const int64_t uploaded = placement_->uploader->take_uploaded_bytes();
+  if (!warm_up_) session_.statistics().uploaded_bytes += uploaded;
   for (const cuda::Record* step : steps) {
     for (int route = 0; route < step->routes; ++route) check(step->layer, step->expert[route]);
   }

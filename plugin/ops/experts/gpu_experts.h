@@ -12,10 +12,11 @@ class GpuExperts {
   explicit GpuExperts(Session& session) : session_(session) {}
 
   int add(ExpertSource source);
+  int layer_count() const { return static_cast<int>(sources_.size()); }
   void place();
   void run(int layer, const ExpertCall& call, Context& context);
 
-  void begin_run(cuda::Stream stream);
+  void begin_run(cuda::Stream stream, RunEntries entries);
   void after_launch();
   void end_run();
 
@@ -30,17 +31,19 @@ class GpuExperts {
     std::optional<cpu::WorkerPool> pool;
     std::optional<Uploader> uploader;
     std::optional<Offloader> offloader;
-    ~Placement();
   };
 
   void allocate(Placement& placement);
   void fill(Placement& placement);
+  void log_plan(const Placement& placement, int64_t free_bytes) const;
+  void count(const cuda::Record& record);
   void check(int layer, int expert) const;
 
   Session& session_;
   std::vector<ExpertSource> sources_;
   std::unique_ptr<Placement> placement_;
   uint64_t last_record_ = 0;
+  bool warm_up_ = false;
 };
 
 }  // namespace spillway::ops

@@ -17,15 +17,36 @@ void MissServer::rethrow_failure() {
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-bool MissServer::poll() {
-  const uint64_t rung = std::atomic_ref(journal_.rung).load(std::memory_order_acquire);
-  if (rung == served_) return false;
+void MissServer::post(std::function<void()> job) {
+  job_ = std::move(job);
+  posted_.store(true, std::memory_order_release);
+  pool_.wake();
+}
+
+bool MissServer::await_idle(std::chrono::milliseconds deadline) const {
+  const auto end = std::chrono::steady_clock::now() + deadline;
+  while (!idle() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+  return idle();
+}
+
+void MissServer::attempt(const std::function<void()>& work) {
   try {
-    serve(cuda::Record(journal_.at(rung)));  // a copy, as the GPU moves on if we pass its deadline
+    work();
   } catch (...) {
     const std::lock_guard lock(failure_mutex_);
     failure_ = std::current_exception();
   }
+}
+
+bool MissServer::poll() {
+  if (!idle()) {
+    attempt(job_);
+    posted_.store(false, std::memory_order_release);
+  }
+  const uint64_t rung = std::atomic_ref(journal_.rung).load(std::memory_order_acquire);
+  if (rung == served_) return false;
+  // A copy, as the GPU moves on if we pass its deadline.
+  attempt([&] { serve(cuda::Record(journal_.at(rung))); });
   std::atomic_ref(journal_.answered).store(served_ = rung);
   return true;
 }
@@ -41,14 +62,14 @@ void MissServer::serve(const cuda::Record& record) {
       if (record.miss[route] == miss) *next++ = route;
     }
     const int expert = record.expert[*first];
-    if (mailbox_.slots) {
+    if (record.via_mailbox) {
       const int64_t bytes = store_.layout(record.layer).bytes;
       store_.read(record.layer, expert, 0, bytes, mailbox_.slots + miss * bytes, &pool_);
     } else {
       tasks[miss] = {expert, store_.acquire(record.layer, expert, pool_), {first, next}};
     }
   }
-  if (mailbox_.slots) return;
+  if (record.via_mailbox) return;
 
   const std::span missed(tasks, record.misses);
   const cpu::Precision precision = precisions_[record.layer];

@@ -15,11 +15,20 @@ class MissServer {
              std::vector<cpu::Precision> precisions);
   ~MissServer();
 
-  // A request that fails is answered all the same. This throws its error, once.
+  // Runs other work where the doorbell's runs, so that the caller can stop waiting for it. `post` needs
+  // `idle`.
+  bool idle() const { return !posted_.load(std::memory_order_acquire); }
+  void post(std::function<void()> job);
+  bool await_idle(std::chrono::milliseconds deadline) const;
+
+  cpu::Precision precision(int layer) const { return precisions_[layer]; }
+
+  // A request or job that fails is finished all the same. This throws its error, once.
   void rethrow_failure();
 
  private:
   bool poll();
+  void attempt(const std::function<void()>& work);
   void serve(const cuda::Record& record);
 
   offload::HostStore& store_;
@@ -28,6 +37,8 @@ class MissServer {
   const cuda::Mailbox mailbox_;
   const std::vector<cpu::Precision> precisions_;
   uint64_t served_ = 0;
+  std::function<void()> job_;
+  std::atomic<bool> posted_ = false;
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
 };

@@ -3,38 +3,32 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
-#include "offload/split.h"
 #include "ops/experts/host_tier.h"
-#include "ops/experts/miss_server.h"
 #include "ops/experts/streamer.h"
 
 namespace spillway::ops {
 
 class Offloader {
  public:
-  struct Parts {
-    const Options& options;
-    const offload::Plan& plan;
-    Statistics& statistics;
-    offload::HostStore& store;
-    Uploader& uploader;
-    cpu::WorkerPool& pool;
-    offload::ExpertCache& cache;
-    std::span<cuda::PlacedLayer> layers;  // these are given their slot tables
-  };
+  // Gives the layers their slot tables. `precisions` has an entry a layer.
+  Offloader(const OffloadParts& parts, std::vector<cpu::Precision> precisions);
+  ~Offloader();
 
-  Offloader(Parts parts, HostTier tier, std::vector<cpu::Precision> precisions);
+  const char* source_name() const { return tier_.source_name(); }
 
-  // The most rows whose misses one step of this layer can serve.
+  // The most rows that one step, or one batch, of this layer can take.
   int step_rows(int layer) const;
+  int batch_rows(int layer, DType type) const { return streamer_.most_rows(layer, type); }
+
   void run_step(int layer, const ExpertCall& call, const cuda::Workspace& workspace, cuda::Stream stream,
                 cuda::Fault* fault);
-  // Returns how many routes each expert had.
-  std::span<const int> run_batch(int layer, const ExpertCall& call, const cuda::Workspace& workspace,
-                                 cuda::Stream stream);
+  // `check` is called for each expert that the batch uses.
+  void run_batch(int layer, const ExpertCall& call, cuda::Stream stream,
+                 const std::function<void(int)>& check);
 
-  void begin_run(cuda::Stream stream);
+  void begin_run(cuda::Stream stream, RunEntries entries);
   // Starts the copies of the swaps that the last run chose. It is best called while the GPU is busy.
   void start_promotions();
   void observe(const cuda::Record& record);  // of a decode step
@@ -47,24 +41,28 @@ class Offloader {
   };
 
   cuda::Mailbox create_mailbox();
+  uint8_t* address_of(const offload::ExpertCache::Swap& swap) const;
+  uint8_t* admit(int layer, int expert);
+  void update_device(cuda::Stream stream);
 
-  const Parts parts_;
-  const HostTier tier_;
+  const OffloadParts parts_;
+  HostTier tier_;
   cuda::Owned<uint8_t> slot_table_, working_;
   std::vector<cuda::Owned<uint8_t>> pinned_;
   const cuda::Mailbox mailbox_;
-  Streamer streamer_;
   MissServer server_;
+  Streamer streamer_;
 
   offload::MissSplit split_;
   offload::MissSplit::Step step_;
   int step_tokens_ = 0;
+  bool warm_up_ = false;
 
   // A victim leaves the device's table before the run during which its slot is overwritten, and the newcomer
   // enters it only once its copy is complete.
   std::deque<Promotion> promotions_;
   size_t started_ = 0;
-  std::vector<cuda::SlotChange> changes_;  // that the device has yet to see
+  std::set<int> changed_;  // entries whose slots the device has yet to learn
 };
 
 }  // namespace spillway::ops

@@ -7,8 +7,8 @@
 
 namespace spillway::ops {
 
-Uploader::Uploader(offload::HostStore& store, int64_t staging_bytes, Statistics& statistics)
-    : store_(store), statistics_(statistics), buffer_bytes_(staging_bytes / std::ssize(buffers_)) {}
+Uploader::Uploader(offload::HostStore& store, int64_t staging_bytes)
+    : store_(store), buffer_bytes_(staging_bytes / std::ssize(buffers_)) {}
 
 void Uploader::drain() noexcept {
   try {
@@ -62,7 +62,7 @@ void Uploader::upload(int layer, int expert, uint8_t* slot, Parallel* parallel) 
       buffer.sent.record(stream());
     }
   }
-  statistics_.uploaded_bytes += store_.layer(layer).expert_bytes();
+  uploaded_bytes_ += store_.layer(layer).expert_bytes();
 }
 
 }  // namespace spillway::ops

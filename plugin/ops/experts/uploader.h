@@ -1,16 +1,17 @@
 // Copies experts from the host tier to the device, on a stream of its own.
 #pragma once
 
+#include <utility>
+
 #include "cuda/runtime.h"
 #include "offload/host_store.h"
-#include "offload/statistics.h"
 
 namespace spillway::ops {
 
 class Uploader {
  public:
   // Until `expose` succeeds, copies pass through at most `staging_bytes` of pinned memory.
-  Uploader(offload::HostStore& store, int64_t staging_bytes, Statistics& statistics);
+  Uploader(offload::HostStore& store, int64_t staging_bytes);
   ~Uploader() { drain(); }
 
   // Makes every tensor of the store readable by the GPU: files are registered, the others moved to pinned
@@ -22,17 +23,19 @@ class Uploader {
   void upload(int layer, int expert, uint8_t* slot, Parallel* parallel);
   cuda::Stream stream() const { return stream_.get(); }
 
+  int64_t take_uploaded_bytes() { return std::exchange(uploaded_bytes_, 0); }
+
   // Waits for the copies in flight, before their memory goes.
   void drain() noexcept;
 
  private:
   struct Buffer {
-    cuda::Owned<uint8_t> bytes{nullptr, nullptr};
+    cuda::Owned<uint8_t> bytes;
     cuda::Event sent;
   };
 
   offload::HostStore& store_;
-  Statistics& statistics_;
+  int64_t uploaded_bytes_ = 0;
   bool exposed_ = false;
   std::vector<cuda::Owned<const uint8_t>> registered_;
   std::vector<cuda::Owned<uint8_t>> pinned_tensors_;

@@ -1,0 +1,29 @@
+// A limit on the device memory of one session, or of a group of sessions. Safe from several threads.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+namespace spillway {
+
+class Budget {
+ public:
+  // Live sessions that name one group on one device get the same object. A limit of 0 sets none, and takes
+  // the group's; two different limits are an error.
+  static std::shared_ptr<Budget> open(int device, const std::string& group, int64_t limit);
+
+  // Throws an error naming the option and `purpose` if this would pass the limit.
+  void charge(int64_t bytes, const char* purpose);
+  void refund(int64_t bytes);
+
+  std::optional<int64_t> remaining() const;
+
+ private:
+  mutable std::mutex mutex_;
+  int64_t limit_ = 0, used_ = 0;
+};
+
+}  // namespace spillway
