@@ -143,21 +143,11 @@ def test_a_file_cut_short_is_named(name, folder):
 def test_llama_cpp_reads_our_files_to_the_same_perplexity(name, tmp_path):
     text = " ".join([TEXT.replace("\r", "")] * 4)
     (tmp_path / "text").write_text(text)
-    command = [
-        "llama-perplexity",
-        "-m",
-        tiny(name).gguf,
-        "-f",
-        tmp_path / "text",
-        "-c",
-        "64",
-        "--chunks",
-        "2",
-        "-t",
-        "1",
-    ]
-    log = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=True).stdout
-    expected = float(log.split(b"PPL = ")[1].split()[0])
+    command = ["llama-perplexity", "-m", tiny(name).gguf, "-f", tmp_path / "text"]
+    command += ["-c", "64", "--chunks", "2", "-t", "1"]
+    # It sometimes exits before its logging thread has written the last line.
+    logs = (subprocess.run(command, capture_output=True, check=True).stderr for _ in range(5))
+    expected = float(next(log for log in logs if b"PPL = " in log).split(b"PPL = ")[1].split()[0])
     assert Model(tiny(name).gguf, device="cpu", context=64).perplexity(text, 2) == pytest.approx(
         expected, rel=3e-3
     )
@@ -201,7 +191,7 @@ def test_only_the_chosen_files_are_downloaded_and_then_work_offline(quant, files
     assert path == hub.snapshot / hub.fetched[0]
     hub.fetched = None
     assert find_gguf(f"some/model:{quant}") == path
-    with pytest.raises(SpillwayError, match=r"other/model is not a local path.*no network"):
+    with pytest.raises(SpillwayError, match=r"hub model other/model: no network"):
         find_gguf("other/model")
 
 
@@ -213,3 +203,14 @@ def test_an_unclear_choice_downloads_nothing(source, cause, tmp_path, monkeypatc
     with pytest.raises(SpillwayError, match=f"{cause}.*m-q4_k_m.gguf"):
         find_gguf(source)
     assert not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("some/model", "config.json"), ("some/model:Q2_K", "cannot convert")]
+)
+def test_weights_that_cannot_be_converted_are_not_downloaded(source, cause, tmp_path, monkeypatch):
+    hub = FakeHub(tmp_path / "hub", monkeypatch)
+    hub.FILES = ("model.safetensors", "config.json")
+    with pytest.raises(SpillwayError, match=cause):
+        find_gguf(source)
+    assert "model.safetensors" not in hub.fetched

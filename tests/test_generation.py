@@ -8,7 +8,7 @@ import pytest
 from harness import DEVICES, assert_close
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
 from onnxruntime_ep_spillway._models import decoder
-from onnxruntime_ep_spillway._models.sampling import Sampler
+from onnxruntime_ep_spillway._models.sampling import Sampler, _largest
 from tiny_models import TEXT, as_tensor, load_gguf, random_tokens, save_gguf, tiny
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -40,6 +40,14 @@ def test_sampling_follows_the_distribution(temperature, top_k, top_p, weights):
     shares = np.bincount([sampler(logits) for _ in range(3000)], minlength=5) / 3000
     np.testing.assert_allclose(shares, weights / weights.sum(), atol=0.03)
     assert not shares[weights == 0].any()
+
+
+@pytest.mark.parametrize("count", [1, 2, 40, 3000, 151935, 200000])
+def test_top_k_is_exact_on_a_large_vocabulary(count):
+    logits = (
+        np.random.default_rng(count).normal(size=151936).astype(np.float16).astype(np.float32)
+    )  # with ties
+    np.testing.assert_array_equal(logits[_largest(logits, count)], np.sort(logits)[-count:])
 
 
 def test_greedy_text_is_that_of_transformers(tmp_path):

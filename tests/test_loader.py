@@ -161,7 +161,7 @@ def test_random_damage_to_the_header_raises_only_our_error(tmp_path):
         try:
             assert np.isfinite(Model(tmp_path / "bad.gguf", device="cpu").logits(TOKENS)).all()
         except SpillwayError as error:
-            assert "bad.gguf" in str(error) or "not finite" in str(error)
+            assert "bad.gguf" in str(error)
 
     check()
 

@@ -1,6 +1,7 @@
 """The `spillway` command."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -91,6 +92,7 @@ def _report(model: "Model") -> None:
 
 
 def _typed_lines() -> Iterator[str]:
+    require(sys.stdin and sys.stdout, "a chat needs standard input and output; give --prompt")
     interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -189,7 +191,7 @@ def convert(
         str | None, Option("--type", metavar="Q8_0|Q4_0|BF16|F16|F32", help="Q8_0 if not given.")
     ] = None,
 ) -> None:
-    """Convert a safetensors model to GGUF, and print the file's path."""
+    """Convert a safetensors model to GGUF, and print its path."""
     from ._models import convert as conversion
     from ._models.sources import locate
 
@@ -216,12 +218,13 @@ def main() -> None:
     signal.signal(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)
     )  # so that partial files are removed
-    sys.stdin.reconfigure(encoding="utf-8-sig")  # type: ignore[union-attr]
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
+        if isinstance(stream, io.TextIOWrapper):  # None if the descriptor is closed
+            stream.reconfigure(encoding=encoding)
     try:
-        app()
+        app(prog_name="spillway")
     except (SpillwayError, OSError, MemoryError) as error:
         _note(f"spillway: {str(error) or 'out of memory'}")
         # What could not be written would fail again, loudly, when Python exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)

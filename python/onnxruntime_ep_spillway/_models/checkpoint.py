@@ -95,7 +95,6 @@ def _llama3_divisors(rope: Fields, base: float, head_size: int) -> NDArray[np.fl
 
 
 def _metadata(config: Fields) -> tuple[str, dict[str, Any]]:
-    """The architecture's name and the keys under it."""
     names = {kind: name for name, entry in ARCHITECTURES.items() for kind in entry.model_types}
     kind = config.get("model_type", str)
     require(kind in names, f"model_type '{kind}' is not supported; {', '.join(names)} are")
@@ -213,10 +212,15 @@ def _rename(stored: dict[str, Source]) -> dict[str, Source]:
     return tensors
 
 
-def read_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
+def read_settings(folder: Path) -> tuple[Fields, str, dict[str, Any]]:
+    """config.json, the architecture's name and the keys under it. Needs no other file."""
     config = Fields(read_json(folder / "config.json"))
     with blaming("config.json"):
-        name, values = _metadata(config)
+        return config, *_metadata(config)
+
+
+def read_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
+    config, name, values = read_settings(folder)
     head_size = values["attention.key_length"]
     tensors = _rename(_stored_tensors(folder))
     tied = config.get("tie_word_embeddings", bool, False)

@@ -61,6 +61,10 @@ def start_gguf(
     return writer
 
 
+def check_type(weight_type: str) -> None:
+    require(weight_type in FILE_TYPES, f"cannot convert to {weight_type}, only to {', '.join(FILE_TYPES)}")
+
+
 def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationType:
     exact = len(shape) == 1 or name.endswith((".bias", "ffn_gate_inp.weight"))
     if weight_type == "Q4_0" and not name.startswith("blk."):
@@ -89,9 +93,7 @@ def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> NDArray[
 def convert(folder: Path, output: Path, weight_type: str = DEFAULT_TYPE) -> None:
     """`output` appears whole or not at all."""
     with blaming(folder):
-        require(
-            weight_type in FILE_TYPES, f"cannot convert to {weight_type}, only to {', '.join(FILE_TYPES)}"
-        )
+        check_type(weight_type)
         metadata, sources = read_checkpoint(folder)
         config = read_config(metadata, {name: source.shape for name, source in sources.items()})
         metadata |= read_vocabulary(folder, config.vocabulary)

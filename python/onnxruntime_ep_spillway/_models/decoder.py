@@ -80,7 +80,10 @@ def _allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> ort.OrtValu
     if device.kind == "cpu":
         return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype))
     element_type = helper.np_dtype_to_tensor_dtype(dtype)
-    return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, "gpu", device.index, _NVIDIA)
+    value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, "gpu", device.index, _NVIDIA)
+    if not value.data_ptr():  # a plugin's allocator can only fail by returning null
+        raise MemoryError("out of device memory")
+    return value
 
 
 class _Step:
@@ -128,6 +131,7 @@ class _Step:
 class Decoder:
     def __init__(
         self,
+        path: Path,
         config: Config,
         tensors: dict[str, Tensor],
         device: Device,
@@ -135,7 +139,7 @@ class Decoder:
         offload: OffloadOptions,
         dtype: str,
     ) -> None:
-        self.config, self.device, self.context = config, device, context
+        self._path, self.config, self.device, self.context = path, config, device, context
         target = choose_target(device.kind, dtype)
         for tensor in tensors.values():
             check_weight_format(tensor.type, f"the type of tensor {tensor.name}, {tensor.type.name},")
@@ -168,13 +172,13 @@ class Decoder:
             known = min(chunk) >= 0 and max(chunk) < self.config.vocabulary
             require(known, f"token ids must be 0 to {self.config.vocabulary - 1}")
             wanted = min(len(chunk), position + len(chunk) - (len(tokens) - rows))
-            with _runtime_errors("running the model"):
+            with _runtime_errors(f"{self._path}: a run"):
                 step = (
                     self._decode if len(chunk) == 1 else _Step(self, len(chunk), max(wanted, 1), graph_id=-1)
                 )
                 output = step.run(chunk, position)
             finite = np.isfinite(output).all()
-            require(finite, "the logits are not finite: the weights are damaged, or overflow the dtype")
+            require(finite, f"{self._path}: the logits are not finite: damaged weights, or an overflow")
             self._cached += chunk
             if wanted > 0:
                 results.append(output)

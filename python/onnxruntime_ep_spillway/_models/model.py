@@ -69,7 +69,7 @@ class Model:
                 known == config.vocabulary, f"there are {known} tokens but {config.vocabulary} embeddings"
             )
             offload = offload or OffloadOptions()
-            self._decoder = Decoder(config, file.tensors, self.device, self.context, offload, dtype)
+            self._decoder = Decoder(path, config, file.tensors, self.device, self.context, offload, dtype)
         self.usage = Usage()
 
     def generate(

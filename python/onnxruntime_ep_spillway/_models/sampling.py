@@ -11,9 +11,10 @@ TEMPERATURE, TOP_K, TOP_P = 0.7, 40, 0.95
 
 
 def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """Indices in falling order of value, without sorting the whole vocabulary."""
-    chosen = np.argpartition(values, -count)[-count:] if count < len(values) else np.arange(len(values))
-    return chosen[np.argsort(-values[chosen])]
+    """The indices of the `count` largest values. A sample bounds them from below, leaving few to sort."""
+    sample = values[:: max(math.isqrt(len(values) // count), 1)]
+    candidates = np.flatnonzero(values >= np.sort(sample)[-count:][0])
+    return candidates[np.argsort(values[candidates])[-count:]]
 
 
 class Sampler:
@@ -33,14 +34,14 @@ class Sampler:
         if self._temperature < 1e-6:
             return int(logits.argmax())
         tokens = _largest(logits, self._top_k) if self._top_k else np.arange(len(logits))
-        weights = np.exp((logits[tokens] - logits.max()) / np.float32(min(self._temperature, 1e30)))
+        scores = logits[tokens] if self._top_k else logits
+        weights = np.exp((scores - scores.max()) / np.float32(min(self._temperature, 1e30)))
         if self._top_p < 1:
+            # Weights under this floor add up to less than what top-p leaves out, and need no sorting.
             total = float(weights.sum(dtype=np.float64))
-            # Weights this small add up to less than what top-p leaves out.
-            order = _largest(
-                weights, int(np.count_nonzero(weights >= (1 - self._top_p) * total / len(weights))) or 1
-            )
-            kept = order[: np.searchsorted(weights[order].cumsum(dtype=np.float64), self._top_p * total) + 1]
+            falling = np.sort(weights[weights >= min((1 - self._top_p) * total / len(weights), 1)])[::-1]
+            last = np.searchsorted(falling.cumsum(dtype=np.float64)[:-1], self._top_p * total)
+            kept = np.flatnonzero(weights >= falling[last])
             tokens, weights = tokens[kept], weights[kept]
         bounds = weights.cumsum(dtype=np.float64)
         return int(tokens[np.searchsorted(bounds, self._random.random() * bounds[-1], side="right")])

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from .checkpoint import read_settings
 from .checks import blaming, require
+from .convert import DEFAULT_TYPE, check_type, convert_cached
 from .gguf_file import SHARD_SUFFIX, shard_name
 
 _CHECKPOINT_FILES = re.compile(
@@ -59,6 +61,9 @@ def _from_hub(repo: str, quant: str) -> Path:
         return _choose_in(max(cached, key=lambda revision: revision.last_modified).snapshot_path, quant)
     names = [file.rfilename for file in info.siblings or ()]
     shards = _choose_gguf(names, quant)
+    if not shards:  # refused before the weights are downloaded, if it must be
+        check_type(quant or DEFAULT_TYPE)
+        read_settings(Path(hub.hf_hub_download(repo, "config.json", revision=info.sha)).parent)
     wanted = shards or [name for name in names if _CHECKPOINT_FILES.fullmatch(name)]
     files = [Path(hub.hf_hub_download(repo, name, revision=info.sha)) for name in wanted]
     return files[0] if shards else files[0].parent
@@ -82,7 +87,7 @@ def locate(source: str | os.PathLike[str]) -> Located:
         is_file_name = path.suffix.lower() in (".gguf", ".safetensors")
         is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file_name
         require(is_hub_id, "no such file or folder")
-    with blaming(f"{name} is not a local path, and as a hub model", Exception):
+    with blaming(f"hub model {name}", Exception):
         return Located(_from_hub(name, quant), name, quant)
 
 
@@ -91,6 +96,4 @@ def find_gguf(source: str | os.PathLike[str]) -> Path:
     found = locate(source)
     if not found.path.is_dir():
         return found.path
-    from .convert import DEFAULT_TYPE, convert_cached
-
     return convert_cached(found.path, found.origin, found.quant or DEFAULT_TYPE)
