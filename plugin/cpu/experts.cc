@@ -9,13 +9,17 @@
 namespace spillway::cpu {
 namespace {
 
-constexpr int kBlockTokens = 128;                     // of one kernel call; their activations stay in L2
-constexpr int kBlockSums = kBlockTokens * kTileRows;  // of one kernel call
+constexpr int kBlockTokens = 128;                         // of one kernel call; their activations stay in L2
+constexpr int kBlockSums = 2 * kBlockTokens * kTileRows;  // of one kernel call, with room for second terms
+
+// A row is coarse if int8 leaves out more of it than this. Of normally distributed values it leaves 0.5%.
+constexpr float kCoarseError = 0.008f;
 
 // Kept by each calling thread, so that the steady state allocates nothing.
 struct Workspace {
   std::vector<int> slot_of_row, row_of_slot;  // the input rows in use each have a slot in `chunks`
-  std::vector<Int8Chunk> chunks;
+  std::vector<Int8Chunk> chunks;              // a slot holds the first term, then any second
+  std::vector<uint8_t> coarse;                // by slot
 };
 
 // For each route r, output[r * bank.rows + j] = activation(first(x), up(x)) for j in [0, count), where x is
@@ -33,7 +37,7 @@ struct Job {
 
   const Kernels& isa = kernels();
   const int columns = layer.banks[first].columns;
-  const int64_t row_chunks = ceil_div(columns, kChunk);
+  const int64_t row_chunks = ceil_div(columns, kChunk), slot_chunks = row_chunks * (precision.refine ? 2 : 1);
 
   bool takes_int8(Projection projection) const {
     return precision.quantize_activations && precision.round_weights == DType::f32 &&
@@ -52,11 +56,35 @@ struct Job {
       }
     }
     const int64_t slots = std::ssize(space.row_of_slot);
-    if (std::ssize(space.chunks) < slots * row_chunks) space.chunks.resize(slots * row_chunks);
-    for_each_row(parallel, slots, columns, [&](int64_t slot) {
-      isa.quantize(input + int64_t{space.row_of_slot[slot]} * columns, columns,
-                   &space.chunks[slot * row_chunks]);
+    if (std::ssize(space.chunks) < slots * slot_chunks) space.chunks.resize(slots * slot_chunks);
+    space.coarse.resize(slots);
+    for_each_row(parallel, slots, slot_chunks * kChunk, [&](int64_t slot) {
+      const float* row = input + int64_t{space.row_of_slot[slot]} * columns;
+      Int8Chunk* term = &space.chunks[slot * slot_chunks];
+      isa.quantize(row, columns, term);
+      if (!precision.refine) return;
+      space.coarse[slot] =
+          isa.quantize_rest(row, columns, term, term + row_chunks) > kCoarseError * kCoarseError;
     });
+  }
+
+  // Second terms pass through the kernel as further tokens.
+  void multiply_int8(const Matrix& weights, const int* routes, const Workspace& space, Products out) const {
+    const Int8Chunk* terms[2 * kBlockTokens];
+    int refined[kBlockTokens], seconds = 0;
+    for (int t = 0; t < out.tokens; ++t) {
+      const int slot = space.slot_of_row[routes[t] / routes_per_row];
+      terms[t] = &space.chunks[slot * slot_chunks];
+      if (precision.refine && (2 * out.tokens < kInt8TileTokens || space.coarse[slot])) {
+        terms[out.tokens + seconds] = terms[t] + row_chunks;
+        refined[seconds++] = t;
+      }
+    }
+    isa.multiply_int8(weights, terms, {out.sums, out.stride, out.tokens + seconds});
+    for (int i = 0; i < seconds; ++i) {
+      isa.add_scaled(out.sums + (out.tokens + i) * out.stride, 1, weights.rows,
+                     out.sums + refined[i] * out.stride);
+    }
   }
 
   // Weight rows [begin, begin + rows) of one projection against `routes`, with the bias.
@@ -66,11 +94,7 @@ struct Job {
     Matrix weights = bank.matrix(task.weights.codes[projection] + begin * bank.codes.row_stride);
     weights.rows = rows;
     if (takes_int8(projection)) {
-      const Int8Chunk* tokens[kBlockTokens];
-      for (int t = 0; t < out.tokens; ++t) {
-        tokens[t] = &space.chunks[space.slot_of_row[routes[t] / routes_per_row] * row_chunks];
-      }
-      isa.multiply_int8(weights, tokens, out);
+      multiply_int8(weights, routes, space, out);
     } else {
       const float* tokens[kBlockTokens];
       for (int t = 0; t < out.tokens; ++t) tokens[t] = input + int64_t{routes[t] / routes_per_row} * columns;

@@ -12,6 +12,9 @@ namespace spillway::cpu {
 struct Precision {
   bool quantize_activations = true;  // to int8 blocks, against quantized weights
   DType round_weights = DType::f32;  // a half type rounds each decoded weight to it, and turns the above off
+  // Adds a second int8 term for what the first leaves out: always where a task has so few routes that memory
+  // is the bound, else for the rows that outliers make coarse.
+  bool refine = false;
 };
 
 // One expert and the routes that chose it. Route r belongs to input row r / top_k.

@@ -10,6 +10,8 @@ inline constexpr int kChunk = 256;
 
 // From this many tokens on, the vector kernels decode weights into tiles of up to kTileRows rows.
 inline constexpr int kTileTokens = 4, kTileRows = 32;
+// Against int8 tokens, which are taken in pairs before that, tiles pay only from this many on.
+inline constexpr int kInt8TileTokens = 7;
 
 // Activation i is scale[i / 32] * codes[i]. Past the end of a row everything is zero. A group that holds
 // a value that is not finite has a scale of NaN.
@@ -40,6 +42,9 @@ struct Kernels {
 
   void (*decode)(const uint8_t* row, Format format, int columns, float* to);
   void (*quantize)(const float* row, int columns, Int8Chunk* to);
+  // Quantizes what `first` leaves out of `row`. Returns the fraction of the row's squared length that this
+  // is.
+  float (*quantize_rest)(const float* row, int columns, const Int8Chunk* first, Int8Chunk* to);
 
   // For quantized weights only.
   void (*multiply_int8)(const Matrix& weights, const Int8Chunk* const* tokens, Products out);

@@ -67,6 +67,21 @@ void quantize(const float* row, int columns, Int8Chunk* to) {
   }
 }
 
+float quantize_rest(const float* row, int columns, const Int8Chunk* first, Int8Chunk* to) {
+  float whole = 0, left_out = 0;
+  for (int k = 0; k < columns; k += kChunk, ++first) {
+    float rest[kChunk];
+    const int count = std::min(kChunk, columns - k);
+    for (int i = 0; i < count; ++i) {
+      rest[i] = row[k + i] - first->scale[i / kGroup] * first->codes[i];
+      whole += row[k + i] * row[k + i];
+      left_out += rest[i] * rest[i];
+    }
+    quantize(rest, count, to++);
+  }
+  return left_out / whole;
+}
+
 // `activation(t, k)` is column k of token t.
 template <class Read>
 void multiply(const Matrix& weights, DType round_weights, Products out, Read activation) {
@@ -108,7 +123,7 @@ void add_scaled(const float* from, float factor, int count, float* to) {
 
 }  // namespace
 
-const Kernels kScalarKernels = {"scalar",      widen,          shorten,  decode,    quantize,
-                                multiply_int8, multiply_float, activate, add_scaled};
+const Kernels kScalarKernels = {"scalar",      widen,         shorten,        decode,   quantize,
+                                quantize_rest, multiply_int8, multiply_float, activate, add_scaled};
 
 }  // namespace spillway::cpu

@@ -24,7 +24,8 @@ Session::Session(Device device, Options options, Log log, std::shared_ptr<Budget
 Session::~Session() = default;
 
 cpu::Precision Session::cpu_precision(DType activations) const {
-  return {options_.quantize_activations, options_.unrounded_weights ? DType::f32 : activations};
+  return {options_.quantize_activations, options_.unrounded_weights ? DType::f32 : activations,
+          device_ == Device::gpu};
 }
 
 int Session::add_experts(ExpertSource source) {

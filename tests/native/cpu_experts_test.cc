@@ -44,8 +44,8 @@ struct Fixture {
   }
 
   // Expert e takes its route of each of the first `tokens[e]` rows. Gives the inner, then the outer values.
-  std::vector<float> run(const std::vector<int>& tokens, int inner_count, int outer_count,
-                         FakePool& pool) const {
+  std::vector<float> run(const std::vector<int>& tokens, int inner_count, int outer_count, FakePool& pool,
+                         Precision precision = {}) const {
     std::vector<int> routes[kExperts];
     std::vector<ExpertTask> tasks;
     for (int expert = 0; expert < std::ssize(tokens); ++expert) {
@@ -53,8 +53,8 @@ struct Fixture {
       tasks.push_back({expert, layer.weights_of(expert), routes[expert]});
     }
     std::vector<float> values(kRoutes * (kInner + kWidth), kUntouched);
-    expand(layer, tasks, input.data(), kRows, inner_count, values.data(), {}, pool);
-    contract(layer, tasks, values.data(), outer_count, &values[kRoutes * kInner], {}, pool);
+    expand(layer, tasks, input.data(), kRows, inner_count, values.data(), precision, pool);
+    contract(layer, tasks, values.data(), outer_count, &values[kRoutes * kInner], precision, pool);
     return values;
   }
 
@@ -103,6 +103,28 @@ void only_the_first_outputs_of_the_given_routes_are_written(const Fixture& fixtu
   }
 }
 
+double relative_error(const Fixture& fixture, int tokens, Precision precision) {
+  FakePool pool(3);
+  const std::vector<float> exact =
+      fixture.run({tokens}, kInner, kWidth, pool, {.quantize_activations = false});
+  const std::vector<float> values = fixture.run({tokens}, kInner, kWidth, pool, precision);
+  double error = 0, whole = 0;
+  for (size_t i = kRoutes * kInner; i < exact.size(); ++i) {
+    error += std::pow(values[i] - exact[i], 2);
+    if (exact[i] != kUntouched) whole += std::pow(exact[i], 2);
+  }
+  return std::sqrt(error / whole);
+}
+
+void refinement_survives_outliers(Fixture fixture) {
+  for (size_t i = 0; i < fixture.input.size(); i += 80) fixture.input[i] *= 30;
+  for (int tokens : {1, 2, 3, 4, kRows}) {
+    const double error = relative_error(fixture, tokens, {.refine = true});
+    require(error < (tokens <= 3 ? 2e-4 : 8e-3), tokens, " tokens are off by ", error);
+  }
+  require(relative_error(fixture, 1, {}) > 1e-2, "the outliers are harmless");
+}
+
 }  // namespace
 }  // namespace spillway::cpu
 
@@ -112,6 +134,7 @@ int main() try {
   threads_do_not_change_results(fixture);
   a_miss_is_one_even_loop_for_each_projection(fixture);
   only_the_first_outputs_of_the_given_routes_are_written(fixture);
+  refinement_survives_outliers(fixture);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

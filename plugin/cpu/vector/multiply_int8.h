@@ -25,34 +25,48 @@ SPILLWAY_INLINE const float* span_sums(const Int8Chunk& x) {
   return kSpan == kGroup ? x.group_sum : x.half_sum;
 }
 
-template <class F>
-SPILLWAY_INLINE float multiply_row(const uint8_t* row, int columns, const Int8Chunk* x, int64_t ahead) {
+// One weight row, decoded once, against kCount tokens.
+template <class F, int kCount>
+SPILLWAY_INLINE void multiply_row(const uint8_t* row, int columns, const Int8Chunk* const* tokens,
+                                  int64_t ahead, float* to, int stride) {
   constexpr int kBits = F::kCodeBits, kSpan = Decoder<F>::kSpan;
   constexpr int kShared = kSpan / 16;  // vectors with the same scales
   ChunkReader<F> reader;
-  Floats sums[2] = {};
-  Eight offsets = {};
-  for (int left = columns; left > 0; left -= kChunk, row += kChunkBytes<F>, ++x) {
+  Floats sums[kCount][2] = {};
+  Eight offsets[kCount] = {};
+  for (int64_t c = 0, left = columns; left > 0; left -= kChunk, row += kChunkBytes<F>, ++c) {
     prefetch(row + ahead, kChunkBytes<F>);
-    const uint8_t* chunk = reader(row, left);
-    auto scales = scales_for_dot<F>(chunk);
-    for (int i = 0; i < scales.kCount; ++i) {
-      scales.scale[i] *= kSpan == kGroup ? load<Eight>(x->scale) : doubled(load<Eight>(x->scale), i);
-      offsets += scales.offset[i] * load<Eight>(span_sums<kSpan>(*x) + 8 * i);
-    }
-    const int8_t* bytes = kSpan == kGroup ? x->paired : x->codes;
+    const uint8_t* chunk = reader(row, static_cast<int>(left));
+    const auto scales = scales_for_dot<F>(chunk);
     SPILLWAY_UNROLL
     for (int i = 0; i < kChunkVectors / kShared; ++i) {
-      Ints products = {};
+      Words codes[kShared];
       SPILLWAY_UNROLL
-      for (int v = i * kShared; v < (i + 1) * kShared; ++v) {
-        products = dot<kBits>(products, Decoder<F>::codes(chunk, v), load<Words>(bytes + v * kVectorBytes));
+      for (int v = 0; v < kShared; ++v) codes[v] = Decoder<F>::codes(chunk, i * kShared + v);
+      SPILLWAY_UNROLL
+      for (int t = 0; t < kCount; ++t) {
+        const Int8Chunk& x = tokens[t][c];
+        const int8_t* bytes = (kSpan == kGroup ? x.paired : x.codes) + i * kShared * kVectorBytes;
+        Ints products = {};
+        SPILLWAY_UNROLL
+        for (int v = 0; v < kShared; ++v) {
+          products = dot<kBits>(products, codes[v], load<Words>(bytes + v * kVectorBytes));
+        }
+        const int half = i * kVectorHalves / 8;
+        const Eight own = kSpan == kGroup ? load<Eight>(x.scale) : doubled(load<Eight>(x.scale), half);
+        const Floats scale = pick(scales.scale[half] * own, span_of_lanes<kSpan>(i * kShared) % 8);
+        sums[t][i % 2] += to_floats(finish_dot<kBits>(products)) * scale;
       }
-      const Floats scale = pick(scales.scale[i * kVectorHalves / 8], span_of_lanes<kSpan>(i * kShared) % 8);
-      sums[i % 2] += to_floats(finish_dot<kBits>(products)) * scale;
+    }
+    SPILLWAY_UNROLL
+    for (int t = 0; t < kCount; ++t) {
+      for (int i = 0; i < scales.kCount; ++i) {
+        offsets[t] += scales.offset[i] * load<Eight>(span_sums<kSpan>(tokens[t][c]) + 8 * i);
+      }
     }
   }
-  return total(fold(sums[0] + sums[1]) + offsets);
+  SPILLWAY_UNROLL
+  for (int t = 0; t < kCount; ++t) to[t * stride] = total(fold(sums[t][0] + sums[t][1]) + offsets[t]);
 }
 
 template <class F>
@@ -60,8 +74,14 @@ void multiply_rows(const Matrix& weights, const Int8Chunk* const* tokens, Produc
   const Lookahead lookahead(weights);
   for (int j = 0; j < weights.rows; ++j) {
     const uint8_t* row = weights.data + j * weights.row_stride;
-    for (int t = 0; t < out.tokens; ++t) {
-      out.sums[t * out.stride + j] = multiply_row<F>(row, weights.columns, tokens[t], lookahead.distance(j));
+    const int64_t ahead = lookahead.distance(j);
+    for (int t = 0; t < out.tokens; t += 2) {
+      float* to = out.sums + t * out.stride + j;
+      if (t + 1 < out.tokens) {
+        multiply_row<F, 2>(row, weights.columns, tokens + t, ahead, to, out.stride);
+      } else {
+        multiply_row<F, 1>(row, weights.columns, tokens + t, ahead, to, out.stride);
+      }
     }
   }
 }
@@ -121,7 +141,7 @@ struct Int8Tiles {
 void multiply_int8(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
   visit(weights.format, [&]<class F>(F) {
     if constexpr (F::kCodeBits > 0) {
-      if (out.tokens < kTileTokens) return multiply_rows<F>(weights, tokens, out);
+      if (out.tokens < kInt8TileTokens) return multiply_rows<F>(weights, tokens, out);
       // Formats whose codes `dot` treats alike share a kernel.
       constexpr int kBits = F::kCodeBits <= 4 ? 4 : std::max(F::kCodeBits, 7);
       multiply_tiles(Int8Tiles<kBits, Decoder<F>::kSpan>{decode_codes<F>, tokens}, weights, out);

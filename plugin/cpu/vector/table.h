@@ -9,7 +9,8 @@ namespace spillway::cpu {
 namespace {
 
 constexpr Kernels vector_kernels(const char* name) {
-  return {name, widen, shorten, decode, quantize, multiply_int8, multiply_float, activate, add_scaled};
+  return {name,          widen,         shorten,        decode,   quantize,
+          quantize_rest, multiply_int8, multiply_float, activate, add_scaled};
 }
 
 }  // namespace
