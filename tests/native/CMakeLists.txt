@@ -1,5 +1,6 @@
-foreach(name arena cpu_experts)
+foreach(name arena cpu_experts miss_server placement split)
   add_executable(${name}_test ${name}_test.cc)
   target_link_libraries(${name}_test PRIVATE spillway_host)
   add_test(NAME ${name} COMMAND ${name}_test)
 endforeach()
+target_sources(miss_server_test PRIVATE ${PROJECT_SOURCE_DIR}/plugin/ops/experts/miss_server.cc)

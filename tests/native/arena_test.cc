@@ -1,10 +1,9 @@
 #include "base/arena.h"
 
-#include <cstdio>
 #include <random>
 #include <vector>
 
-#include "base/error.h"
+#include "run.h"
 
 namespace spillway {
 namespace {
@@ -101,12 +100,8 @@ void unused_chunks_make_room_unless_they_are_kept() {
 }  // namespace
 }  // namespace spillway
 
-int main() try {
-  spillway::blocks_are_aligned_disjoint_and_inside_chunks();
-  spillway::a_repeated_workload_stops_asking();
-  spillway::many_weights_waste_little();
-  spillway::unused_chunks_make_room_unless_they_are_kept();
-} catch (const std::exception& error) {
-  std::puts(error.what());
-  return 1;
+int main() {
+  using namespace spillway;
+  return run_tests({blocks_are_aligned_disjoint_and_inside_chunks, a_repeated_workload_stops_asking,
+                    many_weights_waste_little, unused_chunks_make_room_unless_they_are_kept});
 }

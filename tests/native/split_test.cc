@@ -1,0 +1,87 @@
+// The division of misses between the CPU and PCIe, against modelled machines.
+#include "offload/split.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "run.h"
+
+namespace spillway::offload {
+namespace {
+
+constexpr double kBytes = 1e8, kLink = 40e9, kAlone = kBytes / kLink;
+
+// The mean time of a step, over that of PCIe alone. A CPU that takes part also stalls for `stall` seconds.
+double run(MissSplit& split, int steps, double cpu_rate, double stall = 0) {
+  double total = 0;
+  for (int i = 0; i < steps; ++i) {
+    const double cpu = kBytes * split.cpu_share(), pcie = kBytes - cpu;
+    MissSplit::Step step{{cpu, cpu > 0 ? stall + cpu / cpu_rate : 0}, {pcie, pcie / kLink}};
+    total += step.waited = std::max(step.cpu.seconds, step.pcie.seconds);
+    split.observe(step);
+  }
+  return total / steps / kAlone;
+}
+
+void the_two_rates_add_up() {
+  for (const double cpu_rate : {5e9, 50e9, 200e9}) {
+    MissSplit split(std::nullopt, true);
+    run(split, 50, cpu_rate);
+    const double time = run(split, 100, cpu_rate);
+    require(time < 1.01 * kLink / (kLink + cpu_rate), "at ", cpu_rate, " bytes a second a step takes ", time);
+  }
+}
+
+void a_host_that_turns_busy_costs_little_and_is_used_again() {
+  MissSplit split(std::nullopt, true);
+  run(split, 100, 50e9);
+  const double busy = run(split, 10000, 5e9, 10 * kAlone);
+  require(busy < 1.02, "on a busy host a step takes ", busy);
+  run(split, 2100, 50e9);
+  require(run(split, 10, 50e9) < 0.5, "the CPU was not taken back");
+}
+
+void the_option_is_obeyed() {
+  MissSplit never(false, true), always(true, true);
+  run(never, 10, 500e9);
+  require(never.cpu_share() == 0, "disabled used the CPU");
+  run(always, 100, 1e9, 1);
+  require(always.cpu_share() >= 0.25f, "enabled left the CPU out");
+  require(MissSplit(std::nullopt, false).cpu_share() == 1, "the GPU was given what it cannot read");
+}
+
+void a_batch_ends_on_both_sides_together() {
+  constexpr int64_t kExpert = 2'500'000;
+  std::vector<int> routes(96);
+  std::iota(routes.begin(), routes.end(), 1);
+  for (const double seconds_a_route : {1e-6, 5e-6, 1e-4}) {
+    const auto cpu_seconds = [&](size_t count) {
+      return std::accumulate(routes.begin(), routes.begin() + count, 20.0 * count) * seconds_a_route;
+    };
+    const auto seconds = [&](size_t count) {
+      return std::max(cpu_seconds(count), double(routes.size() - count) * kExpert / kLink);
+    };
+    BatchSplit split(std::nullopt, 14);
+    size_t taken = 0, best = 0;
+    for (int layer = 0; layer < 30; ++layer) {
+      taken = split.cpu_experts(routes, kExpert, 0, 1 << 20);
+      if (taken > 0) split.observe_cpu({routes.data(), taken}, kExpert, cpu_seconds(taken));
+      split.observe_pcie({kBytes, kAlone});
+    }
+    for (size_t count = 0; count <= routes.size(); ++count)
+      best = seconds(count) < seconds(best) ? count : best;
+    require(seconds(taken) < 1.05 * seconds(best), "the CPU took ", taken, " experts where ", best,
+            " is best");
+    require(split.cpu_experts(routes, kExpert, 0, 5) <= 2, "the CPU's memory was passed");
+  }
+}
+
+}  // namespace
+}  // namespace spillway::offload
+
+int main() {
+  using namespace spillway::offload;
+  return spillway::run_tests({the_two_rates_add_up, a_host_that_turns_busy_costs_little_and_is_used_again,
+                              the_option_is_obeyed, a_batch_ends_on_both_sides_together});
+}
