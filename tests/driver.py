@@ -31,13 +31,20 @@ def create(name, *arguments):
     return result.value
 
 
+def free_bytes():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return free.value
+
+
 class Buffer:
     """An array on GPU 0, in an allocation of exactly its size."""
 
-    def __init__(self, array):
+    def __init__(self, array, copy=True):
         self.dtype, self.shape = array.dtype, array.shape
         self.address = create("cuMemAlloc_v2", array.nbytes)
-        self.write(array)
+        if copy:
+            self.write(array)
 
     def __del__(self):
         call("cuMemFree_v2", self.address)
@@ -61,9 +68,9 @@ def _bind(binding, method, name, *tensor, ordinal=0):
         getattr(binding._iobinding, method)(name, device, *tensor)
 
 
-def bind(session, inputs, outputs):
-    """An IOBinding of buffers by name. They must outlive it."""
-    binding = session.io_binding()
+def bind(session, inputs, outputs, binding=None):
+    """An IOBinding, new unless one is given, of buffers by name. They must outlive it."""
+    binding = binding or session.io_binding()
     for method, buffers in (("bind_input", inputs), ("bind_output", outputs)):
         for name, buffer in buffers.items():
             _bind(binding, method, name, onnx_type(buffer.dtype), buffer.shape, buffer.address)

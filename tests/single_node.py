@@ -1,12 +1,9 @@
-"""Runs one node on the GPU, from host arrays or from device buffers that the driver allocates."""
-
-import ctypes
-import functools
+"""Runs one node on the GPU."""
 
 import numpy as np
 from onnx import helper
 
-from harness import BF16, F16, F32, make_model, onnx_type, open_session, run
+from harness import BF16, F16, F32, make_model, open_session, run
 
 FLOATS, HALVES = [F32, F16, BF16], [F16, BF16]
 # The relative error of one rounding to each type; float32 also allows for approximate exp and rsqrt.
@@ -41,53 +38,3 @@ def node_model(operator, inputs, output_types=None, opset=21, declare_shapes=Fal
 def run_node(*arguments, **keywords):
     model, feeds = node_model(*arguments, **keywords)
     return run(open_session(model, "gpu"), feeds)
-
-
-@functools.cache
-def _driver():
-    library, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    assert library.cuInit(0) == library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-    assert library.cuCtxSetCurrent(context) == 0
-    return library
-
-
-def _call(name, *arguments):
-    words = [ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments]
-    assert getattr(_driver(), name)(*words) == 0, name
-
-
-def free_device_bytes():
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    return free.value
-
-
-class Buffer:
-    """Device memory of exactly an array's size, so that compute-sanitizer sees any access past it."""
-
-    def __init__(self, array, copy=True):
-        self.dtype, self.shape, self.address = array.dtype, array.shape, 0
-        address = ctypes.c_uint64()
-        _call("cuMemAlloc_v2", ctypes.byref(address), array.nbytes)
-        self.address = address.value
-        if copy:
-            self.write(array)
-
-    def __del__(self):
-        _call("cuMemFree_v2", self.address)
-
-    def write(self, array):
-        array = np.ascontiguousarray(array)
-        assert (array.dtype, array.shape) == (self.dtype, self.shape)
-        _call("cuMemcpyHtoD_v2", self.address, array.ctypes.data, array.nbytes)
-        _call("cuCtxSynchronize")
-
-    def read(self):
-        array = np.empty(self.shape, self.dtype)
-        _call("cuCtxSynchronize")
-        _call("cuMemcpyDtoH_v2", array.ctypes.data, self.address, array.nbytes)
-        return array
-
-    def bind(self, method, name):
-        """`method` is an IOBinding's bind_input or bind_output."""
-        method(name, "cuda", 0, onnx_type(self.dtype), self.shape, self.address)

@@ -7,8 +7,9 @@ import onnxruntime as ort
 import pytest
 
 from attention import INPUTS, Problem
+from driver import Buffer, bind, free_bytes
 from harness import BF16, F16, F32, assert_close, open_session, relative_error, run
-from single_node import HALVES, ROUNDING, Buffer, free_device_bytes, wide
+from single_node import HALVES, ROUNDING, wide
 
 gpu = pytest.mark.gpu
 
@@ -74,10 +75,9 @@ class SharedCache:
                 self.binding.bind_cpu_input(name, array)
             else:
                 self.inputs[role] = Buffer(array)
-                self.inputs[role].bind(self.binding.bind_input, name)
+                bind(self.session, {name: self.inputs[role]}, {}, self.binding)
         self.outputs = [Buffer(np.full_like(x["q"], np.nan)), self.inputs["past_k"], self.inputs["past_v"]]
-        for index, buffer in enumerate(self.outputs):
-            buffer.bind(self.binding.bind_output, f"out{index}")
+        bind(self.session, {}, {f"out{i}": buffer for i, buffer in enumerate(self.outputs)}, self.binding)
 
     def run(self, **changed):
         for name, array in changed.items():
@@ -145,15 +145,13 @@ def test_large(problem):
 @gpu
 @pytest.mark.parametrize("tokens", [4, 40])
 def test_a_cache_past_32_bits(tokens):
-    if free_device_bytes() < 16 << 30:
+    if free_bytes() < 16 << 30:
         pytest.skip("needs 16 GiB of free device memory")
     problem = Problem(tokens, (tokens,), tokens, heads=6, kv_heads=3)
     x = problem.inputs()
     cache = SharedCache(problem, x)
     huge = [Buffer(np.broadcast_to(F16.type(0), (1, 3, (1 << 24) + 1, 64)), copy=False) for _ in "kv"]
-    for index, buffer in enumerate(huge):
-        buffer.bind(cache.binding.bind_input, f"in{3 + index}")
-        buffer.bind(cache.binding.bind_output, f"out{1 + index}")
+    bind(cache.session, {"in3": huge[0], "in4": huge[1]}, {"out1": huge[0], "out2": huge[1]}, cache.binding)
     assert_close(cache.run()[0][0], problem.formula(x, 0)[0], 4 * ROUNDING[F16])
 
 

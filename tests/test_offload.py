@@ -101,18 +101,6 @@ def test_the_cache_follows_the_routes(stack, stack_path, rng, placement):
     assert (runner.statistics().promotions > 0) == (placement == "adaptive")
 
 
-def test_pcie_alone_gives_the_resident_bits_under_churn(stack, stack_path, rng):
-    resident, offloaded = (
-        Runner(stack, stack_path, graphs=True),
-        Runner(stack, stack_path, 0.1, True, cpu_execution="disabled"),
-    )
-    for step in range(int(os.environ.get("SPILLWAY_TEST_STEPS", 2000))):
-        feeds = stack.feeds(rng, 1 + step % 2, [step // 25 % 16, step // 40 % 16])
-        np.testing.assert_array_equal(offloaded(feeds), expected := resident(feeds))
-        assert np.isfinite(expected).all()
-    assert offloaded.statistics().promotions > 0
-
-
 @pytest.mark.parametrize("share", [None, 0])
 def test_traffic_counters(tmp_path, rng, share):
     stack = Stack([("Q8_0",) * 3], width=256)

@@ -235,14 +235,14 @@ def test_the_limit_covers_activations_too(even, path, rng):
 
 
 def test_a_group_shares_one_limit(stack, stack_path, rng):
-    group = {"budget_group": "pair", "gpu_device_mem_limit": 48 * MIB}
+    group = {"budget_group": "pair", "gpu_device_mem_limit": 36 * MIB}
     target = Runner(stack, stack_path, **group)
     with pytest.raises(Exception, match="out of device memory"):
         Runner(stack, stack_path, **group)
     with pytest.raises(Exception, match="budget group 'pair' has a limit"):
         Runner(stack, stack_path, budget_group="pair", gpu_device_mem_limit=2**40)
     draft = Runner(stack, stack_path, mode="auto", budget_group="pair")
-    assert 0 < draft.statistics().resident_bytes < 48 * MIB - target.statistics().resident_bytes
+    assert 0 < draft.statistics().resident_bytes < 36 * MIB - target.statistics().resident_bytes
     for runner in (target, draft):
         check(runner, rng, [1, 20], OFFLOAD_BOUND)
     del target, runner
