@@ -1,5 +1,6 @@
 """Offloaded expert layers against a float64 reference, on every path that a miss can take."""
 
+import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -230,6 +231,19 @@ def test_sessions_run_side_by_side(stack, stack_path):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(6)))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_sessions_end_in_any_order_with_copies_in_flight(stack, stack_path, rng, order):
+    runners = {
+        i: Runner(stack, stack_path, 0.2, True, host_source=source, cpu_threads=2)
+        for i, source in enumerate(SOURCES)
+    }
+    for turn, leaving in enumerate(order):
+        # The third use of an expert chooses its promotion, and the fourth step starts the copy.
+        for staying in list(runners):
+            check(runners[staying], rng, [1] * 4, OFFLOAD_BOUND, favourites=range(4 * turn + 4, 4 * turn + 8))
+        del runners[leaving]
 
 
 def test_idle_workers_sleep(stack, stack_path, rng):

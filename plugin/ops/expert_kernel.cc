@@ -29,7 +29,7 @@ class ExpertKernel final : public Kernel {
   ExpertKernel(const Node& node, const ExpertContract& contract, Session& session)
       : session_(session), contract_(contract), sound_(contract.layer.experts) {
     ExpertSource source{.name = node.name, .type = node.input(0).type};
-    if (contract.check_scales) source.check = [this](int expert) { check_scales(expert); };
+    if (contract.check_scales) source.check = std::bind_front(&ExpertKernel::check_scales, this);
     for (int projection = 0; projection < kProjections; ++projection) {
       const ExpertContract::Source& from = contract.sources[projection];
       if (from.weights < 0) continue;
@@ -89,7 +89,9 @@ class ExpertKernel final : public Kernel {
     std::bitset<kMaxExperts> used;
     for (const cpu::Route& route : routes) {
       used.set(route.expert);
-      if (contract_.check_scales) check_scales(route.expert);
+      if (!contract_.check_scales || sound_[route.expert]) continue;
+      check_scales(route.expert, layer.weights_of(route.expert));
+      sound_[route.expert] = true;
     }
     cpu::run_layer(layer, routes.data(), call.input, call.output, call.type, call.rows,
                    session_.cpu_precision(call.type), parallel);
@@ -100,18 +102,16 @@ class ExpertKernel final : public Kernel {
     statistics.distinct_bytes += used.count() * layer.expert_bytes();
   }
 
-  void check_scales(int expert) {
-    if (sound_[expert]) return;
+  void check_scales(int expert, const ExpertWeights& weights) const {
     for (int projection = 0; projection < kProjections; ++projection) {
       const Bank& bank = contract_.layer.banks[projection];
       const ExpertContract::Source& source = contract_.sources[projection];
-      if (const auto block = find_damaged_block(bank.matrix(bank.codes_of(expert)))) {
+      if (const auto block = find_damaged_block(bank.matrix(weights.codes[projection]))) {
         const int row_blocks = bank.columns / block_elements(bank.format);
         fail("'", tensor_names_[projection], "' has a scale that is not finite in expert ", expert, ", row ",
              source.first + *block / row_blocks * source.step, ", block ", *block % row_blocks);
       }
     }
-    sound_[expert] = true;
   }
 
   Session& session_;

@@ -18,8 +18,8 @@ struct ExpertSource {
   ExpertLayer layer;
   std::vector<Value> tensors;  // the constant inputs that hold the banks' codes
   DType type;                  // of the activations
-  // If set, throws where an expert's bytes are damaged; it is quick from an expert's second time on.
-  std::function<void(int expert)> check;
+  // If set, it is shown each expert before or at its first use, and throws if the bytes are damaged.
+  std::function<void(int expert, const ExpertWeights& weights)> check;
 };
 
 class GpuExperts;

@@ -60,6 +60,7 @@ void GpuExperts::place() {
       placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads());
   Uploader& uploader = placement->uploader.emplace(store, upload_staging_bytes(options));
   offload::ExpertCache& cache = placement->cache.emplace(sizes, plan, ranking);
+  placement->checked.resize(cache.size());
   allocate(*placement);
   if (plan.offloads()) {
     placement->offloader.emplace(
@@ -141,8 +142,9 @@ void GpuExperts::fill(Placement& placement) {
   placement.pool->wake();
   for (const cuda::PlacedLayer& placed : placement.layers) {
     if (!offloads && sources_[placed.index].check) {
-      placement.pool->for_each_throwing(
-          placed.layer.experts, [&](int64_t expert) { check(placed.index, static_cast<int>(expert)); });
+      placement.pool->for_each_throwing(placed.layer.experts, [&](int64_t expert) {
+        check(placement, placed.index, static_cast<int>(expert));
+      });
     }
     for (int expert = 0; expert < placed.layer.experts; ++expert) {
       const int slot =
@@ -156,10 +158,16 @@ void GpuExperts::fill(Placement& placement) {
   cuda::synchronize(placement.uploader->stream());
 }
 
-void GpuExperts::check(int layer, int expert) const {
+void GpuExperts::check(Placement& placement, int layer, int expert) const {
   const ExpertSource& source = sources_[layer];
+  uint8_t& checked = placement.checked[placement.cache->entry(layer, expert)];
+  if (!source.check || checked) return;
+  const SlotLayout& layout = placement.store.layout(layer);
+  const auto copy = std::make_unique_for_overwrite<uint8_t[]>(layout.bytes);
+  placement.store.read(layer, expert, 0, layout.bytes, copy.get(), nullptr);
   try {
-    if (source.check) source.check(expert);
+    source.check(expert, layout.weights_in(copy.get()));
+    checked = true;
   } catch (const Error& error) {
     fail("node '", source.name, "': ", error.what());
   }
@@ -182,7 +190,7 @@ void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
   const cuda::Stream stream = context.stream();
   if (offloader && !step) {
     return each_part([&](const ExpertCall& part) {
-      offloader->run_batch(layer, part, stream, [&](int expert) { check(layer, expert); });
+      offloader->run_batch(layer, part, stream, [&](int expert) { check(*placement_, layer, expert); });
     });
   }
 
@@ -230,7 +238,7 @@ void GpuExperts::end_run() {
   const int64_t uploaded = placement_->uploader->take_uploaded_bytes();
   if (!warm_up_) session_.statistics().uploaded_bytes += uploaded;
   for (const cuda::Record* step : steps) {
-    for (int route = 0; route < step->routes; ++route) check(step->layer, step->expert[route]);
+    for (int route = 0; route < step->routes; ++route) check(*placement_, step->layer, step->expert[route]);
   }
 }
 

@@ -28,6 +28,7 @@ class GpuExperts {
     std::vector<cuda::Owned<uint8_t>> memory;
     std::vector<cuda::PlacedLayer> layers;
     std::optional<offload::ExpertCache> cache;
+    std::vector<uint8_t> checked;  // by the cache's entries
     std::optional<cpu::WorkerPool> pool;
     std::optional<Uploader> uploader;
     std::optional<Offloader> offloader;
@@ -37,7 +38,7 @@ class GpuExperts {
   void fill(Placement& placement);
   void log_plan(const Placement& placement, int64_t free_bytes) const;
   void count(const cuda::Record& record);
-  void check(int layer, int expert) const;
+  void check(Placement& placement, int layer, int expert) const;
 
   Session& session_;
   std::vector<ExpertSource> sources_;
