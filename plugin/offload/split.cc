@@ -1,13 +1,15 @@
 #include "offload/split.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace spillway::offload {
 namespace {
 
 constexpr double kDecay = 0.8;
-constexpr double kMostCredit = 4, kMostDebt = 2;
-constexpr int kShortestRest = 16, kLongestRest = 2048;
+// In steps of PCIe alone. A CPU in good standing is forgiven two stalls in a row, and one on trial none.
+constexpr double kMostCredit = 2, kMostDebt = 1, kMostLoss = 1.5;
+constexpr int kShortestRest = 32, kLongestRest = 2048;
 
 // Reading and decoding an expert costs the CPU about as much as this many routes through it.
 constexpr int kRoutesToRead = 12;
@@ -24,6 +26,10 @@ MissSplit::MissSplit(std::optional<bool> cpu_execution, bool gpu_reads_host)
                                     : 1),
       next_rest_(kShortestRest) {}
 
+float MissSplit::patience() const {
+  return adapts_ && may_rest_ && pcie_.rate() > 0 ? static_cast<float>(3 / pcie_.rate()) : INFINITY;
+}
+
 void MissSplit::observe(const Step& step) {
   if (!adapts_) return;
   if (resting_ > 0) {
@@ -38,11 +44,11 @@ void MissSplit::observe(const Step& step) {
 
   // On a busy host a worker stalls for as long whatever its share, so only leaving the CPU out helps.
   const double alone = (step.cpu.bytes + step.pcie.bytes) / pcie_rate;
-  credit_ = std::min(kMostCredit, credit_ + 1 - step.waited / alone);
+  credit_ = std::min(kMostCredit, credit_ - std::min(kMostLoss, step.waited / alone - 1));
   if (credit_ == kMostCredit) next_rest_ = kShortestRest;
   if (may_rest_ && credit_ < -kMostDebt) {
     resting_ = next_rest_;
-    next_rest_ = std::min(kLongestRest, 2 * next_rest_);
+    next_rest_ = std::min(kLongestRest, 4 * next_rest_);
     credit_ = 0;
     cpu_ = {};
   }

@@ -30,6 +30,9 @@ class MissSplit {
   MissSplit(std::optional<bool> cpu_execution, bool gpu_reads_host);
 
   float cpu_share() const { return resting_ > 0 ? 0 : share_; }
+  // How many seconds a missed byte the CPU may take before it counts as stalled; infinite if it cannot be
+  // spared.
+  float patience() const;
   void observe(const Step& step);
 
  private:

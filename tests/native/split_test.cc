@@ -42,12 +42,19 @@ void a_host_that_turns_busy_costs_little_and_is_used_again() {
   require(run(split, 10, 50e9) < 0.5, "the CPU was not taken back");
 }
 
+void one_stall_does_not_cost_the_cpu_its_share() {
+  MissSplit split(std::nullopt, true);
+  run(split, 100, 50e9);
+  run(split, 1, 50e9, 20 * kAlone);
+  require(split.cpu_share() > 0, "the CPU was left out");
+}
+
 void the_option_is_obeyed() {
   MissSplit never(false, true), always(true, true);
   run(never, 10, 500e9);
   require(never.cpu_share() == 0, "disabled used the CPU");
   run(always, 100, 1e9, 1);
-  require(always.cpu_share() >= 0.25f, "enabled left the CPU out");
+  require(always.cpu_share() >= 0.25f && always.patience() > 1e9, "enabled left the CPU out");
   require(MissSplit(std::nullopt, false).cpu_share() == 1, "the GPU was given what it cannot read");
 }
 
@@ -83,5 +90,6 @@ void a_batch_ends_on_both_sides_together() {
 int main() {
   using namespace spillway::offload;
   return spillway::run_tests({the_two_rates_add_up, a_host_that_turns_busy_costs_little_and_is_used_again,
-                              the_option_is_obeyed, a_batch_ends_on_both_sides_together});
+                              one_stall_does_not_cost_the_cpu_its_share, the_option_is_obeyed,
+                              a_batch_ends_on_both_sides_together});
 }

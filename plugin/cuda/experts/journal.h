@@ -46,6 +46,7 @@ struct Mailbox {
 // How this run's misses are served. A captured graph reads it anew at each replay.
 struct Controls {
   float cpu_share;   // of a missed expert's bytes
+  float patience;    // seconds a missed byte. A slower answer leaves the CPU out of the rest of the run.
   bool via_mailbox;  // the GPU cannot read the host's experts, and the CPU is not to compute them
 };
 

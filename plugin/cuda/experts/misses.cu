@@ -64,7 +64,12 @@ __device__ void ask_host(const PlacedLayer& placed, const MissPath& path, const 
   }
   collect(record, path.mailbox.outer, layer.width(), record.cpu_outer,
           [&](int at, float value) { static_cast<float*>(workspace.outer)[at] = value; });
-  if (threadIdx.x == 0) placed.journal->at(record.sequence).cpu_seconds = (nanoseconds() - start) * 1e-9f;
+  if (threadIdx.x > 0) return;
+  constexpr float kWakingSeconds = 3e-4f;
+  const float seconds = placed.journal->at(record.sequence).cpu_seconds = (nanoseconds() - start) * 1e-9f;
+  Controls& controls = placed.device_journal->controls;
+  if (seconds > kWakingSeconds + controls.patience * record.misses * placed.layout.bytes)
+    controls.cpu_share = 0;
 }
 
 // All fetching blocks copy [begin, end) of a strip. `to` is aligned; `from` may be at any byte.

@@ -93,7 +93,8 @@ uint8_t* Offloader::admit(int layer, int expert) {
 void Offloader::update_device(cuda::Stream stream) {
   std::vector<cuda::SlotChange> changes;
   for (int entry : changed_) changes.push_back({entry, parts_.cache.slot(entry)});
-  const cuda::Controls controls{split_.cpu_share(), mailbox_.slots && !parts_.uploader.exposed()};
+  const cuda::Controls controls{split_.cpu_share(), split_.patience(),
+                                mailbox_.slots && !parts_.uploader.exposed()};
   cuda::prepare_run(reinterpret_cast<int*>(slot_table_.get()), changes, parts_.layers[0].device_journal,
                     controls, stream);
   changed_.clear();
