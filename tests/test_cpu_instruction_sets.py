@@ -5,7 +5,6 @@ import mmap
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -15,15 +14,8 @@ import packed
 import test_packed_experts as experts
 import test_packed_operators as operators
 from harness import BF16, F16, F32
+from instruction_sets import AVAILABLE, IN_USE, NEEDS
 from packed_cases import FLOAT_ACTIVATIONS, Gather, MatMul
-
-AVX2 = {"avx2", "fma", "f16c"}
-NEEDS = {
-    "scalar": set(),
-    "avx2": AVX2,
-    "avx512": AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
-}
-AVAILABLE = [name for name, flags in NEEDS.items() if flags <= set(Path("/proc/cpuinfo").read_text().split())]
 
 
 def before_guard_page(array):
@@ -44,13 +36,15 @@ def check_kernels():
             case.declared[name] = (np.uint8, None)
             for config in [{}, FLOAT_ACTIVATIONS]:
                 case.open("cpu", config)
-                for rows in [1, 3, 23]:
+                for rows in [1, 3, 23, 150]:
                     feeds = case.feeds(rows) | {name: weights}
                     if "indices" in feeds:
                         feeds["indices"][0] = len(weights) - 1
                     case.check({key: before_guard_page(value) for key, value in feeds.items()})
     for format_name in packed.BLOCK_FORMATS:
         operators.test_cpu_quantizes_activations_in_groups_of_32(format_name)
+        if IN_USE == "amx":
+            operators.test_amx_rounds_weights_and_activations_to_bfloat16(format_name)
     for dtype in [F16, BF16]:
         operators.test_gather_rounds_every_magnitude_to_nearest_even("cpu", dtype)
         operators.test_switch_rounds_weights_to_the_activation_type("cpu", "Q4_K", dtype)

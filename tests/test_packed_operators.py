@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 import packed
 from harness import BF16, DEVICES, F16, F32, assert_close, open_session, relative_error, run
+from instruction_sets import IN_USE
 from packed_cases import FLOAT_ACTIVATIONS, OPERATORS, ROUNDED_WEIGHTS, ROUNDING, Gather, MatMul
 
 TYPES = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
@@ -150,7 +151,7 @@ def test_switch_rounds_weights_to_the_activation_type(device, format_name, dtype
 @pytest.mark.parametrize("format_name", packed.BLOCK_FORMATS)
 def test_cpu_quantizes_activations_in_groups_of_32(format_name):
     case = MatMul(format_name, F32).open("cpu")
-    for rows in [1, 11]:
+    for rows in [1, 3] if IN_USE == "amx" else [1, 3, 11]:
         x = case.normal(rows, case.k)
         x[:, 40] *= 100
         x[:, 64:96] = 0
@@ -160,6 +161,19 @@ def test_cpu_quantizes_activations_in_groups_of_32(format_name):
         quantized = np.rint(groups * (127 / largest)) * (largest / 127)
         expected = case.expected({"x": quantized.reshape(x.shape)})
         assert_close(case.run({"x": x}), expected, 2 * ROUNDING[F32] * case.k**0.5)
+
+
+@pytest.mark.skipif(IN_USE != "amx", reason="no AMX")
+@pytest.mark.parametrize("format_name", packed.BLOCK_FORMATS)
+def test_amx_rounds_weights_and_activations_to_bfloat16(format_name):
+    case = MatMul(format_name, F32).open("cpu")
+    case.weights = case.weights.astype(BF16).astype(np.float64)
+    for rows in [16, 17, 33, 128, 129, 300]:
+        x = case.normal(rows, case.k)
+        x[:, 40] *= 100
+        assert_close(
+            case.run({"x": x}), case.expected({"x": x.astype(BF16)}), 2 * ROUNDING[F32] * case.k**0.5
+        )
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -49,6 +50,15 @@ int64_t total_memory() {
 }
 
 int64_t page_size() { return sysconf(_SC_PAGESIZE); }
+
+bool request_amx() {
+#ifdef __x86_64__
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // older kernel headers lack these
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 double cached_fraction(const uint8_t* start, int64_t bytes) {
   constexpr int kSamples = 64;

@@ -17,6 +17,9 @@ int64_t total_memory();
 
 int64_t page_size();
 
+// Asks that every thread of this process may use the AMX registers. Returns whether they may.
+bool request_amx();
+
 // About what fraction of a mapping's bytes can be read without going to the disk.
 double cached_fraction(const uint8_t* start, int64_t bytes);
 

@@ -7,7 +7,7 @@ target_sources(spillway_host PRIVATE
   scalar.cc
   worker_pool.cc
 )
-# These two choose their own instructions with a pragma; see vector/x86.h.
+# These choose their own instructions with a pragma; see vector/x86.h.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  target_sources(spillway_host PRIVATE avx2.cc avx512.cc)
+  target_sources(spillway_host PRIVATE amx.cc avx2.cc avx512.cc)
 endif()

@@ -9,7 +9,6 @@
 namespace spillway::cpu {
 namespace {
 
-constexpr int kBlockTokens = 128;                         // of one kernel call; their activations stay in L2
 constexpr int kBlockSums = 2 * kBlockTokens * kTileRows;  // of one kernel call, with room for second terms
 
 // A row is coarse if int8 leaves out more of it than this. Of normally distributed values it leaves 0.5%.
@@ -20,6 +19,14 @@ struct Workspace {
   std::vector<int> slot_of_row, row_of_slot;  // the input rows in use each have a slot in `chunks`
   std::vector<Int8Chunk> chunks;              // a slot holds the first term, then any second
   std::vector<uint8_t> coarse;                // by slot
+
+  struct Band {
+    const ExpertTask* task;
+    int first_route;
+  };
+  std::vector<Band> bands;
+  std::vector<int64_t> first_band;  // by task
+  std::vector<BandGroup> band_groups;
 };
 
 // For each route r, output[r * bank.rows + j] = activation(first(x), up(x)) for j in [0, count), where x is
@@ -39,15 +46,41 @@ struct Job {
   const int columns = layer.banks[first].columns;
   const int64_t row_chunks = ceil_div(columns, kChunk), slot_chunks = row_chunks * (precision.refine ? 2 : 1);
 
-  bool takes_int8(Projection projection) const {
+  bool approximates(Projection projection) const {
     return precision.quantize_activations && precision.round_weights == DType::f32 &&
            block_elements(layer.banks[projection].format) > 1;
+  }
+
+  // Where a projection approximates, a task's activations are either bands or int8.
+  bool takes_bands(const ExpertTask& task) const {
+    return isa.multiply_bands && std::ssize(task.routes) >= kLeastBandTokens;
+  }
+
+  const float* input_of(int route) const { return input + int64_t{route / routes_per_row} * columns; }
+
+  void pack_bands(Workspace& space, Parallel& parallel) const {
+    space.bands.clear();
+    space.first_band.clear();
+    for (const ExpertTask& task : tasks) {
+      space.first_band.push_back(std::ssize(space.bands));
+      if (!takes_bands(task)) continue;
+      for (int r = 0; r < std::ssize(task.routes); r += kBandTokens) space.bands.push_back({&task, r});
+    }
+    const int64_t bands = std::ssize(space.bands), groups = columns / kGroup;
+    if (std::ssize(space.band_groups) < bands * groups) space.band_groups.resize(bands * groups);
+    for_each_row(parallel, bands, int64_t{kBandTokens} * columns, [&](int64_t band) {
+      const auto routes = space.bands[band].task->routes.subspan(space.bands[band].first_route);
+      const float* tokens[kBandTokens];
+      for (size_t t = 0; t < kBandTokens; ++t) tokens[t] = input_of(routes[std::min(t, routes.size() - 1)]);
+      isa.pack_band(tokens, columns, &space.band_groups[band * groups]);
+    });
   }
 
   void quantize(int rows, Workspace& space, Parallel& parallel) const {
     space.slot_of_row.assign(rows, -1);
     space.row_of_slot.clear();
     for (const ExpertTask& task : tasks) {
+      if (takes_bands(task)) continue;
       for (int route : task.routes) {
         const int row = route / routes_per_row;
         if (space.slot_of_row[row] >= 0) continue;
@@ -93,12 +126,16 @@ struct Job {
     const Bank& bank = layer.banks[projection];
     Matrix weights = bank.matrix(task.weights.codes[projection] + begin * bank.codes.row_stride);
     weights.rows = rows;
-    if (takes_int8(projection)) {
-      multiply_int8(weights, routes, space, out);
-    } else {
+    if (!approximates(projection)) {
       const float* tokens[kBlockTokens];
-      for (int t = 0; t < out.tokens; ++t) tokens[t] = input + int64_t{routes[t] / routes_per_row} * columns;
+      for (int t = 0; t < out.tokens; ++t) tokens[t] = input_of(routes[t]);
       isa.multiply_float(weights, precision.round_weights, tokens, out);
+    } else if (takes_bands(task)) {
+      const int64_t band =
+          space.first_band[&task - tasks.data()] + (routes - task.routes.data()) / kBandTokens;
+      isa.multiply_bands(weights, &space.band_groups[band * (columns / kGroup)], out);
+    } else {
+      multiply_int8(weights, routes, space, out);
     }
     for (int t = 0; t < out.tokens && bank.bias.data; ++t) {
       for (int j = 0; j < rows; ++j) out.sums[t * out.stride + j] += bank.bias_of(task.expert, begin + j);
@@ -109,9 +146,13 @@ struct Job {
   void compute(const ExpertTask& task, int begin, int end, const Workspace& space) const {
     alignas(64) float sums[kBlockSums], up[kBlockSums];
     const int64_t total = std::ssize(task.routes), blocks = ceil_div(total, kBlockTokens);
+    // Blocks are about equal, and start where bands do.
+    const auto start_of = [&](int64_t block) {
+      return std::min(total, ceil_div(total, kBandTokens) * block / blocks * kBandTokens);
+    };
     for (int64_t block = 0; block < blocks; ++block) {
-      const int* routes = &task.routes[total * block / blocks];
-      const auto tokens = static_cast<int>(total * (block + 1) / blocks - total * block / blocks);
+      const int* routes = &task.routes[start_of(block)];
+      const auto tokens = static_cast<int>(start_of(block + 1) - start_of(block));
       const int stride = kBlockTokens / tokens * kTileRows;
       for (int row = begin; row < end; row += stride) {
         const int rows = std::min(stride, end - row);
@@ -126,7 +167,11 @@ struct Job {
   }
 
   // The time that a weight takes, roughly: fetching and decoding it is worth several tokens.
-  static int64_t cost(const ExpertTask& task) { return task.routes.empty() ? 0 : 8 + task.routes.size(); }
+  int64_t cost(const ExpertTask& task) const {
+    const int64_t tokens = std::ssize(task.routes);
+    if (approximates(first) && takes_bands(task)) return 12 + tokens / 2;
+    return tokens == 0 ? 0 : 8 + tokens;
+  }
 
   void run(int rows, Parallel& parallel) const {
     int64_t total_cost = 0;
@@ -139,7 +184,10 @@ struct Job {
 
     thread_local Workspace callers_space;
     Workspace& space = callers_space;
-    if (takes_int8(first) || (gated && takes_int8(kUp))) quantize(rows, space, parallel);
+    if (approximates(first) || (gated && approximates(kUp))) {
+      pack_bands(space, parallel);
+      quantize(rows, space, parallel);
+    }
 
     // The steps of all tasks form one line, each as long as its cost, and a part takes those that start in
     // its share of the line.

@@ -8,6 +8,9 @@ namespace spillway::cpu {
 // Rows are walked in chunks of this many columns. The last chunk of a row may be shorter.
 inline constexpr int kChunk = 256;
 
+// The most tokens of one kernel call, not counting second int8 terms. Their activations stay in L2.
+inline constexpr int kBlockTokens = 128;
+
 // From this many tokens on, the vector kernels decode weights into tiles of up to kTileRows rows.
 inline constexpr int kTileTokens = 4, kTileRows = 32;
 // Against int8 tokens, which are taken in pairs before that, tiles pay only from this many on.
@@ -25,6 +28,16 @@ struct alignas(64) Int8Chunk {
 
 // A group whose largest magnitude is below this is quantized to zeros, as its scale has no reciprocal.
 inline constexpr float kSmallestMagnitude = 0x1p-119f;
+
+// A band is kBandTokens tokens in bfloat16, as AMX reads them: a BandGroup for each 32 columns.
+inline constexpr int kBandTokens = 16;
+
+struct alignas(64) BandGroup {
+  uint16_t values[kGroup / 2][kBandTokens][2];  // column 2i + j of token t is [i][t][j]
+};
+
+// From this many tokens on, bands are quicker than int8.
+inline constexpr int kLeastBandTokens = 7;
 
 // sums[t * stride + j] is the product of token t and weight row j. The stride is a multiple of kTileRows,
 // and what lies between the last row and the stride may be overwritten.
@@ -54,9 +67,14 @@ struct Kernels {
   // `up` is null for the form without a gate. `to` may be `gate`.
   void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* to);
   void (*add_scaled)(const float* from, float factor, int count, float* to);
+
+  // Only AMX has these. Quantized weights are rounded to bfloat16; the bands of `tokens` follow each other.
+  void (*pack_band)(const float* const* tokens, int columns, BandGroup* to) = nullptr;
+  void (*multiply_bands)(const Matrix& weights, const BandGroup* tokens, Products out) = nullptr;
 };
 
 extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels;
+Kernels amx_kernels();
 
 // The widest set that this machine runs, or the one that SPILLWAY_CPU_ISA names. Throws if that is unknown
 // or unavailable, so a first call belongs outside any parallel loop.

@@ -14,6 +14,7 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/kernels.h"
 
@@ -23,8 +24,8 @@
   SPILLWAY_PRAGMA(clang attribute push(__attribute__((target(list))), apply_to = function))
 #define SPILLWAY_END_TARGET SPILLWAY_PRAGMA(clang attribute pop)
 #else
-#define SPILLWAY_BEGIN_TARGET(list) SPILLWAY_PRAGMA(GCC target(list))
-#define SPILLWAY_END_TARGET
+#define SPILLWAY_BEGIN_TARGET(list) SPILLWAY_PRAGMA(GCC push_options) SPILLWAY_PRAGMA(GCC target(list))
+#define SPILLWAY_END_TARGET SPILLWAY_PRAGMA(GCC pop_options)
 #endif
 #define SPILLWAY_INLINE [[gnu::always_inline]] inline
 #define SPILLWAY_UNROLL SPILLWAY_PRAGMA(GCC unroll 16)
@@ -92,7 +93,7 @@ constexpr int paired_place(unsigned group, int half) {
   return static_cast<int>(v * kVectorHalves + group / 2 % kVectorHalves) * 16;
 }
 
-void quantize_group(const float* from, Int8Chunk& chunk, int group) {
+inline void quantize_group(const float* from, Int8Chunk& chunk, int group) {
   // Magnitudes compare as integers, which puts infinity and NaN above every number.
   __m256i most = _mm256_setzero_si256();
   for (int i = 0; i < 4; ++i) {

@@ -1,0 +1,84 @@
+// The primitives of vector/ in AVX-512 with VNNI. avx2.cc says what each one does.
+#pragma once
+
+constexpr int kLanes = 16;
+
+#include "cpu/vector/x86.h"
+
+namespace spillway::cpu {
+namespace {
+
+constexpr int kInt8Tokens = 6, kFloatTokens = 8;
+
+SPILLWAY_INLINE Floats widen_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+SPILLWAY_INLINE Words widen_u16(const void* from) {
+  return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+}
+SPILLWAY_INLINE Ints widen_u8(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+
+SPILLWAY_INLINE void store_f16(void* to, Floats values) {
+  store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SPILLWAY_INLINE void store_u16(void* to, Words values) { store(to, _mm512_cvtepi32_epi16(__m512i(values))); }
+
+SPILLWAY_INLINE Eight fold(Floats values) {
+  return _mm512_castps512_ps256(values) + _mm512_extractf32x8_ps(values, 1);
+}
+
+SPILLWAY_INLINE Words load_runs_of_32(const uint8_t* from, int stride) {
+  if (stride == 32) return load<Words>(from);
+  if (stride == 0) return Words(_mm512_broadcast_i64x4(load<__m256i>(from)));
+  return Words(
+      _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(from)), load<__m256i>(from + stride), 1));
+}
+
+SPILLWAY_INLINE Words load_runs_of_16(const uint8_t* from, int stride) {
+  __m512i runs = _mm512_broadcast_i32x4(load<__m128i>(from));
+  for (int i = 1; i < 4 && stride != 0; ++i) {
+    runs = _mm512_mask_broadcast_i32x4(runs, 0xf << 4 * i, load<__m128i>(from + i * stride));
+  }
+  return Words(runs);
+}
+
+SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
+  const auto a = __m512i(load_runs_of_32(from, stride)),
+             b = __m512i(load_runs_of_32(from + 2 * stride, stride));
+  return Words(half ? _mm512_shuffle_i64x2(a, b, 0xdd) : _mm512_shuffle_i64x2(a, b, 0x88));
+}
+
+SPILLWAY_INLINE Floats pick(Eight values, Words indices) {
+  return _mm512_permutexvar_ps(__m512i(indices), _mm512_castps256_ps512(values));
+}
+
+template <int kBits>
+constexpr int kDotBias = 0;
+
+template <int kBits>
+SPILLWAY_INLINE Ints dot(Ints sums, Words codes, Words bytes) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(bytes)));
+}
+
+template <int kBits>
+SPILLWAY_INLINE Ints finish_dot(Ints sums) {
+  return sums;
+}
+
+SPILLWAY_INLINE void transpose(Floats (&rows)[kLanes]) {
+  // Four perfect shuffles of the rows exchange the four bits of the row with those of the column.
+  const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+  SPILLWAY_UNROLL
+  for (int round = 0; round < 4; ++round) {
+    Floats next[kLanes];
+    SPILLWAY_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      next[2 * i] = _mm512_permutex2var_ps(rows[i], __m512i(low), rows[i + 8]);
+      next[2 * i + 1] = _mm512_permutex2var_ps(rows[i], __m512i(high), rows[i + 8]);
+    }
+    SPILLWAY_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+}  // namespace
+}  // namespace spillway::cpu
