@@ -11,6 +11,7 @@ import onnxruntime as ort
 import pytest
 
 import packed
+import test_cpu_attention as attention
 import test_packed_experts as experts
 import test_packed_operators as operators
 from harness import BF16, F16, F32
@@ -53,6 +54,10 @@ def check_kernels():
     for operator, settings in experts.VARIANTS:
         if "activation_type" in settings:
             experts.test_variant("cpu", operator, settings)
+    for feature in ["softcap", "window", "long-window"]:
+        attention.test_features((33, (200, 40), 200), attention.FEATURES[feature])
+    for size in [8, 40, 128]:
+        attention.test_head_and_group_sizes(size, 7, 1)
 
 
 def launch(isa, *arguments):

@@ -1,4 +1,5 @@
 target_sources(spillway_host PRIVATE
+  attention.cc
   convert.cc
   experts.cc
   isa.cc

@@ -37,13 +37,29 @@ struct alignas(64) BandGroup {
 };
 
 // From this many tokens on, bands are quicker than int8.
-inline constexpr int kLeastBandTokens = 7;
+inline constexpr int kLeastBandTokens = 6;
 
 // sums[t * stride + j] is the product of token t and weight row j. The stride is a multiple of kTileRows,
 // and what lies between the last row and the stride may be overwritten.
 struct Products {
   float* sums;
   int stride, tokens;
+};
+
+inline constexpr int kMaxHeadSize = 256, kBlockQueries = 64;
+
+// One head of one token, normalized, rotated and scaled.
+struct alignas(64) Query {
+  float values[kMaxHeadSize];
+  int begin, end;  // the keys that it sees; neither decreases from one query to the next
+  float sink;      // one more score in the softmax, with no value; -infinity for none
+  float* output;
+};
+
+// The cache of one key-value head.
+struct HeadCache {
+  const float *keys, *values;  // [length, size]
+  int size;                    // a multiple of 8
 };
 
 struct Kernels {
@@ -67,6 +83,9 @@ struct Kernels {
   // `up` is null for the form without a gate. `to` may be `gate`.
   void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* to);
   void (*add_scaled)(const float* from, float factor, int count, float* to);
+
+  // For up to kBlockQueries queries. A `softcap` of 0 is none.
+  void (*attend)(const Query* queries, int count, const HeadCache& cache, float softcap);
 
   // Only AMX has these. Quantized weights are rounded to bfloat16; the bands of `tokens` follow each other.
   void (*pack_band)(const float* const* tokens, int columns, BandGroup* to) = nullptr;

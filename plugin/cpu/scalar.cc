@@ -1,6 +1,8 @@
 // The reference kernels, which read every format through its shared definition.
 #include <algorithm>
 #include <bit>
+#include <numeric>
+#include <span>
 
 #include "cpu/kernels.h"
 
@@ -121,9 +123,28 @@ void add_scaled(const float* from, float factor, int count, float* to) {
   for (int i = 0; i < count; ++i) to[i] += factor * from[i];
 }
 
+void attend(const Query* queries, int count, const HeadCache& cache, float softcap) {
+  for (const Query& query : std::span(queries, count)) {
+    const auto score = [&](int64_t key) {
+      const double sum =
+          std::inner_product(query.values, query.values + cache.size, cache.keys + key * cache.size, 0.0);
+      return softcap > 0 ? softcap * std::tanh(sum / softcap) : sum;
+    };
+    double peak = query.sink, sums[kMaxHeadSize] = {};
+    for (int key = query.begin; key < query.end; ++key) peak = std::max(peak, score(key));
+    double total = std::exp(query.sink - peak);
+    for (int64_t key = query.begin; key < query.end; ++key) {
+      const double weight = std::exp(score(key) - peak);
+      total += weight;
+      for (int i = 0; i < cache.size; ++i) sums[i] += weight * cache.values[key * cache.size + i];
+    }
+    for (int i = 0; i < cache.size; ++i) query.output[i] = static_cast<float>(sums[i] / total);
+  }
+}
+
 }  // namespace
 
-const Kernels kScalarKernels = {"scalar",      widen,         shorten,        decode,   quantize,
-                                quantize_rest, multiply_int8, multiply_float, activate, add_scaled};
+const Kernels kScalarKernels = {"scalar",      widen,          shorten,  decode,     quantize, quantize_rest,
+                                multiply_int8, multiply_float, activate, add_scaled, attend};
 
 }  // namespace spillway::cpu

@@ -1,5 +1,7 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
+  attention.cc
   block_quantized_moe.cc
+  decoder.cc
   expert_kernel.cc
   gather_packed.cc
   matmul_packed.cc
@@ -11,8 +13,6 @@ target_sources(onnxruntime_ep_spillway PRIVATE
 )
 if(SPILLWAY_CUDA)
   target_sources(onnxruntime_ep_spillway PRIVATE
-    attention.cc
-    decoder.cc
     elementwise.cc
     experts/cpu_batch.cc
     experts/gpu_experts.cc

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "cpu/attention.h"
 #include "ops/decoder.h"
 #include "ops/session.h"
 
@@ -97,10 +98,12 @@ void* data_of(const Tensor& tensor, const char* name, const Shape& shape) {
 
 class GroupQueryAttention : public Kernel {
  public:
-  explicit GroupQueryAttention(const Node& node)
-      : packed_(!node.input(kKey)), rotary_(flag(node, "do_rotary", 0)) {
+  GroupQueryAttention(const Node& node, Device device)
+      : on_cpu_(device == Device::cpu), packed_(!node.input(kKey)), rotary_(flag(node, "do_rotary", 0)) {
     decline_other_features(node);
-    check_types(node, is_half, {kKey, kValue, kPastKey, kPastValue, kCos, kSin, kSink, kQueryNorm, kKeyNorm});
+    if (on_cpu_) leave_to_the_runtime(node);
+    check_types(node, on_cpu_ ? is_sized : is_half,
+                {kKey, kValue, kPastKey, kPastValue, kCos, kSin, kSink, kQueryNorm, kKeyNorm});
     for (const Input first : {kKey, kPastKey, kCos, kQueryNorm}) {
       const Value &a = node.input(first), &b = node.input(first + 1);
       require(bool(a) == bool(b), "inputs ", int{first}, " and ", first + 1, " come together, got only ",
@@ -133,9 +136,13 @@ class GroupQueryAttention : public Kernel {
     if (p.scoring.scale == 0) p.scoring.scale = 1 / std::sqrt(static_cast<float>(p.head_size));
     p.scoring.sink = data_of(context.input(kSink), "head_sink", {p.heads});
     p.output = context.output(0, {p.batch, p.tokens, p.heads * p.head_size}).data;
-    p.fault = context.fault();
-    const int64_t bytes = cuda::workspace_bytes(p);
-    cuda::attend(p, bytes > 0 ? context.scratch(bytes) : nullptr, context.stream());
+    if (on_cpu_) {
+      cpu::attend(p, context.parallel());
+    } else if constexpr (kWithCuda) {
+      p.fault = context.fault();
+      const int64_t bytes = cuda::workspace_bytes(p);
+      cuda::attend(p, bytes > 0 ? context.scratch(bytes) : nullptr, context.stream());
+    }
   }
 
  private:
@@ -143,6 +150,16 @@ class GroupQueryAttention : public Kernel {
   static int64_t declared(const Node& node, Input input, int axis) {
     const std::optional<Shape>& shape = node.input(input).shape;
     return shape && axis < shape->rank() ? (*shape)[axis] : -1;
+  }
+
+  // The runtime has a CPU kernel too, so ours takes no node that it might then refuse or read differently.
+  static void leave_to_the_runtime(const Node& node) {
+    decline_unless(node.input(kQuery).type == DType::f32, "the CPU kernel takes only float32");
+    decline_unless(!node.input(kPositions), "the CPU kernel takes no position_ids");
+    decline_unless(declared(node, kQuery, 2) >= 0 || declared(node, kPastKey, 3) >= 0,
+                   "the head size is not declared");
+    decline_unless(!node.input(kCos) || declared(node, kCos, 1) >= 0,
+                   "the rotary tables' width is not declared");
   }
 
   static int check_head_size(int64_t size) {
@@ -170,9 +187,9 @@ class GroupQueryAttention : public Kernel {
     p.query.stride = query_heads() * p.head_size;
     p.key.stride = p.value.stride = packed_ ? p.query.stride : kv_width;
     const Shape kv_shape{p.batch, p.tokens, kv_width};
-    p.key.data = packed_ ? query.as<uint16_t>() + width : data_of(context.input(kKey), "key", kv_shape);
-    p.value.data =
-        packed_ ? query.as<uint16_t>() + width + kv_width : data_of(context.input(kValue), "value", kv_shape);
+    const auto at = [&](int column) { return query.as<uint8_t>() + column * size_of(p.type); };
+    p.key.data = packed_ ? at(width) : data_of(context.input(kKey), "key", kv_shape);
+    p.value.data = packed_ ? at(width + kv_width) : data_of(context.input(kValue), "value", kv_shape);
     p.query.norm_weight = data_of(context.input(kQueryNorm), "q_norm_weight", {p.head_size});
     p.key.norm_weight = data_of(context.input(kKeyNorm), "k_norm_weight", {p.head_size});
   }
@@ -213,7 +230,7 @@ class GroupQueryAttention : public Kernel {
     p.rotary.stride = positions.shape[1];
   }
 
-  bool packed_, rotary_;
+  bool on_cpu_, packed_, rotary_;
   cuda::Attention fixed_{};  // what the attributes settle
 };
 
@@ -232,10 +249,11 @@ int64_t cache_bytes(const Node& node) {
 }  // namespace
 
 void add_attention_operators(std::vector<Operator>& list) {
-  Operator entry = with_kernel<GroupQueryAttention>(
-      {.domain = "com.microsoft", .name = "GroupQueryAttention", .host_inputs = {kTotal}});
+  Operator entry{
+      .domain = "com.microsoft", .name = "GroupQueryAttention", .on_cpu = true, .host_inputs = {kTotal}};
+  entry.check = [](const Node& node, Session& session) { GroupQueryAttention{node, session.device()}; };
   entry.create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
-    auto kernel = std::make_unique<GroupQueryAttention>(node);
+    auto kernel = std::make_unique<GroupQueryAttention>(node, session.device());
     session.kv_cache_bytes += cache_bytes(node);
     return kernel;
   };

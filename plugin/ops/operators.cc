@@ -7,8 +7,8 @@ namespace spillway::ops {
 std::span<const Operator> operators() {
   static const std::vector<Operator> all = [] {
     std::vector<Operator> list = {gather_packed(), matmul_packed(), moe_packed(), block_quantized_moe()};
+    add_attention_operators(list);
     if constexpr (kWithCuda) {
-      add_attention_operators(list);
       add_elementwise_operators(list);
       add_matmul_operators(list);
       add_norm_operators(list);

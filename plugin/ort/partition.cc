@@ -40,7 +40,9 @@ bool Partitioner::claim(const GraphNode& node) {
   try {
     op->check(node, session_);
   } catch (const Unsupported& reason) {
-    decline(node, Severity::warning, reason.what());
+    // On the CPU, the runtime's own kernel can stand in for a standard operator at no cost in copies.
+    const bool harmless = session_.device() == ops::Device::cpu && !op->schema;
+    decline(node, harmless ? Severity::info : Severity::warning, reason.what());
     return false;
   } catch (const Error& error) {
     fail(describe(node), ": ", error.what());

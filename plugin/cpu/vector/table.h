@@ -2,6 +2,7 @@
 // primitives that they use, then includes this.
 #pragma once
 
+#include "cpu/vector/attend.h"
 #include "cpu/vector/multiply_float.h"
 #include "cpu/vector/multiply_int8.h"
 
@@ -9,8 +10,8 @@ namespace spillway::cpu {
 namespace {
 
 constexpr Kernels vector_kernels(const char* name) {
-  return {name,          widen,         shorten,        decode,   quantize,
-          quantize_rest, multiply_int8, multiply_float, activate, add_scaled};
+  return {name,          widen,          shorten,  decode,     quantize, quantize_rest,
+          multiply_int8, multiply_float, activate, add_scaled, attend};
 }
 
 }  // namespace

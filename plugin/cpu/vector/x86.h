@@ -14,6 +14,7 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <utility>
 
 #include "cpu/kernels.h"
@@ -79,6 +80,14 @@ SPILLWAY_INLINE float total(Eight values) {
   __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   four += _mm_movehl_ps(four, four);
   return four[0] + four[1];
+}
+
+SPILLWAY_INLINE float greatest(Floats values) {
+  auto four = load<__m128>(&values);
+  for (int i = 4; i < kLanes; i += 4)
+    four = _mm_max_ps(four, load<__m128>(reinterpret_cast<float*>(&values) + i));
+  four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return std::max(four[0], four[1]);
 }
 
 // In paired order, vectors 2i and 2i + 1 hold the first and the second halves of the same groups, so their
