@@ -1,8 +1,8 @@
 /* The C API of libonnxruntime_ep_spillway.so. It is safe from several threads.
  *
  * A function returns null on success, or else a message that lasts until the thread's next call.
- * Structs only ever grow at the end. Pass their `sizeof`: the library writes that many bytes, with zeros for
- * the members that it does not know. */
+ * Structs only ever grow at the end. Pass their `sizeof`: the library reads or writes that many bytes, and
+ * members that either side does not know are zero. */
 #ifndef SPILLWAY_H
 #define SPILLWAY_H
 
@@ -43,6 +43,43 @@ typedef struct SpillwayStatistics {
   uint64_t resident_bytes;
 } SpillwayStatistics;
 
+/* A GPU session that need not exist: its options, its gated expert layers, and optionally its decode steps.
+ */
+typedef struct SpillwayScenario {
+  const char* const* entries; /* key, value, key, value, ..., null */
+  int64_t free_bytes;         /* on the GPU before the session */
+  int64_t dense_bytes;        /* what its other weights take of that */
+  int64_t layers;
+  int64_t experts;
+  int64_t top_k;
+  int64_t width;
+  int64_t inner;
+  const char* const* names; /* [layers], of the nodes */
+  const int32_t* formats;   /* [layers][3]: the GGUF types of gate, up and down */
+  int64_t tokens;
+  const uint16_t* routes; /* [tokens][layers][top_k] */
+} SpillwayScenario;
+
+typedef struct SpillwayForecast {
+  uint64_t available_bytes; /* what the plan divides */
+  uint64_t expert_bytes;    /* of all experts, as they lie in the cache */
+  uint64_t cache_bytes;
+  uint64_t working_bytes;
+  uint64_t reserved_bytes;
+  uint64_t cached_experts;
+  uint64_t hits;
+  uint64_t misses;
+  uint64_t promotions;
+} SpillwayForecast;
+
+/* In bytes a second. docs/tools.md defines them. */
+typedef struct SpillwayCeilings {
+  double device_memory;
+  double upload;
+  double host_read;
+  double combined;
+} SpillwayCeilings;
+
 /* Asking about a GPU creates its CUDA context. */
 SPILLWAY_EXPORT const char* spillway_get_memory(int32_t device, SpillwayMemory* memory, size_t size);
 
@@ -55,6 +92,14 @@ SPILLWAY_EXPORT const char* spillway_check_weight_format(int64_t id, const char*
 /* Fails unless a live session has this `ep.spillway.session_id`. */
 SPILLWAY_EXPORT const char* spillway_get_statistics(const char* session_id, SpillwayStatistics* statistics,
                                                     size_t size);
+
+/* Runs a session's own planner and cache policy, and fails where they would. It needs no GPU. */
+SPILLWAY_EXPORT const char* spillway_simulate(const SpillwayScenario* scenario, size_t scenario_size,
+                                              SpillwayForecast* forecast, size_t size);
+
+/* Takes about a second. The CPU device has only `host_read`. */
+SPILLWAY_EXPORT const char* spillway_measure_ceilings(int32_t device, SpillwayCeilings* ceilings,
+                                                      size_t size);
 
 #ifdef __cplusplus
 }

@@ -52,7 +52,13 @@ def test_only_the_entry_points_and_the_c_api_are_exported():
     }
 
 
-@pytest.mark.parametrize("struct", [_binding.Memory, _binding.Option, _binding.Statistics])
+@pytest.mark.parametrize(
+    "struct",
+    [
+        getattr(_binding, name)
+        for name in ("Memory", "Option", "Statistics", "Scenario", "Forecast", "Ceilings")
+    ],
+)
 def test_python_declares_the_c_structs(struct):
     body = re.search(
         rf"struct Spillway{struct.__name__} {{(.*?)}}", (INCLUDE / "spillway.h").read_text(), re.DOTALL

@@ -5,6 +5,7 @@ target_sources(spillway_host PRIVATE
   plan.cc
   profile.cc
   read_ahead.cc
+  simulate.cc
   split.cc
   statistics.cc
 )

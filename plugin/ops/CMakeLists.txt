@@ -1,6 +1,7 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention.cc
   block_quantized_moe.cc
+  ceilings.cc
   decoder.cc
   expert_kernel.cc
   gather_packed.cc

@@ -3,7 +3,9 @@
 #include <cstdio>
 #include <cstring>
 
-#include "formats/formats.h"
+#include "formats/slot.h"
+#include "offload/simulate.h"
+#include "ops/ceilings.h"
 #include "ort/factory.h"
 #include "spillway.h"
 
@@ -37,6 +39,70 @@ cuda::MemoryCapacity capacity_of(int device) {
     return cuda::memory_capacity();
   }
   fail("this build has no GPU support");
+}
+
+Options options_of(const Text* entry) {
+  std::map<std::string, std::string> entries;
+  for (; entry && entry[0]; entry += 2) {
+    require(entry[1] != nullptr, "option ", entry[0], " has no value");
+    entries[entry[0]] = entry[1];
+  }
+  return parse_options(entries, "ep.spillwayexecutionprovider.", [](Severity, const std::string&) {});
+}
+
+std::vector<offload::LayerSize> layers_of(const SpillwayScenario& scenario) {
+  const auto count = [](int64_t value, int64_t most, Text what) {
+    require(value >= 1 && value <= most, what, " must be from 1 to ", most, ", not ", value);
+    return static_cast<int>(value);
+  };
+  std::vector<offload::LayerSize> sizes(count(scenario.layers, 4096, "the number of layers"));
+  const int experts = count(scenario.experts, kMaxExperts, "the number of experts");
+  const int top_k = count(scenario.top_k, std::min(experts, kMaxTopK), "the number of experts in use");
+  const int width = count(scenario.width, 1 << 18, "the width");
+  const int inner = count(scenario.inner, 1 << 18, "the inner width");
+  require(scenario.names && scenario.formats, "the layers' names or formats are null");
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    require(scenario.names[index] != nullptr, "the name of layer ", index, " is null");
+    ExpertLayer layer;
+    for (Projection projection : {kGate, kUp, kDown}) {
+      Bank& bank = layer.banks[projection];
+      bank.format = format_from_id(scenario.formats[index * kProjections + projection], "an expert's type");
+      bank.rows = projection == kDown ? width : inner, bank.columns = projection == kDown ? inner : width;
+      require(bank.columns % block_elements(bank.format) == 0, "rows of ", bank.columns,
+              " elements are not whole ", bank.format, " blocks");
+      bank.codes.row_stride = row_bytes(bank.format, bank.columns);
+    }
+    sizes[index] = {experts, top_k, SlotLayout(layer).bytes, scenario.names[index]};
+  }
+  return sizes;
+}
+
+SpillwayForecast forecast_of(const SpillwayScenario& scenario) {
+  const Options options = options_of(scenario.entries);
+  const std::vector<offload::LayerSize> layers = layers_of(scenario);
+  const int64_t limit = options.gpu_device_mem_limit > 0 ? options.gpu_device_mem_limit : INT64_MAX;
+  const int64_t room = std::min(scenario.free_bytes, limit);
+  require(scenario.dense_bytes >= 0 && scenario.dense_bytes <= room,
+          "out of device memory: the dense weights take ", scenario.dense_bytes, " bytes and ", room,
+          " are free");
+  require(scenario.tokens == 0 || (scenario.tokens > 0 && scenario.routes), "the routes are missing");
+  const size_t routes =
+      checked_product(scenario.tokens, scenario.layers * scenario.top_k, "the number of routes");
+
+  const int64_t available = room - scenario.dense_bytes;
+  const offload::Plan plan = offload::make_plan(layers, options, {available});
+  const auto [hits, misses, promotions] = offload::simulate(layers, options, plan, {scenario.routes, routes});
+  uint64_t slots = 0;
+  for (const offload::SizeClass& sized : plan.classes) slots += sized.slots;
+  return {uint64_t(available),
+          uint64_t(plan.expert_bytes),
+          uint64_t(plan.cache_bytes),
+          uint64_t(plan.working_bytes),
+          uint64_t(plan.reserved_bytes),
+          slots,
+          hits,
+          misses,
+          promotions};
 }
 
 }  // namespace
@@ -100,6 +166,24 @@ Text spillway_get_statistics(Text session_id, SpillwayStatistics* statistics, si
     deliver({found->hits, found->misses, found->promotions, found->uploaded_bytes, found->routed_bytes,
              found->distinct_bytes, found->expert_bytes, found->resident_bytes},
             statistics, size);
+  });
+}
+
+Text spillway_simulate(const SpillwayScenario* scenario, size_t scenario_size, SpillwayForecast* forecast,
+                       size_t size) {
+  return message_on_failure([&] {
+    require(scenario != nullptr, "the scenario is null");
+    SpillwayScenario known{};
+    std::memcpy(&known, scenario, std::min(scenario_size, sizeof known));
+    deliver(forecast_of(known), forecast, size);
+  });
+}
+
+Text spillway_measure_ceilings(int32_t device, SpillwayCeilings* ceilings, size_t size) {
+  return message_on_failure([&] {
+    const auto found =
+        ops::measure_ceilings(device == SPILLWAY_DEVICE_CPU ? std::nullopt : std::optional(device));
+    deliver({found.device_memory, found.upload, found.host_read, found.combined}, ceilings, size);
   });
 }
 

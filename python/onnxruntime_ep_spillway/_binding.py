@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import SpillwayError
@@ -31,6 +33,41 @@ class Statistics(ctypes.Structure):
             "resident_bytes",
         )
     )
+
+
+class Scenario(ctypes.Structure):
+    _fields_ = (
+        ("entries", ctypes.POINTER(ctypes.c_char_p)),
+        *(
+            (name, ctypes.c_int64)
+            for name in ("free_bytes", "dense_bytes", "layers", "experts", "top_k", "width", "inner")
+        ),
+        ("names", ctypes.POINTER(ctypes.c_char_p)),
+        ("formats", ctypes.c_void_p),
+        ("tokens", ctypes.c_int64),
+        ("routes", ctypes.c_void_p),
+    )
+
+
+class Forecast(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            "available_bytes",
+            "expert_bytes",
+            "cache_bytes",
+            "working_bytes",
+            "reserved_bytes",
+            "cached_experts",
+            "hits",
+            "misses",
+            "promotions",
+        )
+    )
+
+
+class Ceilings(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_double) for name in ("device_memory", "upload", "host_read", "combined"))
 
 
 def get_library_path() -> str:
@@ -80,4 +117,21 @@ def check_weight_format(gguf_type: int, what: str) -> None:
 
 def statistics(session_id: str) -> Statistics:
     _fill("spillway_get_statistics", session_id.encode(), result := Statistics())
+    return result
+
+
+def strings(texts: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    """An array that ends with null."""
+    return (ctypes.c_char_p * (len(texts) + 1))(*map(os.fsencode, texts))
+
+
+def simulate(scenario: Scenario) -> Forecast:
+    result = Forecast()
+    sizes = [ctypes.c_size_t(ctypes.sizeof(struct)) for struct in (scenario, result)]
+    _call("spillway_simulate", ctypes.byref(scenario), sizes[0], ctypes.byref(result), sizes[1])
+    return result
+
+
+def ceilings(device: int) -> Ceilings:
+    _fill("spillway_measure_ceilings", ctypes.c_int32(device), result := Ceilings())
     return result

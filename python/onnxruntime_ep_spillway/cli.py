@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import signal
 import sys
@@ -14,9 +15,10 @@ from typer import Argument, Option
 
 from . import provider
 from ._models.checks import blaming, require
+from ._models.files import read_text, require_new
 from ._models.sampling import TEMPERATURE, TOP_K, TOP_P
 from .errors import SpillwayError
-from .options import OffloadOptions
+from .options import OffloadOptions, _parse_size
 
 if TYPE_CHECKING:
     from ._models.model import Model
@@ -46,6 +48,10 @@ Placement = Annotated[
 Budget = Annotated[str | None, Option(metavar="SIZE", help="GPU memory for experts, such as 6GiB or 25%.")]
 CpuExecution = Annotated[str, Option(metavar="auto|enabled|disabled", help="Whether the CPU serves misses.")]
 CpuThreads = Annotated[int, Option(help="Threads for misses, or for the CPU device; 0 is automatic.")]
+Profile = Annotated[
+    Path | None, Option("--profile", metavar="FILE", help="From `spillway profile`: the cache's first fill.")
+]
+Context = Annotated[int | None, Option(min=2, help="Tokens that the KV cache holds; 4096 if not given.")]
 Extra = Annotated[
     list[str] | None, Option("--option", metavar="KEY=VALUE", help="Any option key; repeatable.")
 ]
@@ -55,20 +61,33 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _open(source: str, flags: typer.Context) -> "Model":
-    """`flags` holds the settings that `run` and `perplexity` share."""
+def _offload(flags: typer.Context) -> OffloadOptions:
+    """From the flags that the commands share."""
     given, extra = flags.params, {}
+    if given.get("profile_file"):
+        extra["session.moe.offload.popularity_file"] = str(Path(given["profile_file"]).absolute())
     for entry in given["extra"] or ():
         key, equals, value = entry.partition("=")
         require(key and equals, f"--option takes KEY=VALUE, not '{entry}'")
         extra[key] = value
     names = ("mode", "placement", "device_expert_bytes", "cpu_execution", "cpu_threads")
     try:
-        offload = OffloadOptions(**{name: given[name] for name in names}, extra=extra)
-        device = provider.choose_device(given["device"].lower())
+        return OffloadOptions(**{name: given[name] for name in names if name in given}, extra=extra)
     except ValueError as error:
         raise SpillwayError(str(error)) from error
-    from ._models.model import Model  # slow to import, and needs the runtime that the provider checks for
+
+
+def _device(name: str) -> provider.Device:
+    """Call it before importing what runs models: that is slow, and needs the runtime that this checks for."""
+    try:
+        return provider.choose_device(name.lower())
+    except ValueError as error:
+        raise SpillwayError(str(error)) from error
+
+
+def _open(source: str, flags: typer.Context) -> "Model":
+    given, offload, device = flags.params, _offload(flags), _device(flags.params["device"])
+    from ._models.model import Model
 
     return Model(source, device=device, context=given["context"], offload=offload, dtype=given["dtype"])
 
@@ -125,6 +144,7 @@ def run(
     device_expert_bytes: Budget = None,
     cpu_execution: CpuExecution = "auto",
     cpu_threads: CpuThreads = 0,
+    profile_file: Profile = None,
     extra: Extra = None,
 ) -> None:
     """Answer a prompt, or chat. Text goes to stdout, speed and hit rate to stderr."""
@@ -170,15 +190,117 @@ def perplexity(
     device_expert_bytes: Budget = None,
     cpu_execution: CpuExecution = "auto",
     cpu_threads: CpuThreads = 0,
+    profile_file: Profile = None,
     extra: Extra = None,
 ) -> None:
     """Measure perplexity on a text, by llama.cpp's method."""
-    with blaming(file, UnicodeError):
-        text = file.read_text(encoding="utf-8-sig")
+    text = read_text(file)
     model = _open(source, flags)
     with blaming(file):
         figure = model.perplexity(text, chunks)
     print(f"perplexity: {figure:.4f}")
+
+
+@app.command()
+def plan(
+    flags: typer.Context,
+    source: Source,
+    gpu_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="A GPU's memory, such as 8GiB; else what is free on this one."),
+    ] = None,
+    context: Context = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="From `spillway profile`: gives the hit rate.")
+    ] = None,
+    hit_rate: Annotated[float | None, Option(help="The hit rate to assume, 0 to 1.")] = None,
+    device_rate: Annotated[float, Option(help="GB/s of device memory.")] = 3000,
+    upload_rate: Annotated[float, Option(help="GB/s from pinned memory to the GPU.")] = 39,
+    combined_rate: Annotated[float, Option(help="GB/s of upload and host reads at once.")] = 89,
+    compute_rate: Annotated[float, Option(help="TFLOP/s that a prompt reaches.")] = 200,
+    mode: Mode = "auto",
+    placement: Placement = "adaptive",
+    device_expert_bytes: Budget = None,
+    cpu_execution: CpuExecution = "auto",
+    cpu_threads: CpuThreads = 0,
+    profile_file: Profile = None,
+    extra: Extra = None,
+) -> None:
+    """Show what would go where on a GPU, and the speed to expect, without loading weights."""
+    from ._models.header import read_header
+    from ._tools import plan as planning
+
+    offload = _offload(flags)
+    if gpu_memory is None:
+        with blaming("without --gpu-memory"):
+            memory, overhead = _device("gpu").free_bytes, 0
+    else:
+        memory, overhead = _parse_size(gpu_memory) or 0, planning.CUDA_CONTEXT_BYTES
+        require(
+            memory > overhead, f"--gpu-memory is '{gpu_memory}'; it takes a size above 512MiB, such as 8GiB"
+        )
+    rates = planning.Rates(device_rate, upload_rate, combined_rate, compute_rate)
+    print(planning.plan(read_header(source, context), offload, memory, overhead, rates, hit_rate, trace))
+
+
+@app.command()
+def profile(
+    flags: typer.Context,
+    source: Source,
+    file: Annotated[Path, Argument(metavar="TEXT", help="A file of UTF-8 text.")],
+    output: Annotated[Path, Option(metavar="FILE", help="The profile.")] = Path("expert-profile.bin"),
+    picture: Annotated[
+        Path | None, Option(metavar="FILE", help="The SVG; beside the profile if not given.")
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Also save every token's experts, as .npz.")
+    ] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Read only this many tokens of the text.")] = None,
+    context: Context = None,
+    device: DeviceName = "auto",
+    dtype: Dtype = "auto",
+    device_expert_bytes: Budget = None,
+    cpu_threads: CpuThreads = 0,
+    extra: Extra = None,
+) -> None:
+    """Rank the experts by their use on a text, and picture the hit rate at each budget."""
+    offload, chosen = _offload(flags), _device(device)
+    from ._models.header import read_header
+    from ._tools import profile as profiling
+
+    outputs = {"profile": output, "picture": picture or output.parent / f"{output.stem}.svg"}
+    outputs |= {"trace": trace} if trace else {}
+    print(profiling.profile(read_header(source, context), file, chosen, offload, dtype, max_tokens, outputs))
+
+
+@app.command()
+def bench(
+    flags: typer.Context,
+    source: Source,
+    prompt_tokens: Annotated[int, Option(min=1, help="The length of the prompt.")] = 512,
+    tokens: Annotated[int, Option(min=1, help="How many decode steps follow it.")] = 128,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="UTF-8 text to run, in place of the default.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
+    context: Context = None,
+    device: DeviceName = "auto",
+    dtype: Dtype = "auto",
+    mode: Mode = "auto",
+    placement: Placement = "adaptive",
+    device_expert_bytes: Budget = None,
+    cpu_execution: CpuExecution = "auto",
+    cpu_threads: CpuThreads = 0,
+    profile_file: Profile = None,
+    extra: Extra = None,
+) -> None:
+    """Measure prefill, decode, the hit rate and this machine's ceilings."""
+    offload, chosen = _offload(flags), _device(device)
+    from ._models.header import read_header
+    from ._tools import bench as timing
+
+    result = timing.bench(read_header(source, context), chosen, offload, dtype, prompt_tokens, tokens, text)
+    print(json.dumps(result, indent=2) if as_json else timing.tabulate(result))
 
 
 @app.command()
@@ -195,8 +317,8 @@ def convert(
     from ._models import convert as conversion
     from ._models.sources import locate
 
-    with blaming(output):
-        require(not (output and output.exists()), "already exists; remove it or choose another name")
+    if output:
+        require_new(output)
     found = locate(source)
     require(found.path.is_dir(), f"{found.path}: is not a safetensors folder; GGUF files run as they are")
     chosen = (weight_type or found.quant or conversion.DEFAULT_TYPE).upper()

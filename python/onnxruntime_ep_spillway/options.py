@@ -19,6 +19,7 @@ _CHOICES = {
     "cpu_execution": ("auto", "enabled", "disabled"),
 }
 _MOST_THREADS = 1024
+_NUMBER = r"\d+\.?\d*|\.\d+"
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -129,18 +130,25 @@ class OffloadOptions:
         return entries | dict(self.extra)
 
 
+def _parse_size(text: str) -> int | None:
+    """Bytes, from text such as "6GiB" or "6 GB"."""
+    if match := re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", text.strip().lower()):
+        number, unit = Fraction(match[1]), match[2]
+        # A fraction of a byte is more likely a share or a size whose unit was forgotten.
+        whole = _UNITS.get(unit) != 1 or number.denominator == 1
+        if unit in _UNITS and whole and (size := int(number * _UNITS[unit])) < 2**63:
+            return size
+    return None
+
+
 def _budget_entries(budget: int | str | None) -> dict[str, str]:
     text = str(budget).strip().lower()
     if budget is None or text == "auto":
         return {}
-    if match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%|[a-z]*)", text):
-        number, unit = Fraction(match[1]), match[2]
-        if unit == "%" and number <= 100:
-            return {"ep.spillway.device_expert_share": repr(float(number / 100))}
-        # A fraction of a byte is more likely a share or a size whose unit was forgotten.
-        whole = _UNITS.get(unit) != 1 or number.denominator == 1
-        if unit in _UNITS and whole and (size := int(number * _UNITS[unit])) < 2**63:
-            return {_OFFLOAD + "device_expert_bytes": str(size)}
+    if (match := re.fullmatch(rf"({_NUMBER})\s*%", text)) and Fraction(match[1]) <= 100:
+        return {"ep.spillway.device_expert_share": repr(float(Fraction(match[1]) / 100))}
+    if (size := _parse_size(text)) is not None:
+        return {_OFFLOAD + "device_expert_bytes": str(size)}
     raise ValueError(
         f"device_expert_bytes is {budget!r}; it takes bytes, a size such as '6GiB' or '6 GB', "
         "or a share of the experts up to '100%'"

@@ -4,7 +4,6 @@ import glob
 import hashlib
 import math
 import os
-import uuid
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -27,6 +26,7 @@ from rich.progress import Progress
 from .architectures import Shape, read_config
 from .checkpoint import Source, read_checkpoint
 from .checks import blaming, require
+from .files import replacing
 from .vocabulary import read_vocabulary
 
 # Part of every cached file's key. Raise it whenever the same source would be written differently.
@@ -101,21 +101,14 @@ def convert(folder: Path, output: Path, weight_type: str = DEFAULT_TYPE) -> None
     metadata["general.quantization_version"] = GGML_QUANT_VERSION
     layout = {name: (_stored_type(name, s.shape, weight_type), s.shape) for name, s in sources.items()}
 
-    partial = output.with_name(f"{output.name}.{uuid.uuid4().hex[:8]}.partial")
-    with blaming(f"converting {folder} to {output}"):
-        try:
-            progress = Progress(console=Console(stderr=True), redirect_stdout=False)
-            with closing(start_gguf(partial, metadata, layout)) as writer, progress:
-                total = sum(math.prod(source.shape) for source in sources.values())
-                task = progress.add_task(f"Converting to {weight_type}", total=total)
-                for name, source in sources.items():
-                    writer.write_tensor_data(_encode(name, source, layout[name][0]))
-                    progress.advance(task, math.prod(source.shape))
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
+    with blaming(f"converting {folder} to {output}"), replacing(output) as partial:
+        progress = Progress(console=Console(stderr=True), redirect_stdout=False)
+        with closing(start_gguf(partial, metadata, layout)) as writer, progress:
+            total = sum(math.prod(source.shape) for source in sources.values())
+            task = progress.add_task(f"Converting to {weight_type}", total=total)
+            for name, source in sources.items():
+                writer.write_tensor_data(_encode(name, source, layout[name][0]))
+                progress.advance(task, math.prod(source.shape))
 
 
 def _cache_folder() -> Path:

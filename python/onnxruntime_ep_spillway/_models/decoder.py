@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,15 @@ from numpy.typing import NDArray
 from onnx import helper
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
-from .._binding import check_weight_format
+from .._binding import memory
 from ..errors import SpillwayError
 from ..options import Attachment, OffloadOptions
 from ..provider import Device
-from .architectures import Config, Shape
-from .checks import require
-from .gguf_file import Tensor
+from .architectures import Shape
+from .checks import blaming, require
 from .graph import Target, build_graph
-
-# On the GPU every chunk streams the cold experts once, so chunks are long.
-PREFILL_CHUNK = {"gpu": 4096, "cpu": 512}
+from .header import Header
+from .placement import PREFILL_CHUNK, gpu_options
 
 _DTYPES = {"gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}, "cpu": {"fp32": np.float32}}
 _CORE_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
@@ -68,11 +67,13 @@ def open_session(
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.enable_mem_pattern = False  # it would add a block for every prompt length
     captures = capture and on_gpu and _CORE_VERSION >= (1, 26)
+    options.intra_op_num_threads = 1 if on_gpu else offload.cpu_threads
+    if not on_gpu:  # the plugin would warn that it has no use for them
+        offload = replace(offload, cpu_threads=0)
     attachment = offload.apply(options, device, {"enable_cuda_graph": "1"} if captures else {})
     if not on_gpu:  # named, so that the runtime does not warn of the nodes that it runs itself
         builtin = [each for each in ort.get_ep_devices() if each.ep_name == "CPUExecutionProvider"]
         options.add_provider_for_devices(builtin[:1], {})
-    options.intra_op_num_threads = 1 if on_gpu else offload.cpu_threads
     return ort.InferenceSession(model, options, enable_fallback=0), attachment
 
 
@@ -89,15 +90,23 @@ def _allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> ort.OrtValu
 class _Step:
     """The inputs and outputs of a run of one size, at fixed addresses, and their copies on the host."""
 
-    def __init__(self, decoder: "Decoder", length: int, rows: int, graph_id: int) -> None:
+    def __init__(
+        self, decoder: "Decoder", length: int, rows: int, graph_id: int, new_turn: bool = False
+    ) -> None:
         self._session = decoder.session
         self._inputs: dict[str, NDArray[Any]] = {
             "tokens": np.zeros((1, length), np.int64),
             "last_position": np.zeros(1, np.int32),
             "rows": np.arange(length - rows, length, dtype=np.int64),
         }
-        self._logits = np.empty((1, rows, decoder.config.vocabulary), np.float32)
-        arrays = [*self._inputs.values(), self._logits]
+        # Each run overwrites these.
+        self.outputs = {"logits": np.empty((1, rows, decoder.config.vocabulary), np.float32)}
+        if decoder.routers:
+            self.outputs["routers"] = np.empty(
+                (decoder.config.layers, length, decoder.config.experts), np.float32
+            )
+        self.logits = self.outputs["logits"][0]
+        arrays = [*self._inputs.values(), *self.outputs.values()]
         self._host = self._bound = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         if decoder.device.kind == "gpu":
             self._bound = [_allocate(decoder.device, array.shape, array.dtype) for array in arrays]
@@ -106,53 +115,69 @@ class _Step:
         self._binding = self._session.io_binding()
         for name, value in zip(self._inputs, self._bound, strict=False):
             self._binding.bind_ortvalue_input(name, value)
-        self._binding.bind_ortvalue_output("logits", self._bound[-1])
+        for name, value in zip(self.outputs, self._bound[3:], strict=True):
+            self._binding.bind_ortvalue_output(name, value)
         for (past, present), value in decoder.caches.items():
             self._binding.bind_ortvalue_input(past, value)
             self._binding.bind_ortvalue_output(present, value)
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        if new_turn:
+            self._options.add_run_config_entry("ep.cuda.qmoe_prefill_new_turn", "1")
         self._options.log_severity_level = 4  # a failure is raised, and need not be logged too
 
     def _copy(self, sources: list[ort.OrtValue], targets: list[ort.OrtValue]) -> None:
         if self._bound is not self._host:
             ort.copy_tensors(sources, targets)
 
-    def run(self, tokens: Sequence[int], position: int) -> NDArray[np.float32]:
-        """The result is overwritten by the next run."""
+    def run(self, tokens: Sequence[int], position: int) -> None:
         self._inputs["tokens"][0] = tokens
         self._inputs["last_position"][0] = position + len(tokens) - 1
         self._copy(self._host[:2], self._bound[:2])
         self._session.run_with_iobinding(self._binding, self._options)
-        self._copy(self._bound[-1:], self._host[-1:])
-        return self._logits.reshape(self._logits.shape[1:])
+        self._copy(self._bound[3:], self._host[3:])
 
 
 class Decoder:
+    """With `routers`, it can also tell which experts the tokens choose."""
+
     def __init__(
-        self,
-        path: Path,
-        config: Config,
-        tensors: dict[str, Tensor],
-        device: Device,
-        context: int,
-        offload: OffloadOptions,
-        dtype: str,
+        self, header: Header, device: Device, offload: OffloadOptions, dtype: str, routers: bool = False
     ) -> None:
-        self._path, self.config, self.device, self.context = path, config, device, context
-        target = choose_target(device.kind, dtype)
-        for tensor in tensors.values():
-            check_weight_format(tensor.type, f"the type of tensor {tensor.name}, {tensor.type.name},")
-        graph = build_graph(config, tensors, target, context)
-        # Before the session, whose expert cache takes the memory that is then free.
-        with _runtime_errors(f"allocating the KV cache for a context of {context}"):
-            self.caches = {
-                names: _allocate(device, graph.cache_shape, target.dtype) for names in graph.caches
-            }
-        with _runtime_errors("loading"):
-            self.session, self.attachment = open_session(graph.model, graph.folder, device, offload)
-            self._decode = _Step(self, 1, 1, graph_id=1)
+        self._path, self.config, self.context = header.path, header.config, header.context
+        self.device, self.routers = device, routers
+        with blaming(header.path):
+            target = choose_target(device.kind, dtype)
+            graph = build_graph(self.config, header.tensors, target, self.context, routers)
+            if device.kind == "gpu":
+                offload = gpu_options(header, offload, memory(device.index).free_bytes)
+            # Before the session, whose expert cache takes the memory that is then free.
+            with _runtime_errors(f"allocating the KV cache for a context of {self.context}"):
+                self.caches = {
+                    names: _allocate(device, graph.cache_shape, target.dtype) for names in graph.caches
+                }
+            with _runtime_errors("loading"):
+                self.session, self.attachment = open_session(graph.model, graph.folder, device, offload)
+                self._decode = _Step(self, 1, 1, graph_id=1)
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Its runs feed neither the statistics nor the expert cache. A replay sees no run entry."""
+
+        def mark(value: str) -> None:
+            if self.device.kind == "gpu":
+                self.session.set_ep_dynamic_options({"ep.cuda.qmoe_in_warmup": value})
+
+        mark("1")
+        try:
+            yield
+        finally:
+            mark("0")
+
+    def forget(self) -> None:
+        """The next call reuses nothing."""
+        self._cached.clear()
 
     def reusable(self, tokens: list[int], rows: int = 1) -> int:
         """How many of the first tokens `logits` need not run again."""
@@ -161,25 +186,42 @@ class Decoder:
             return limit
         return next(index for index in range(limit) if tokens[index] != self._cached[index])
 
-    def logits(self, tokens: list[int], rows: int = 1) -> NDArray[np.float32]:
-        """[rows, vocabulary]: what follows each of the last `rows` tokens of the sequence."""
+    def logits(self, tokens: list[int], rows: int = 1, new_turn: bool = False) -> NDArray[np.float32]:
+        """[rows, vocabulary]: what follows each of the last `rows` tokens of the sequence.
+
+        `new_turn` marks a prompt, after which the expert cache counts earlier use for less.
+        """
+        return np.concatenate([step.logits for step, wanted in self._run(tokens, rows, new_turn) if wanted])
+
+    def routes(self, tokens: list[int]) -> NDArray[np.uint16]:
+        """[tokens, layers, top_k]: the ids of the chosen experts, best first. Ties go to the lower id."""
+        self.forget()
+        chosen = [
+            np.argsort(-step.outputs["routers"], kind="stable")[..., : self.config.experts_used].astype(
+                np.uint16
+            )
+            for step, _ in self._run(tokens, 1, True)
+        ]
+        return np.concatenate(chosen, axis=1).swapaxes(0, 1)
+
+    def _run(self, tokens: list[int], rows: int, new_turn: bool) -> Iterator[tuple[_Step, bool]]:
+        """Yields each chunk's step once it has run, and whether its logits are among the last `rows`."""
         require(1 <= rows <= len(tokens), f"cannot give {rows} rows of logits for {len(tokens)} tokens")
         require(len(tokens) <= self.context, f"{len(tokens)} tokens do not fit the context of {self.context}")
         del self._cached[self.reusable(tokens, rows) :]
-        results = []
+        new_turn &= self.device.kind == "gpu"
         while (position := len(self._cached)) < len(tokens):
             chunk = tokens[position : position + PREFILL_CHUNK[self.device.kind]]
             known = min(chunk) >= 0 and max(chunk) < self.config.vocabulary
             require(known, f"token ids must be 0 to {self.config.vocabulary - 1}")
             wanted = min(len(chunk), position + len(chunk) - (len(tokens) - rows))
             with _runtime_errors(f"{self._path}: a run"):
-                step = (
-                    self._decode if len(chunk) == 1 else _Step(self, len(chunk), max(wanted, 1), graph_id=-1)
-                )
-                output = step.run(chunk, position)
-            finite = np.isfinite(output).all()
+                step = self._decode
+                if len(chunk) > 1 or new_turn:
+                    step = _Step(self, len(chunk), max(wanted, 1), graph_id=-1, new_turn=new_turn)
+                step.run(chunk, position)
+            finite = np.isfinite(step.logits).all()
             require(finite, f"{self._path}: the logits are not finite: damaged weights, or an overflow")
             self._cached += chunk
-            if wanted > 0:
-                results.append(output)
-        return np.concatenate(results)
+            new_turn = False
+            yield step, wanted > 0

@@ -1,7 +1,8 @@
 """Writes a decoder as a small ONNX graph whose matrices stay in the GGUF file.
 
 Inputs: `tokens` [1, S]; `last_position` [1]; `rows` [R], the tokens whose logits are wanted; the KV cache.
-Outputs: `logits` [1, R, vocabulary] in float32; the KV cache, to be bound to the same buffers as the inputs.
+Outputs: `logits` [1, R, vocabulary] in float32; the KV cache, to be bound to the same buffers as the inputs;
+on request `routers` [layers, S, experts] in float32, the scores by which experts were chosen.
 """
 
 import os
@@ -49,6 +50,7 @@ class Nodes:
         self.folder = Path(os.path.commonpath({tensor.file.parent for tensor in tensors.values()}))
         self.nodes: list[NodeProto] = []
         self.initializers: dict[str, TensorProto] = {}
+        self.routers: list[str] = []  # the scores of each expert layer
 
     def add(
         self, operator: str, name: str, inputs: Sequence[str], *more_outputs: str, **attributes: Any
@@ -173,7 +175,8 @@ def _feed_forward(g: Nodes, block: str, value: str) -> str:
 
 
 def add_experts(g: Nodes, block: str, value: str, used: int, normalize: bool) -> str:
-    inputs = [value, g.linear(value, f"{block}.ffn_gate_inp")]
+    g.routers.append(g.linear(value, f"{block}.ffn_gate_inp"))
+    inputs = [value, g.routers[-1]]
     attributes: dict[str, Any] = {"k": used, "normalize_routing_weights": int(normalize)}
     fused = f"{block}.ffn_gate_up_exps.weight" in g.tensors
     parts = ("gate_up", "down") if fused else ("gate", "down", "up")
@@ -230,7 +233,9 @@ def serialize(g: Nodes, inputs: dict[str, tuple[int, Any]], outputs: dict[str, t
     return model
 
 
-def build_graph(c: Config, tensors: dict[str, Tensor], target: Target, context: int) -> Graph:
+def build_graph(
+    c: Config, tensors: dict[str, Tensor], target: Target, context: int, routers: bool = False
+) -> Graph:
     g = Nodes(tensors, target)
     divisors = tensors["rope_freqs.weight"].decode() if "rope_freqs.weight" in tensors else None
     for name, table in zip(("cosines", "sines"), c.rotary.tables(context, divisors), strict=True):
@@ -263,6 +268,10 @@ def build_graph(c: Config, tensors: dict[str, Tensor], target: Target, context: 
         "rows": (TensorProto.INT64, ["rows"]),
     }
     outputs: dict[str, tuple[int, Any]] = {"logits": (TensorProto.FLOAT, [1, "rows", c.vocabulary])}
+    if routers:
+        g.cast("routers.cast", g.add("Concat", "routers.joined", g.routers, axis=0), TensorProto.FLOAT)
+        g.nodes[-1].output[0] = "routers"
+        outputs["routers"] = (TensorProto.FLOAT, [c.layers, "tokens", c.experts])
     for past, present in caches:
         inputs[past] = outputs[present] = (g.element_type, shape)
     return Graph(serialize(g, inputs, outputs), g.folder, caches, shape)

@@ -12,18 +12,12 @@ from numpy.typing import NDArray
 
 from ..options import OffloadOptions, Statistics
 from ..provider import Device, choose_device
-from .architectures import read_config
 from .chat import Message, encode_chat
 from .checks import Fields, blaming, require
 from .decoder import Decoder
-from .gguf_file import read_gguf
+from .header import read_header
 from .perplexity import measure_perplexity
 from .sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
-from .sources import find_gguf
-from .tokenizer import Tokenizer
-
-DEFAULT_CONTEXT = 4096
-LONGEST_CONTEXT = 2**20
 
 
 @dataclass
@@ -55,21 +49,11 @@ class Model:
         dtype: str = "auto",
     ) -> None:
         self.device = choose_device(device)
-        path = find_gguf(source)
-        file = read_gguf(path)
-        with blaming(path):
-            config = read_config(file.metadata, {name: tensor.shape for name, tensor in file.tensors.items()})
-            longest = min(config.rotary.longest_context, LONGEST_CONTEXT)
-            self.context = min(DEFAULT_CONTEXT, longest) if context is None else context
-            require(1 < self.context <= longest, f"context is {context}, but must be 2 to {longest}")
-            self._template = Fields(file.metadata).get("tokenizer.chat_template", str, "")
-            self._tokenizer = Tokenizer(file.metadata)
-            known = len(self._tokenizer.tokens)
-            require(
-                known == config.vocabulary, f"there are {known} tokens but {config.vocabulary} embeddings"
-            )
-            offload = offload or OffloadOptions()
-            self._decoder = Decoder(path, config, file.tensors, self.device, self.context, offload, dtype)
+        header = read_header(source, context)
+        self.context, self._tokenizer = header.context, header.tokenizer()
+        with blaming(header.path):
+            self._template = Fields(header.metadata).get("tokenizer.chat_template", str, "")
+        self._decoder = Decoder(header, self.device, offload or OffloadOptions(), dtype)
         self.usage = Usage()
 
     def generate(
@@ -134,7 +118,7 @@ class Model:
         usage.reused_tokens, prompt_length = self._decoder.reusable(tokens), len(tokens)
         while usage.stop is None:
             started = time.perf_counter()
-            token = sampler(self._decoder.logits(tokens)[0])
+            token = sampler(self._decoder.logits(tokens, new_turn=len(tokens) == prompt_length)[0])
             seconds = time.perf_counter() - started
             if len(tokens) == prompt_length:
                 usage.prefill_tokens, usage.prefill_seconds = prompt_length - usage.reused_tokens, seconds

@@ -1,0 +1,1 @@
+"""The commands that plan, profile and measure offload."""
