@@ -94,6 +94,7 @@ std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
     settings.refusal = "session.moe.offload.mode is required, but the CPU device has no GPU to offload from";
   }
   const auto inert = [&](Text key) {
+    if (!settings.refusal.empty()) return;
     settings.log(Severity::warning, concat("option ", key, " has no effect on the CPU device"));
   };
   if (settings.options.enable_cuda_graph) inert("enable_cuda_graph");
