@@ -37,7 +37,7 @@ def test_features(step, feature):
     check_shared(Problem(*step, dtype=F32, **feature))
 
 
-@pytest.mark.parametrize("size", [8, 40, 80, 128, 256])
+@pytest.mark.parametrize("size", [16, 48, 80, 128, 256])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (7, 1), (66, 1)])
 def test_head_and_group_sizes(size, heads, kv_heads):
     for tokens in (1, 19):
@@ -85,7 +85,12 @@ def test_a_length_that_does_not_fit_is_an_error_and_writes_nothing():
 
 @pytest.mark.parametrize(
     ("fields", "more_inputs"),
-    [({"dtype": F16}, {}), ({"size": 512}, {}), ({"pairs": 32}, {"positions": np.int64([[1]])})],
+    [
+        ({"dtype": F16}, {}),
+        ({"size": 512}, {}),
+        ({"size": 40}, {}),
+        ({"pairs": 32}, {"positions": np.int64([[1]])}),
+    ],
 )
 def test_other_nodes_go_quietly_to_the_runtime(fields, more_inputs, capfd):
     problem = Problem(1, (3,), **{"dtype": F32} | fields)

@@ -56,7 +56,7 @@ def check_kernels():
             experts.test_variant("cpu", operator, settings)
     for feature in ["softcap", "window", "long-window"]:
         attention.test_features((33, (200, 40), 200), attention.FEATURES[feature])
-    for size in [8, 40, 128]:
+    for size in [16, 80, 128]:
         attention.test_head_and_group_sizes(size, 7, 1)
 
 

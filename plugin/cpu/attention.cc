@@ -96,6 +96,8 @@ class SharedHead {
 }  // namespace
 
 void attend(const Attention& p, Parallel& parallel) {
+  require(p.head_size % kHeadSizeStep == 0, "the head size is ", p.head_size, ", not a multiple of ",
+          kHeadSizeStep);
   int64_t longest = 0;
   for (int entry = 0; entry < p.batch; ++entry) {
     const int last = p.last[entry];

@@ -59,7 +59,7 @@ struct alignas(64) Query {
 // The cache of one key-value head.
 struct HeadCache {
   const float *keys, *values;  // [length, size]
-  int size;                    // a multiple of 8
+  int size;                    // a multiple of 16
 };
 
 struct Kernels {

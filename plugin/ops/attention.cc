@@ -101,7 +101,6 @@ class GroupQueryAttention : public Kernel {
   GroupQueryAttention(const Node& node, Device device)
       : on_cpu_(device == Device::cpu), packed_(!node.input(kKey)), rotary_(flag(node, "do_rotary", 0)) {
     decline_other_features(node);
-    if (on_cpu_) leave_to_the_runtime(node);
     check_types(node, on_cpu_ ? is_sized : is_half,
                 {kKey, kValue, kPastKey, kPastValue, kCos, kSin, kSink, kQueryNorm, kKeyNorm});
     for (const Input first : {kKey, kPastKey, kCos, kQueryNorm}) {
@@ -122,6 +121,7 @@ class GroupQueryAttention : public Kernel {
     fixed_.key.epsilon = epsilon(node, "k_norm_epsilon");
     fixed_.rotary.interleaved = flag(node, "rotary_interleaved", 0);
 
+    if (on_cpu_) leave_to_the_runtime(node);
     if (const int64_t width = declared(node, kQuery, 2); width >= 0) check_head_size(width / query_heads());
     if (const int64_t size = declared(node, kPastKey, 3); size >= 0) check_head_size(size);
     if (const int64_t pairs = declared(node, kCos, 1); rotary_ && pairs >= 0) check_pairs(pairs);
@@ -153,11 +153,13 @@ class GroupQueryAttention : public Kernel {
   }
 
   // The runtime has a CPU kernel too, so ours takes no node that it might then refuse or read differently.
-  static void leave_to_the_runtime(const Node& node) {
+  void leave_to_the_runtime(const Node& node) const {
     decline_unless(node.input(kQuery).type == DType::f32, "the CPU kernel takes only float32");
     decline_unless(!node.input(kPositions), "the CPU kernel takes no position_ids");
-    decline_unless(declared(node, kQuery, 2) >= 0 || declared(node, kPastKey, 3) >= 0,
-                   "the head size is not declared");
+    const int64_t width = declared(node, kQuery, 2),
+                  size = width < 0 ? declared(node, kPastKey, 3) : width / query_heads();
+    decline_unless(size > 0 && size % cpu::kHeadSizeStep == 0,
+                   "the CPU kernel needs a declared head size that is a multiple of ", cpu::kHeadSizeStep);
     decline_unless(!node.input(kCos) || declared(node, kCos, 1) >= 0,
                    "the rotary tables' width is not declared");
   }

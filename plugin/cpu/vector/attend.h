@@ -9,37 +9,46 @@ namespace spillway::cpu {
 namespace {
 
 constexpr int kTileKeys = 64, kKeyVectors = kTileKeys / kLanes;
-constexpr int kStripVectors = kLanes / 4;  // of each row of a product, held in registers
 
-// Heads are padded with zeros to `width` vectors, which are whole strips. So are the keys past the last.
+// Asks for the next tile's keys and values a line at a time. Every loop over a tile does a part of that, so
+// that memory is never idle while a few queries are computed.
+class Fetcher {
+ public:
+  Fetcher(const HeadCache& cache, int64_t first, int64_t count)
+      : keys_(cache.keys),
+        values_(cache.values),
+        at_(first * cache.size),
+        end_((first + count) * cache.size) {}
+
+  SPILLWAY_INLINE void advance() {
+    if (at_ >= end_) return;
+    for (const float* from : {keys_, values_})
+      prefetch<Cache::second>(reinterpret_cast<const uint8_t*>(from + at_), 64);
+    at_ += 16;
+  }
+
+ private:
+  const float *keys_, *values_;
+  int64_t at_, end_;
+};
+
 struct KeyTile {
-  int first, count, width;
-  Floats keys[kMaxHeadSize * kKeyVectors];           // [head size, kKeyVectors]
-  Floats values[kTileKeys * kMaxHeadSize / kLanes];  // [kTileKeys, width]
+  int first, count;
+  Floats keys[kMaxHeadSize][kKeyVectors];  // lanes past the last key repeat it
 
-  void fill(const HeadCache& cache) {
-    const int64_t size = cache.size;
+  SPILLWAY_INLINE void fill(const HeadCache& cache, Fetcher& fetcher) {
     for (int key = 0; key < kTileKeys; key += kLanes) {
-      const int64_t start = (first + key) * size;
-      const auto read = [&](const float* rows, int row, int column) {
-        Floats part = {};
-        if (key + row >= count || column >= size) return part;
-        const float* from = rows + start + row * size + column;
-        __builtin_prefetch(from + kLanes * size);
-        if (column + kLanes <= size) return load<Floats>(from);
-        memcpy(&part, from, sizeof(Eight));
-        return part;
-      };
-      for (int row = 0; row < kLanes; ++row) {
-        for (int v = 0; v < width; ++v) values[(key + row) * width + v] = read(cache.values, row, v * kLanes);
-      }
-      for (int column = 0; column < size; column += kLanes) {
+      for (int column = 0; column < cache.size; column += kLanes) {
         Floats square[kLanes];
         SPILLWAY_UNROLL
-        for (int row = 0; row < kLanes; ++row) square[row] = read(cache.keys, row, column);
+        for (int row = 0; row < kLanes; ++row) {
+          const int64_t place = first + std::min(key + row, count - 1);
+          square[row] = load<Floats>(cache.keys + place * cache.size + column);
+          if (row % 2 == 0) fetcher.advance();
+        }
         transpose(square);
         SPILLWAY_UNROLL
-        for (int i = 0; i < kLanes; ++i) keys[(column + i) * kKeyVectors + key / kLanes] = square[i];
+        for (int i = 0; i < kLanes; ++i) keys[column + i][key / kLanes] = square[i];
       }
     }
   }
@@ -51,24 +60,28 @@ struct Softmax {
   float peak;
 };
 
-// to[r] = to[r] * keep[r] + a[r] * b, where b is [depth, width] vectors. A null `keep` overwrites.
-template <int kRows>
-SPILLWAY_INLINE void multiply_strips(const float* const (&a)[kRows], const Floats* b, int depth, int width,
-                                     const float* keep, Floats* const (&to)[kRows]) {
-  for (int strip = 0; strip < width; strip += kStripVectors) {
-    Floats sums[kRows * kStripVectors] = {};
+// to[r] = to[r] * keep[r] + a[r] * b, where b is [depth, width]. A null `keep` overwrites. Columns from
+// `first` on are taken in strips of kVectors, and the rest in narrower ones.
+template <int kRows, int kVectors = kLanes / 4>
+SPILLWAY_INLINE void multiply_strips(const float* const (&a)[kRows], const float* b, int depth, int width,
+                                     const float* keep, Floats* const (&to)[kRows], Fetcher& fetcher,
+                                     int first = 0) {
+  for (; first + kVectors * kLanes <= width; first += kVectors * kLanes) {
+    Floats sums[kRows * kVectors] = {};
     for (int64_t k = 0; k < depth; ++k) {
+      fetcher.advance();
       SPILLWAY_UNROLL
-      for (int i = 0; i < kRows * kStripVectors; ++i) {
-        sums[i] += b[k * width + strip + i % kStripVectors] * a[i / kStripVectors][k];
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        sums[i] += load<Floats>(b + k * width + first + i % kVectors * kLanes) * a[i / kVectors][k];
       }
     }
     SPILLWAY_UNROLL
-    for (int i = 0; i < kRows * kStripVectors; ++i) {
-      Floats& sum = to[i / kStripVectors][strip + i % kStripVectors];
-      sum = keep ? sum * keep[i / kStripVectors] + sums[i] : sums[i];
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      Floats& sum = to[i / kVectors][first / kLanes + i % kVectors];
+      sum = keep ? sum * keep[i / kVectors] + sums[i] : sums[i];
     }
   }
+  if constexpr (kVectors > 1) multiply_strips<kRows, 1>(a, b, depth, width, keep, to, fetcher, first);
 }
 
 // Weights too small to matter are zero, which keeps their products from being subnormal and slow.
@@ -94,8 +107,8 @@ SPILLWAY_INLINE float weigh(Floats* scores, const Query& query, int first_key, f
 
 // Takes kRows queries at a time, and the rest in smaller batches.
 template <int kRows>
-void attend_tile(const Query* queries, Softmax* softmax, int count, const KeyTile& tile, int size,
-                 float softcap) {
+void attend_tile(const Query* queries, Softmax* softmax, int count, const KeyTile& tile,
+                 const HeadCache& cache, float softcap, Fetcher fetcher) {
   for (; count >= kRows; count -= kRows, queries += kRows, softmax += kRows) {
     const int keys = std::min(tile.count, queries[kRows - 1].end - tile.first);
     if (keys <= 0 || queries[0].begin >= tile.first + tile.count) continue;
@@ -104,22 +117,24 @@ void attend_tile(const Query* queries, Softmax* softmax, int count, const KeyTil
     Floats* to[kRows];
     float keep[kRows];
     for (int r = 0; r < kRows; ++r) from[r] = queries[r].values, to[r] = scores[r];
-    multiply_strips(from, tile.keys, size, kKeyVectors, nullptr, to);
+    multiply_strips(from, reinterpret_cast<const float*>(tile.keys), cache.size, kTileKeys, nullptr, to,
+                    fetcher);
     for (int r = 0; r < kRows; ++r) {
       keep[r] = weigh(scores[r], queries[r], tile.first, softcap, softmax[r]);
       from[r] = reinterpret_cast<const float*>(scores[r]), to[r] = softmax[r].sums;
     }
-    multiply_strips(from, tile.values, keys, tile.width, keep, to);
+    multiply_strips(from, cache.values + int64_t{tile.first} * cache.size, keys, cache.size, keep, to,
+                    fetcher);
   }
-  if constexpr (kRows > 1) attend_tile<kRows / 2>(queries, softmax, count, tile, size, softcap);
+  if constexpr (kRows > 1) attend_tile<kRows / 2>(queries, softmax, count, tile, cache, softcap, fetcher);
 }
 
 void attend(const Query* queries, int count, const HeadCache& cache, float softcap) {
   KeyTile tile;
-  tile.width = round_up(ceil_div(cache.size, kLanes), kStripVectors);
+  const int vectors = cache.size / kLanes;
   Softmax softmax[kBlockQueries];
   for (int r = 0; r < count; ++r) {
-    for (int v = 0; v < tile.width; ++v) softmax[r].sums[v] = Floats{};
+    for (int v = 0; v < vectors; ++v) softmax[r].sums[v] = Floats{};
     softmax[r].peak = std::max(queries[r].sink, -FLT_MAX);
     softmax[r].total = Floats{queries[r].sink == -INFINITY ? 0.f : 1.f};
   }
@@ -127,12 +142,13 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
   const int end = queries[count - 1].end;
   for (tile.first = queries[0].begin / kTileKeys * kTileKeys; tile.first < end; tile.first += kTileKeys) {
     tile.count = std::min(kTileKeys, end - tile.first);
-    tile.fill(cache);
-    attend_tile<4>(queries, softmax, count, tile, cache.size, softcap);
+    Fetcher fetcher(cache, tile.first + kTileKeys, std::min(kTileKeys, end - tile.first - kTileKeys));
+    tile.fill(cache, fetcher);
+    attend_tile<4>(queries, softmax, count, tile, cache, softcap, fetcher);
   }
   for (int r = 0; r < count; ++r) {
     const float sum = total(fold(softmax[r].total));
-    for (int v = 0; v < tile.width; ++v) softmax[r].sums[v] /= sum;
+    for (int v = 0; v < vectors; ++v) softmax[r].sums[v] /= sum;
     memcpy(queries[r].output, softmax[r].sums, cache.size * sizeof(float));
   }
 }
