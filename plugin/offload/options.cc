@@ -112,7 +112,8 @@ const Option kOptions[] = {
       "Device memory for cached experts. `auto` takes what is free, less the reserve and the working "
       "memory."},
      set_budget},
-    {{OFFLOAD "gpu_budget_bytes", "auto, or bytes", "auto", "Another name for `device_expert_bytes`."},
+    {{OFFLOAD "gpu_budget_bytes", "auto, or bytes", "auto",
+      "Another name for `device_expert_bytes`, which the core of onnxruntime-gpu 1.32 refuses."},
      set_budget},
     {{"ep.spillway.device_expert_share", "auto, or 0 to 1", "auto",
       "`device_expert_bytes` as a fraction of the size of all experts."},
