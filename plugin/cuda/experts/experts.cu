@@ -23,6 +23,7 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
                   .tasks = workspace.tasks + first,
                   .sorted_routes = workspace.sorted_routes,
                   .task_count = count,
+                  .rows = call.rows,
                   .routes_per_row = layer.routing.top_k,
                   .usual_task_count = std::min(call.rows * layer.routing.top_k, layer.experts),
                   .few = few,

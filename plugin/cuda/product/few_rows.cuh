@@ -1,248 +1,216 @@
 // The product for up to 8 routes a task, bound by memory.
 //
-// A block owns 16 weight rows, and its warps share them by panels of 256 columns. The Tensor Cores serve as
-// one dot product a lane: columns 2t and 2t + 1 of the activation operand hold two routes for lane t's group
-// and zeros for the other lanes', so each lane gets its own group's sums back and can scale them in FP32.
+// A block owns 16 weight rows and takes them in rounds, in each of which every warp computes one panel.
+// Rounds arrive through a ring of stages in shared memory.
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 
-#include "cuda/product/tile.cuh"
+#include "cuda/product/barrier.cuh"
+#include "cuda/product/lane_sums.cuh"
 
 namespace spillway::cuda {
 
-inline constexpr int kPanelGroups = 8;
-inline constexpr int kFewRowsWarps = 8;
+inline constexpr int kMostWarps = 16, kMostStages = 3;
 
-// Quantized panels pass through shared memory, where lanes can pick at unaligned blocks cheaply.
-template <class F>
-struct Panel {
-  static constexpr bool kStaged = F::kCodeBits > 0;
-  static constexpr int kRowBytes = kPanelGroups * kGroup / F::kElements * F::kBytes;
-  // A row keeps its offset within 16 bytes. An odd number of chunks spreads the rows over the banks.
-  static constexpr int kChunks = ceil_div(kRowBytes + 16 - std::gcd(F::kBytes, 16), 16);
-  static constexpr int kPitch = (kChunks | 1) * 16;
-  static constexpr int kBytes = kStaged ? kWarpRows * kPitch : 0;
-
-  __device__ static int skew(const uint8_t* from) {
-    return F::kBytes % 16 == 0 ? 0 : reinterpret_cast<uintptr_t>(from) % 16;
-  }
-
-  // Starts copying one row's part of a panel; two lanes share a row.
-  __device__ static void fetch(const uint8_t* row, int row_bytes, int panel, uint8_t* to, int part) {
-    const uint8_t* from = row + panel * kRowBytes;
-    const int bytes = min(kRowBytes, row_bytes - panel * kRowBytes) + skew(from);
-    from -= skew(from);
-#pragma unroll
-    for (int i = 0; i < kChunks; i += 2) {
-      const int at = (i + part) * 16;
-      if (at < bytes) copy_async(to + at, from + at, min(16, bytes - at));
-    }
-  }
+// A stage holds a round's span of each weight row, and then for each warp a panel of each route.
+struct Ring {
+  int warps;  // this alone sets the order of the sums
+  int routes, rounds, stages;
+  int weight_pitch, warp_input_bytes, stage_bytes;
 };
 
-// Codes as exact values of T, each raised by kBias: a byte permutation puts them under a fixed exponent.
-template <class T, int kBits>
-struct ExactCodes {
-  static constexpr bool kHalf = std::is_same_v<T, __half>;
-  static constexpr float kBias = kHalf ? 1024 : kBits < 8 ? 128 : -128;
-  static constexpr uint32_t kOnes = kHalf ? 0x3c003c00 : 0x3f803f80;
+__device__ __forceinline__ void await_oldest_of(int batches) {
+  static_assert(kMostStages == 3);
+  batches == 3 ? await_copies<2>() : batches == 2 ? await_copies<1>() : await_copies<0>();
+}
 
-  __device__ static uint32_t word(const CodeGroup& group, int i) {
-    const uint32_t pair = __byte_perm(group.codes[i / 2], kHalf ? 0x64 : 0x43, i % 2 ? 0x4342 : 0x4140);
-    if constexpr (kHalf || kBits < 8) return pair;
-    // bfloat16 has room for seven bits, so the eighth chooses between subtracting 128 and 256.
-    const uint32_t low = pair & 0xff7fff7f, minus = (pair & 0x00800080) ^ 0xc380c380;
-    uint32_t sum;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(low), "r"(kOnes), "r"(minus));
-    return sum;
-  }
-};
+// Like `copy_async` but through L1, for bytes that every block asks for.
+__device__ __forceinline__ void copy_async_cached(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
 
-// One lane's sums: for each pair of routes, the upper row against both and then the lower row against both.
-template <class T>
-struct LaneSums {
-  static constexpr int kPairs = kFewRows / 2;
+// One thread's part in filling the ring. Zeros follow the end of a row, up to the end of its panel.
+template <class F, class T, int kRoutes>
+struct Feeder {
+  using P = Panels<F>;
 
-  float sums[kPairs][4] = {};
-  const T* input;
-  const int* input_rows;  // of the task's routes
-  int count, columns;
+  const Product& p;
+  const Ring& ring;
+  Barrier* arrived;    // a stage's bulk copies
+  const uint8_t* row;  // of the weights; neighbouring threads share one
+  int place, part;     // of that row in a stage, and of this thread among them
 
-  // Chunk `chunk` of 16 bytes of `group`, in the lanes that feed the pair's columns for that group.
-  __device__ uint4 activations(int pair, int group, int chunk) const {
-    const int lane = threadIdx.x % kWarp, route = 2 * pair + lane / 4 % 2;
-    if (lane / 8 != lane % 4 || route >= count || group * kGroup >= columns) return {};
-    return reinterpret_cast<const uint4*>(input + int64_t{input_rows[route]} * columns +
-                                          group * kGroup)[chunk];
+  __device__ Feeder(const Product& p, const Ring& ring, Barrier* arrived, const Tile& tile, int first_row)
+      : p(p), ring(ring), arrived(arrived) {
+    const int index = threadIdx.x / (blockDim.x / kWarpRows);
+    row = tile.row(p, first_row, index);
+    place = index * ring.weight_pitch, part = threadIdx.x % (blockDim.x / kWarpRows);
   }
 
-  template <int kBits>
-  __device__ void add_exact(const CodeGroup& upper, const CodeGroup& lower, int group) {
-    using Codes = ExactCodes<T, kBits>;
-    const auto upper_word = [&](int i) { return Codes::word(upper, i); };
-    const auto lower_word = [&](int i) { return Codes::word(lower, i); };
-    const auto one = [](int) { return Codes::kOnes; };
-    const Operands ones(0, one, one);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Operands codes[2] = {{8 * half, upper_word, lower_word}, {8 * half + 4, upper_word, lower_word}};
-      const float scale[2] = {upper.scale[half], lower.scale[half]};
-      const float offset[2] = {upper.offset[half] - Codes::kBias * scale[0],
-                               lower.offset[half] - Codes::kBias * scale[1]};
-#pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
-        if (pair > 0 && 2 * pair >= count) break;
-        float products[4] = {}, totals[4] = {};
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const uint4 x = activations(pair, group, 2 * half + i);
-          codes[i].accumulate<T>(products, x);
-          ones.accumulate<T>(totals, x);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[pair][i] += scale[i / 2] * products[i] + offset[i / 2] * totals[i];
-      }
+  __device__ void fetch_weights(int round, int stage, uint8_t* memory) const {
+    const int first = round * ring.warps, skew = P::skew(row + first * P::kBytes);
+    const int offset = first * P::kBytes - skew, left = P::row_bytes(p) - offset;
+    const int wanted = min(ring.warps, panel_count(p) - first) * P::kBytes + skew;
+    uint8_t* const to = memory + stage * ring.stage_bytes + place;
+    [[maybe_unused]] int bulk = 0;
+    if constexpr (kHasBulkCopies) {
+      bulk = min(wanted + 15, left) & ~15;
+      if (part == 0) arrived[stage].arrive_with_copy(to, row + offset, bulk);
+    }
+    if constexpr (!kHasBulkCopies || P::kRagged) {
+#pragma unroll 1
+      for (int at = bulk + part * 16; at < wanted; at += blockDim.x)
+        copy_async(to + at, row + offset + at, max(0, min(16, left - at)));
     }
   }
 
-  template <class Group>
-  __device__ void add_rounded(const Group& upper, const Group& lower, int group) {
+  // A warp copies its own panel. Lane i gives the `input_row` of route i.
+  __device__ void fetch_inputs(int panel, uint8_t* to, unsigned input_row, int count) const {
+    constexpr int kChunk = 16 / sizeof(T);
+    const unsigned columns = p.bank.columns;
 #pragma unroll
-    for (int chunk = 0; chunk < 4; ++chunk) {
-      const Operands weights = rounded_operands<T>(upper, lower, 4 * chunk);
+    for (int i = 0; i < kRoutes; ++i) {
+      if (i > 0 && i >= count) break;
+      const T* const from =
+          static_cast<const T*>(p.input) + uint64_t{__shfl_sync(kAllLanes, input_row, i)} * columns;
 #pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
-        if (pair > 0 && 2 * pair >= count) break;
-        weights.accumulate<T>(sums[pair], activations(pair, group, chunk));
-      }
-    }
-  }
-
-  // float32 activations would lose bits in a Tensor Core.
-  template <class Group>
-  __device__ void add_float(const Group& upper, const Group& lower, int group) {
-    if (group * kGroup >= columns) return;
-#pragma unroll
-    for (int i = 0; i < kGroup; i += 4) {
-#pragma unroll
-      for (int route = 0; route < kFewRows; ++route) {
-        if (route >= count) break;
-        const auto x = *reinterpret_cast<const float4*>(input + int64_t{input_rows[route]} * columns +
-                                                        group * kGroup + i);
-        const auto dot = [&](const Group& w) {
-          return w[i] * x.x + w[i + 1] * x.y + w[i + 2] * x.z + w[i + 3] * x.w;
-        };
-        sums[route / 2][route % 2] += dot(upper);
-        sums[route / 2][route % 2 + 2] += dot(lower);
+      for (int first = 0; first < kPanel; first += kWarp * kChunk) {
+        const unsigned at = first + threadIdx.x % kWarp * kChunk, column = panel * kPanel + at;
+        copy_async_cached(to + i * kInputPitch<T> + at * sizeof(T), from + column, column < columns ? 16 : 0);
       }
     }
   }
 };
 
-// Shared memory: for each warp, `stages` panels.
-template <class F, class T>
-__global__ void __launch_bounds__(kFewRowsWarps* kWarp, F::kCodeBits ? 3 : 2)
-    few_rows_kernel(const __grid_constant__ Product p, int stages) {
-  using P = Panel<F>;
-  extern __shared__ __align__(16) uint8_t panels[];
-  __shared__ float partial[kFewRowsWarps][kFewRows][kWarpRows];
-  __shared__ int routes[kFewRows], input_rows[kFewRows];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  const int first_row = blockIdx.x * outputs_per_warp(p);
+template <class F, class T, int kRoutes>
+__device__ __forceinline__ void multiply_tile(const Product& p, const Ring& ring, Barrier* arrived,
+                                              const Tile& tile, int first_row) {
+  using P = Panels<F>;
+  extern __shared__ __align__(128) uint8_t memory[];
+  __shared__ int routes[kRoutes];
+  const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x / kWarp);
+  const int route = tile.route(p, min(lane, tile.count - 1));
+  const auto inputs_of = [&](int stage, int owner) {
+    return memory + stage * ring.stage_bytes + kWarpRows * ring.weight_pitch + owner * ring.warp_input_bytes;
+  };
 
-  // Weights that are in place start to load, and hits even finish, while the previous kernel runs.
+  // While the previous kernel computes the input, all stages get their weights. Else they fill in turn.
+  const bool waits = p.pending == Product::Pending::input;
+  const int early = waits ? ring.stages : 1;
+  const Feeder<F, T, kRoutes> feeder(p, ring, arrived, tile, first_row);
+#pragma unroll 1
+  for (int stage = 0; stage < early; ++stage) feeder.fetch_weights(stage, stage, memory);
+  if (threadIdx.x < tile.count) routes[threadIdx.x] = route;
+  const unsigned input_row = unsigned(route) / p.routes_per_row;
+  if (waits) await_previous();
+#pragma unroll 1
+  for (int stage = 0; stage < ring.stages; ++stage) {
+    if (stage >= early) feeder.fetch_weights(stage, stage, memory);
+    feeder.fetch_inputs(stage * ring.warps + warp, inputs_of(stage, warp), input_row, tile.count);
+    commit_copies();
+  }
+
+  const int skews[2] = {P::skew(tile.row(p, first_row, lane / 4)),
+                        P::skew(tile.row(p, first_row, lane / 4 + 8))};
+  // A lone route stands for both of its pair.
+  const int input_pitch = kRoutes > 2 || ring.routes > 1 ? kInputPitch<T> : 0;
+  LaneSums<F, T, kRoutes> mine;
+#pragma unroll 1
+  for (int round = 0, stage = 0, turn = 0; round < ring.rounds; ++round) {
+    await_oldest_of(ring.stages);
+    if constexpr (kHasBulkCopies) arrived[stage].wait(turn);
+    __syncthreads();
+    const uint8_t* const weights = memory + stage * ring.stage_bytes + warp * P::kBytes;
+    const auto unpack = [&](int i, int step) {
+      const int skew = P::kAlignment == 16 ? 0 : (skews[i] + round * ring.warps * P::kBytes) & 15;
+      return P::unpack(weights + (lane / 4 + 8 * i) * ring.weight_pitch + skew, step);
+    };
+    if (round * ring.warps + warp < panel_count(p))
+      mine.add_panel(unpack, {inputs_of(stage, warp), input_pitch, tile.count}, p.round_weights);
+    if (const int next = round + ring.stages; next < ring.rounds) {
+      __syncthreads();
+      feeder.fetch_weights(next, stage, memory);
+      feeder.fetch_inputs(next * ring.warps + warp, inputs_of(stage, warp), input_row, tile.count);
+    }
+    commit_copies();
+    if (++stage == ring.stages) stage = 0, ++turn;
+  }
+
+  // A warp leaves its sums in place of its activations.
+  __syncwarp();
+  mine.store(reinterpret_cast<float*>(inputs_of(0, warp)), tile.count);
+  __syncthreads();
+  if (warp * kWarp >= tile.count * kWarpRows) return;
+  write_outputs<T, 1>(p, tile, routes, first_row, 1, [&](int i, int row) {
+    float sum = 0;
+#pragma unroll 4
+    for (int w = 0; w < ring.warps; ++w)
+      sum += reinterpret_cast<const float*>(inputs_of(0, w))[i * kWarpRows + row];
+    return Floats<1>{sum};
+  });
+}
+
+// With 64 registers, two launches fit on the GPU side by side.
+template <class F, class T, int kRoutes>
+__global__ void __launch_bounds__(kMostWarps* kWarp, kRoutes == 2 && F::kCodeBits ? 2 : 1)
+    few_rows_kernel(const __grid_constant__ Product p, const __grid_constant__ Ring ring) {
+  __shared__ Barrier arrived[kMostStages];
+  if constexpr (kHasBulkCopies) {
+    if (threadIdx.x < kMostStages) arrived[threadIdx.x].prepare(kWarpRows);
+    __syncthreads();
+  }
+  // Hits finish while the previous kernel waits for the misses.
   if (p.pending == Product::Pending::anything) await_previous();
   const Tile tile(p, kFewRows);
-  const bool idle = tile.count == 0 || first_row < tile.cpu_rows;
-  if (tile.missed && !idle) await_previous();
-
-  if (!idle) {
-    const int groups = p.bank.columns / kGroup, row_bytes = p.bank.columns / F::kElements * F::kBytes;
-    const int panel_count = ceil_div(groups, kPanelGroups);
-    uint8_t* const buffers = panels + warp * stages * P::kBytes;
-    const uint8_t* const fetched_row = tile.row(p, first_row, lane / 2);
-    const auto fetch = [&](int panel, int stage) {
-      if constexpr (P::kStaged) {
-        uint8_t* to = buffers + stage * P::kBytes + lane / 2 * P::kPitch;
-        if (panel < panel_count) P::fetch(fetched_row, row_bytes, panel, to, lane % 2);
-        commit_copies();
-      }
-    };
-    fetch(warp, 0);
-    fetch(warp + warps, 1);
-    if (threadIdx.x < tile.count) {
-      routes[threadIdx.x] = tile.route(p, threadIdx.x);
-      input_rows[threadIdx.x] = routes[threadIdx.x] / p.routes_per_row;
-    }
-    if (p.pending == Product::Pending::input) await_previous();
-    __syncthreads();
-
-    const uint8_t* const rows[2] = {tile.row(p, first_row, lane / 4), tile.row(p, first_row, lane / 4 + 8)};
-    LaneSums<T> mine{{}, static_cast<const T*>(p.input), input_rows, tile.count, p.bank.columns};
-    for (int panel = warp, stage = 0; panel < panel_count; panel += warps, stage ^= 1) {
-      const uint8_t* at[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        at[i] = rows[i] + panel * P::kRowBytes;
-        if constexpr (P::kStaged)
-          at[i] = buffers + stage * P::kBytes + (lane / 4 + 8 * i) * P::kPitch + P::skew(at[i]);
-      }
-      await_copies<1>();
-      __syncwarp();
-      const int first = panel * kPanelGroups, last = min(kPanelGroups, groups - first) - 1;
-#pragma unroll 1
-      for (int step = 0; step <= last; step += 4) {
-        const int group = first + step + lane % 4, readable = min(step + lane % 4, last);
-        const auto upper = F::unpack(at[0], readable), lower = F::unpack(at[1], readable);
-        if constexpr (std::is_same_v<T, float>) {
-          mine.add_float(upper, lower, group);
-        } else if constexpr (F::kCodeBits == 0) {
-          mine.add_rounded(upper, lower, group);
-        } else if (p.round_weights) {
-          mine.add_rounded(upper, lower, group);
-        } else {
-          mine.template add_exact<F::kCodeBits>(upper, lower, group);
-        }
-      }
-      __syncwarp();
-      fetch(panel + 2 * warps, stage);
-    }
-
-#pragma unroll
-    for (int route = 0; route < kFewRows; ++route) {
-      if (route >= tile.count) break;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float sum = mine.sums[route / 2][route % 2 + 2 * i];
-        sum += __shfl_xor_sync(kAllLanes, sum, 1);
-        sum += __shfl_xor_sync(kAllLanes, sum, 2);
-        if (lane % 4 == 0) partial[warp][route][lane / 4 + 8 * i] = sum;
-      }
-    }
-    __syncthreads();
-    write_outputs<T>(p, tile, routes, first_row, outputs_per_warp(p), [&](int route, int column) {
-      float sum = 0;
-      for (int i = 0; i < warps; ++i) sum += partial[i][route][column];
-      return sum;
-    });
+  const int first_row = blockIdx.x * outputs_per_warp(p);
+  if (tile.count > 0 && first_row >= tile.cpu_rows) {
+    if (tile.missed) await_previous();
+    multiply_tile<F, T, kRoutes>(p, ring, arrived, tile, first_row);
   }
   // The next kernel takes the end of this one to mean that the previous one has ended too.
   if (blockIdx.x == 0 && blockIdx.y == 0) await_previous();
 }
 
 template <class F, class T>
+Ring ring_of(const Product& p, int warps) {
+  const int routes = std::min(p.rows, kFewRows);
+  const int places = routes == 1 ? 1 : round_up(routes, 2);  // they are read in pairs
+  Ring ring{.warps = warps,
+            .routes = routes,
+            .rounds = ceil_div(panel_count(p), warps),
+            .weight_pitch = Panels<F>::pitch(warps),
+            .warp_input_bytes = places * kInputPitch<T>};
+  ring.stage_bytes = kWarpRows * ring.weight_pitch + warps * ring.warp_input_bytes;
+  return ring;
+}
+
+// A launch aims at half of each multiprocessor, so that the next can load its weights meanwhile.
+template <class F, class T>
+Ring plan_ring(const Product& p, int64_t blocks) {
+  const Properties& gpu = properties();
+  const int rivals = std::clamp<int64_t>(ceil_div(blocks, gpu.multiprocessors), 1, kMostWarps / 4);
+  const int room = gpu.shared_bytes / rivals - 1024;
+  int warps = kMostWarps / rivals;
+  while (warps > 1 && ring_of<F, T>(p, warps).stage_bytes > room) --warps;
+  Ring ring = ring_of<F, T>(p, ceil_div(panel_count(p), ring_of<F, T>(p, warps).rounds));
+  const int fit = std::max(room / ring.stage_bytes, 1);
+  ring.stages = std::min({std::max(fit / 2, 2), fit, ring.rounds, kMostStages});
+  return ring;
+}
+
+template <class F, class T>
 void multiply_few_rows(const Product& p, Stream stream) {
   const dim3 blocks(ceil_div(p.bank.rows, outputs_per_warp(p)),
                     p.tasks ? p.task_count : ceil_div(p.rows, kFewRows));
-  // As many warps as the GPU holds at once.
-  const int panels = ceil_div(p.bank.columns, kPanelGroups * kGroup);
-  const int64_t rivals = int64_t{blocks.x} * p.usual_task_count;
-  const int most = std::clamp<int64_t>(properties().multiprocessors * 24 / rivals, 2, kFewRowsWarps);
-  const int rounds = ceil_div(panels, most), warps = ceil_div(panels, rounds), stages = std::min(rounds, 2);
-  launch(few_rows_kernel<F, T>, {blocks, dim3(warps * kWarp), warps * stages * Panel<F>::kBytes}, stream, p,
-         stages);
+  const Ring ring = plan_ring<F, T>(p, int64_t{blocks.x} * (p.tasks ? p.usual_task_count : blocks.y));
+  auto kernel = few_rows_kernel<F, T, kFewRows>;
+  if constexpr (sizeof(T) == 2) {
+    if (ring.routes <= 2) kernel = few_rows_kernel<F, T, 2>;
+  }
+  launch(kernel, {blocks, dim3(ring.warps * kWarp), ring.stages * ring.stage_bytes}, stream, p, ring);
 }
 
 }  // namespace spillway::cuda

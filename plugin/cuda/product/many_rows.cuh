@@ -1,5 +1,6 @@
 // The product for many routes a task, on Tensor Cores. Weights go from global memory to registers, where
-// they are decoded and rounded; only activations pass through shared memory.
+// they are decoded and rounded; only activations pass through shared memory. Where there are warpgroup
+// instructions, this serves only float32.
 #pragma once
 
 #include <algorithm>
@@ -16,9 +17,7 @@ struct ManyRows {
   static constexpr int kGroupChunks = kGroup * sizeof(T) / 16;  // chunks are 16 bytes
   static constexpr int kChunks = 4 * kGroupChunks;              // a step takes four groups of each route
   static constexpr int kStageChunks = kRoutes * kChunks;
-  static constexpr int kSumPitch = kWarps * kWarpRows + 4;  // sums leave through the stages' memory
-  static constexpr int kSharedBytes =
-      std::max<int>(2 * kStageChunks * 16, kRoutes * kSumPitch * sizeof(float));
+  static constexpr int kSharedBytes = std::max(2 * kStageChunks * 16, SumTable<kWarps>::bytes(kRoutes));
 
   // Eight lanes read one chunk from each group of two routes; this spreads them over all banks.
   __device__ static int place(int route, int chunk) {
@@ -27,8 +26,7 @@ struct ManyRows {
 };
 
 template <class F, class T>
-__global__ void __launch_bounds__(ManyRows<T>::kThreads, F::kBytes == 4 ? 1 : 2)
-    many_rows_kernel(const __grid_constant__ Product p) {
+__device__ __forceinline__ void multiply_by_warps(const Product& p) {
   using M = ManyRows<T>;
   extern __shared__ __align__(16) uint4 stages[];
   __shared__ int routes[M::kRoutes];
@@ -71,7 +69,7 @@ __global__ void __launch_bounds__(ManyRows<T>::kThreads, F::kBytes == 4 ? 1 : 2)
     if (first + 4 < groups) fetch(first + 4, stages + (stage ^ 1) * M::kStageChunks);
 #pragma unroll
     for (int chunk = 0; chunk < M::kGroupChunks; ++chunk) {
-      const Operands weights = rounded_operands<T>(upper, lower, 4 * chunk);
+      const Operands weights = rounded_operands<F, T>(upper, lower, 4 * chunk);
       const uint4* x = stages + stage * M::kStageChunks + M::place(g, t * M::kGroupChunks + chunk);
 #pragma unroll
       for (int batch = 0; batch < M::kRoutes; batch += M::kBatch) {
@@ -84,19 +82,13 @@ __global__ void __launch_bounds__(ManyRows<T>::kThreads, F::kBytes == 4 ? 1 : 2)
     }
   }
 
-  __syncthreads();
-  float* const table = reinterpret_cast<float*>(stages);
-#pragma unroll
-  for (int route = 0; route < M::kRoutes; route += 8) {
-    if (route >= tile.count) break;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      table[(route + 2 * t + i % 2) * M::kSumPitch + warp * kWarpRows + g + i / 2 * 8] = sums[route / 8][i];
-    }
-  }
-  __syncthreads();
-  write_outputs<T>(p, tile, routes, first_row, outputs,
-                   [&](int route, int column) { return table[route * M::kSumPitch + column]; });
+  SumTable<M::kWarps>::template write<T>(p, tile, routes, first_row, sums, stages);
+}
+
+template <class F, class T>
+__global__ void __launch_bounds__(ManyRows<T>::kThreads, F::kBytes == 4 ? 1 : 2)
+    many_rows_kernel(const __grid_constant__ Product p) {
+  if constexpr (!kHasWarpgroups || sizeof(T) == 4) multiply_by_warps<F, T>(p);
 }
 
 template <class F, class T>

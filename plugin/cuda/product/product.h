@@ -23,7 +23,8 @@ struct Product {
   Epilogue epilogue = Epilogue::activate;
   Activation activation;
 
-  // Without tasks the product is dense: `bank.codes` against routes 0 to `rows`.
+  // Without tasks the product is dense: `bank.codes` against routes 0 to `rows`. With them, no task
+  // has more than `rows` routes.
   const Task* tasks = nullptr;
   const int* sorted_routes = nullptr;
   int task_count = 0, rows = 0, routes_per_row = 1;

@@ -1,16 +1,27 @@
-// What the two product kernels share: a block's rows and routes, weights as Tensor Core operands, the
+// What the product kernels share: a block's rows and routes, weights as Tensor Core operands, the
 // epilogue.
 //
 // A warp owns 16 rows of weights. Lane 4g + t decodes whole groups of rows g and g + 8, so a group's scales
 // are decoded once. Activations are read in the same order, which leaves the sum unchanged.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/mma.cuh"
 #include "cuda/product/product.h"
 
 namespace spillway::cuda {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHasWarpgroups = true;
+#else
+inline constexpr bool kHasWarpgroups = false;
+#endif
+
 inline constexpr int kWarpRows = 16;
+
+// Tells the compiler that all lanes hold one value, which it can then keep out of their registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // A pair puts 8 rows of gate in the warp's upper half and the same 8 of up in its lower half.
 SPILLWAY_SHARED int outputs_per_warp(const Product& p) {
@@ -27,8 +38,8 @@ struct Tile {
     if (p.tasks) {
       const Task& task = p.tasks[blockIdx.y];
       codes = task.weights.codes[p.projection], up_codes = task.weights.codes[kUp];
-      expert = task.expert, first = task.first, count = task.count, missed = task.missed;
-      cpu_rows = p.projection == kDown ? task.cpu_outer : task.cpu_inner;
+      expert = task.expert, first = task.first, count = uniform(task.count), missed = uniform(task.missed);
+      cpu_rows = uniform(p.projection == kDown ? task.cpu_outer : task.cpu_inner);
     } else {
       codes = up_codes = p.bank.codes.data;
       expert = cpu_rows = 0, first = blockIdx.y * capacity, count = min(capacity, p.rows - first),
@@ -48,13 +59,42 @@ struct Tile {
   }
 };
 
+// A panel is a whole number of any format's blocks. It takes two steps: lane t decodes group 2t, then 2t + 1.
+inline constexpr int kPanelGroups = 8, kPanel = kPanelGroups * kGroup;
+
+SPILLWAY_SHARED int panel_count(const Product& p) { return ceil_div(unsigned(p.bank.columns), kPanel); }
+
+// Panels of weight rows in shared memory, where lanes can pick at unaligned blocks cheaply. They are copied
+// by chunks of 16 bytes, and keep their offset within one, the skew.
+template <class F>
+struct Panels {
+  static constexpr int kAlignment = std::gcd(F::kCodeBits ? F::kBytes : kGroup * F::kBytes, 16);
+  static constexpr int kBytes = kPanel / F::kElements * F::kBytes;  // of one row
+  // Whether a row can end within a panel or a chunk.
+  static constexpr bool kRagged = kAlignment < 16 || F::kElements < kPanel;
+
+  static constexpr int chunks(int panels) { return ceil_div(panels * kBytes + 16 - kAlignment, 16); }
+  // An odd number of chunks spreads the rows over the banks.
+  static constexpr int pitch(int panels) { return (chunks(panels) | 1) * 16; }
+
+  __device__ static int row_bytes(const Product& p) {
+    return unsigned(p.bank.columns) / F::kElements * F::kBytes;
+  }
+  __device__ static int skew(const uint8_t* at) {
+    return kAlignment == 16 ? 0 : reinterpret_cast<uintptr_t>(at) % 16;
+  }
+  __device__ static auto unpack(const uint8_t* panel, int step) {
+    return F::unpack(panel, threadIdx.x % 4 * 2 + step);
+  }
+};
+
 template <class T>
 inline constexpr DType kTypeOf = std::is_same_v<T, float>    ? DType::f32
                                  : std::is_same_v<T, __half> ? DType::f16
                                                              : DType::bf16;
 
 // Word `i` of a group's weights once they are rounded to T.
-template <class T, class Group>
+template <class F, class T, class Group>
 __device__ __forceinline__ uint32_t rounded_word(const Group& group, int i) {
   if constexpr (std::is_same_v<T, float>) {
     uint32_t word;
@@ -62,6 +102,14 @@ __device__ __forceinline__ uint32_t rounded_word(const Group& group, int i) {
     return word;
   } else if constexpr (std::is_same_v<Group, FloatGroup<kTypeOf<T>>>) {
     return group.words[i];
+  } else if constexpr (F::kCodeBits > 0 && F::kCodeBits < 8) {
+    // A byte permutation makes 128 + code, which leaves one instruction a weight.
+    const float scale = group.scale[i / 8], offset = fmaf(-128, scale, group.offset[i / 8]);
+    const auto weight = [&](int byte) {
+      return fmaf(__uint_as_float(__byte_perm(group.codes[i / 2], 0x43, 0x4055 + (byte << 8))), scale,
+                  offset);
+    };
+    return pack<T>(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
   } else {
     return pack<T>(group[2 * i], group[2 * i + 1]);
   }
@@ -87,41 +135,100 @@ struct Operands {
   }
 };
 
-template <class T, class Group>
+template <class F, class T, class Group>
 __device__ __forceinline__ Operands rounded_operands(const Group& upper, const Group& lower, int first_word) {
   return Operands(
-      first_word, [&](int i) { return rounded_word<T>(upper, i); },
-      [&](int i) { return rounded_word<T>(lower, i); });
+      first_word, [&](int i) { return rounded_word<F, T>(upper, i); },
+      [&](int i) { return rounded_word<F, T>(lower, i); });
 }
 
-// Writes output column `row` for the block's routes. `sum(i, column)` is the product of its i-th route with
-// weight row `column` of the block's, which are numbered 16 a warp.
-template <class T, class Sum>
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Several {
+  T at[kCount];
+};
+
+template <int kCount>
+using Floats = Several<float, kCount>;
+
+// Writes the outputs of `warps` warps' rows for the block's routes, kWidth neighbours a thread. `sum(i, row)`
+// gives the products of the i-th route with the block's weight rows from `row` on, which number 16 a warp.
+template <class T, int kWidth, class Sum>
 __device__ __forceinline__ void write_outputs(const Product& p, const Tile& tile, const int* routes,
-                                              int first_row, int outputs, Sum sum) {
+                                              int first_row, int warps, Sum sum) {
   using enum Product::Epilogue;
-  const int local = threadIdx.x % outputs, row = first_row + local, step = blockDim.x / outputs;
+  const bool paired = p.epilogue == pair;
+  const int shift = __ffs(warps * kWarpRows / kWidth) - 1 - paired;  // of the threads that share a route
+  const int local = (threadIdx.x & ((1 << shift) - 1)) * kWidth, row = first_row + local;
+  const int source = paired ? local / 8 * kWarpRows + local % 8 : local;
   if (row >= p.bank.rows) return;
-  const float bias = p.bank.bias_of(tile.expert, row);
-  const auto each_route = [&](auto write) {
-    for (int i = threadIdx.x / outputs; i < tile.count; i += step)
-      write(i, int64_t{routes[i]} * p.bank.rows + row);
+  float bias[kWidth], up_bias[kWidth];
+#pragma unroll
+  for (int j = 0; j < kWidth; ++j) {
+    bias[j] = p.bank.bias_of(tile.expert, min(row + j, p.bank.rows - 1));
+    up_bias[j] = paired ? p.up.bias_of(tile.expert, min(row + j, p.bank.rows - 1)) : 0;
+  }
+  const auto store = [&]<class Out>(Out* to, const Floats<kWidth>& values) {
+    Several<Out, kWidth> out;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) out.at[j] = Out(values.at[j]);
+    if (kWidth == 1 || (row + kWidth <= p.bank.rows && reinterpret_cast<uintptr_t>(to) % sizeof out == 0)) {
+      *reinterpret_cast<decltype(out)*>(to) = out;
+    } else {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        if (row + j < p.bank.rows) to[j] = out.at[j];
+      }
+    }
   };
-  T* output = static_cast<T*>(p.output);
-  if (p.epilogue == raw) {
-    each_route([&](int i, int64_t at) { static_cast<float*>(p.output)[at] = sum(i, local) + bias; });
-  } else if (p.epilogue == activate) {
-    each_route([&](int i, int64_t at) { output[at] = T(p.activation(float(T(sum(i, local) + bias)))); });
-  } else if (p.epilogue == pair) {
-    const int column = local / 8 * kWarpRows + local % 8;
-    const float up_bias = p.up.bias_of(tile.expert, row);
-    each_route([&](int i, int64_t at) {
-      output[at] = T(p.activation(sum(i, column) + bias, sum(i, column + 8) + up_bias));
-    });
-  } else {
-    each_route(
-        [&](int i, int64_t at) { output[at] = T(p.activation(sum(i, local) + bias, p.stored_up[at])); });
+
+#pragma unroll 1
+  for (int i = threadIdx.x >> shift; i < tile.count; i += blockDim.x >> shift) {
+    const int64_t at = int64_t{routes[i]} * p.bank.rows + row;
+    Floats<kWidth> y = sum(i, source);
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) y.at[j] += bias[j];
+    if (paired || p.epilogue == gate_stored) {
+      const Floats<kWidth> up = paired ? sum(i, source + 8) : Floats<kWidth>{};
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const bool stored = !paired && row + j < p.bank.rows;
+        y.at[j] = p.activation(y.at[j], stored ? p.stored_up[at + j] : up.at[j] + up_bias[j]);
+      }
+    } else if (p.epilogue == activate && p.activation.kind != Activation::Kind::identity) {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) y.at[j] = p.activation(float(T(y.at[j])));
+    }
+    p.epilogue == raw ? store(static_cast<float*>(p.output) + at, y)
+                      : store(static_cast<T*>(p.output) + at, y);
   }
 }
+
+// The sums of many routes leave through shared memory, to be written by rows.
+template <int kWarps>
+struct SumTable {
+  static constexpr int kPitch = kWarps * kWarpRows + 4;
+
+  static constexpr int bytes(int routes) { return routes * kPitch * sizeof(float); }
+
+  // `sums` are a warp's results of `mma` for each 8 routes. `memory` may be in use until all warps are here.
+  template <class T, int kEighths>
+  __device__ static void write(const Product& p, const Tile& tile, const int* routes, int first_row,
+                               const float (&sums)[kEighths][4], void* memory) {
+    const int lane = threadIdx.x % kWarp, row = threadIdx.x / kWarp * kWarpRows + lane / 4;
+    float* const table = static_cast<float*>(memory);
+    __syncthreads();
+#pragma unroll
+    for (int first = 0; first < 8 * kEighths; first += 8) {
+      if (first >= tile.count) break;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        table[(first + lane % 4 * 2 + i % 2) * kPitch + row + i / 2 * 8] = sums[first / 8][i];
+    }
+    __syncthreads();
+    write_outputs<T, 4>(p, tile, routes, first_row, kWarps, [&](int i, int from) {
+      return *reinterpret_cast<const Floats<4>*>(table + i * kPitch + from);
+    });
+  }
+};
 
 }  // namespace spillway::cuda
