@@ -33,7 +33,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def native(session: nox.Session) -> None:
     """The C++ unit tests under ThreadSanitizer, in a build without CUDA."""
-    session.install("cmake", "ninja")
+    session.install("cmake", "ninja", "gguf")
     build = session.create_tmp()
     flags = ["-DSPILLWAY_CUDA=OFF", "-DSPILLWAY_TESTS=ON", "-DSPILLWAY_WERROR=ON"]
     session.run("cmake", "-B", build, "-G", "Ninja", *flags, "-DCMAKE_CXX_FLAGS=-g1 -fsanitize=thread")

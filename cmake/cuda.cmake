@@ -2,7 +2,6 @@
 
 # A pip build brings its own nvcc, whose version is known to work. CUDACXX overrides it.
 if(SKBUILD AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
     OUTPUT_VARIABLE python_path)

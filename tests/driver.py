@@ -60,6 +60,22 @@ class Buffer:
         return array
 
 
+class Guarded:
+    """An array aligned to no more than its element, with NaN on both sides that must stay as it is."""
+
+    GUARD = 1025
+
+    def __init__(self, array):
+        self.dtype, self.shape = array.dtype, array.shape
+        self.whole = Buffer(np.pad(array.ravel(), self.GUARD, constant_values=np.nan))
+        self.address = self.whole.address + self.GUARD * array.itemsize
+
+    def read(self):
+        before, array, after = np.split(self.whole.read(), [self.GUARD, -self.GUARD])
+        assert np.isnan([before, after]).all(), "a guard was overwritten"
+        return array.reshape(self.shape)
+
+
 def _bind(binding, method, name, *tensor, ordinal=0):
     if MINOR_VERSION >= 30:
         getattr(binding, method)(name, "cuda", ordinal, *tensor)

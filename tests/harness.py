@@ -38,9 +38,10 @@ def ep_devices(device):
     return [d for d in ort.get_ep_devices() if d.ep_name == spillway.get_ep_name() and d.device.type == kind]
 
 
-def open_session(model, device, config=None, provider_options=None, fallback=False):
+def open_session(model, device, config=None, provider_options=None, fallback=False, severity=-1):
     """`model` is a proto or a path. Without `fallback`, every node runs on our provider or this raises."""
     options = ort.SessionOptions()
+    options.log_severity_level = severity
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if fallback else "1")
     for key, value in (config or {}).items():

@@ -1,44 +1,68 @@
 """Random packed weights, and float64 references that decode them with the `gguf` package."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 FLOAT_FORMATS = ["F32", "F16", "BF16"]
-BLOCK_FORMATS = ["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"]
+# Where a block keeps its float16 scale d, and the ratio to d of a second one that centres its weights.
+_SCALES = {
+    **dict.fromkeys(["Q8_0", "Q5_0", "Q4_0", "Q2_0", "IQ4_NL", "IQ4_XS"], (0, 0)),
+    **dict.fromkeys(["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"], (0, 0)),
+    **{"Q5_1": (0, -15.5), "Q4_1": (0, -7.5), "TQ2_0": (64, 0), "TQ1_0": (52, 0)},
+    **{"Q6_K": (208, 0), "Q5_K": (0, 15.5), "Q4_K": (0, 7.5), "Q3_K": (108, 0), "Q2_K": (80, 1.5)},
+}
+BLOCK_FORMATS = [*_SCALES, "IQ1_M", "MXFP4", "NVFP4"]
 FORMATS = FLOAT_FORMATS + BLOCK_FORMATS
-
-# Where a block keeps its float16 scale d, and the ratio dmin / d that centres its weights if dmin follows.
-_SCALES = {"Q8_0": (0, 0), "Q4_0": (0, 0), "Q4_K": (0, 7.5), "Q5_K": (0, 15.5), "Q6_K": (208, 0)}
 
 
 def format_id(format_name):
-    return int(gguf.GGMLQuantizationType[format_name.upper()])
+    return 42 if format_name == "Q2_0" else int(gguf.GGMLQuantizationType[format_name])
 
 
 def block_size(format_name):
     """The elements and the bytes of one block."""
-    return gguf.GGML_QUANT_SIZES[format_id(format_name)]
+    return (64, 18) if format_name == "Q2_0" else gguf.GGML_QUANT_SIZES[format_id(format_name)]
 
 
 def decode(packed, format_name):
     """uint8 [..., row_bytes] to float32 [..., K]."""
-    return gguf.dequantize(np.ascontiguousarray(packed), gguf.GGMLQuantizationType(format_id(format_name)))
+    packed = np.ascontiguousarray(packed)
+    if format_name != "Q2_0":  # which `gguf` lacks
+        return gguf.dequantize(packed, gguf.GGMLQuantizationType[format_name])
+    blocks = packed.reshape(-1, 18)
+    codes = (blocks[:, 2:, None] >> [0, 2, 4, 6] & 3).reshape(-1, 64)
+    return (blocks[:, :2].view(np.float16) * (codes - 1)).astype(np.float32).reshape(*packed.shape[:-1], -1)
+
+
+def _set_scales(blocks, name, scales):
+    """`scales` is [blocks, 4]. Only NVFP4 uses more than the first of each."""
+    if name == "MXFP4":
+        blocks[:, 0] = np.rint(np.log2(np.abs(scales[:, 0])) + 127)
+    elif name == "NVFP4":
+        blocks[:, :4] = np.abs(scales).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    elif name == "IQ1_M":
+        nibbles = scales[:, :1].astype(np.float16).view(np.uint16) >> [0, 4, 8, 12] & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        at, centre = _SCALES[name]
+        fields = (scales[:, :1] * ([1, centre] if centre else 1)).astype(np.float16).view(np.uint8)
+        blocks[:, at : at + fields.shape[1]] = fields
 
 
 def random_packed(rng, format_name, shape):
     """Valid blocks, uint8 [..., row_bytes], for weights [..., K] with a deviation of about K**-0.5."""
-    name, deviation = format_name.upper(), shape[-1] ** -0.5
+    name, deviation = format_name, shape[-1] ** -0.5
     if name in FLOAT_FORMATS:
         weights = rng.standard_normal(shape, np.float32) * np.float32(deviation)
         return gguf.quantize(weights, gguf.GGMLQuantizationType[name]).view(np.uint8)
     elements, size = block_size(name)
-    at, centre = _SCALES[name]
     blocks = rng.integers(0, 256, (np.prod(shape) // elements, size), dtype=np.uint8)
-    scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
-    scales = np.hstack([scales, scales * centre]) if centre else scales
-    fields = blocks[:, at : at + 2 * scales.shape[1]]
-    fields[:] = scales.astype(np.float16).view(np.uint8)
-    fields[:] = (scales * deviation / decode(blocks[:256], name).std()).astype(np.float16).view(np.uint8)
+    scales = (
+        rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1)) * [1, 0.6, 1.4, 0.8]
+    )
+    _set_scales(blocks, name, scales)
+    _set_scales(blocks, name, scales * deviation / decode(blocks[:256], name).std())
     return blocks.reshape(*shape[:-1], -1)
 
 

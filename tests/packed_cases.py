@@ -30,14 +30,19 @@ def product_errors(device, config, dtype, rows, format_name, columns, int8_error
     if device == "gpu" and dtype == F32 and rows > 8:
         errors += [TF32, TF32]
     quantized = not rounded and not FLOAT_ACTIVATIONS.items() <= config.items()
-    if device == "cpu" and quantized and format_name in packed.BLOCK_FORMATS:
+    if device == "cpu" and quantized and format_name not in packed.FLOAT_FORMATS:
         errors.append(int8_error)
     return errors
 
 
 def off_grid(*formats):
     """A row length that is whole blocks of the formats, and no power of two."""
-    return 768 if any(packed.block_size(name)[0] == 256 for name in formats) else 352
+    return {256: 768, 64: 320}.get(max(packed.block_size(name)[0] for name in formats), 352)
+
+
+def describe(value):
+    """A test's id for its settings."""
+    return ",".join(f"{key}={each}" for key, each in value.items()) if isinstance(value, dict) else None
 
 
 class Case:
@@ -55,10 +60,10 @@ class Case:
         constants = {name: value for name, value in self.constants.items() if name in self.inputs}
         return make_model([node], self.declared, {"y": (self.dtype, None)}, constants)
 
-    def open(self, device, config=None, model=None):
+    def open(self, device, config=None, model=None, **settings):
         self.device, self.config = device, config or {}
         quiet = {"session.intra_op.allow_spinning": 0}  # leaves the cores to the reference between runs
-        self.session = open_session(model or self.model(), device, quiet | self.config)
+        self.session = open_session(model or self.model(), device, quiet | self.config, **settings)
         return self
 
     def run(self, feeds):

@@ -12,11 +12,14 @@ import pytest
 
 import packed
 import test_cpu_attention as attention
+import test_formats as formats
 import test_packed_experts as experts
 import test_packed_operators as operators
+import test_planar_operators as planar_operators
 from harness import BF16, F16, F32
 from instruction_sets import AVAILABLE, IN_USE, NEEDS
 from packed_cases import FLOAT_ACTIVATIONS, Gather, MatMul
+from planar_cases import NBITS_FORMATS, QMOE_FORMATS, NBits, QMoE
 
 
 def before_guard_page(array):
@@ -31,17 +34,27 @@ def before_guard_page(array):
 
 
 def check_kernels():
-    for format_name in packed.FORMATS:
-        for case in [Gather(format_name, F32), MatMul(format_name, F32), MatMul(format_name, F16)]:
-            name, weights = case.constants.popitem()
-            case.declared[name] = (np.uint8, None)
-            for config in [{}, FLOAT_ACTIVATIONS]:
-                case.open("cpu", config)
-                for rows in [1, 3, 23, 150]:
-                    feeds = case.feeds(rows) | {name: weights}
-                    if "indices" in feeds:
-                        feeds["indices"][0] = len(weights) - 1
-                    case.check({key: before_guard_page(value) for key, value in feeds.items()})
+    cases = [
+        create(name, dtype)
+        for name in packed.FORMATS
+        for create, dtype in [(Gather, F32), (MatMul, F32), (MatMul, F16)]
+    ]
+    for case in cases + [NBits(F32, **settings) for settings in NBITS_FORMATS.values()]:
+        weights, case.constants = case.constants, {}
+        if "bias" in weights:
+            case.declared["bias"] = (weights["bias"].dtype, weights["bias"].shape)
+        for config in [{}, FLOAT_ACTIVATIONS]:
+            case.open("cpu", config)
+            for rows in [1, 3, 23, 150]:
+                feeds = case.feeds(rows) | weights
+                if "indices" in feeds:
+                    feeds["indices"][0] = len(weights["table"]) - 1
+                case.check({key: before_guard_page(value) for key, value in feeds.items()})
+    for name in QMOE_FORMATS:
+        formats.test_matches_decoded_weights("cpu", f"QMoE-{name}", BF16)
+    planar_operators.test_activations_and_layouts(
+        "cpu", QMoE, {"swiglu_limit": 0.5, "swiglu_limit_after_activation": 1}
+    )
     for format_name in packed.BLOCK_FORMATS:
         operators.test_cpu_quantizes_activations_in_groups_of_32(format_name)
         if IN_USE == "amx":

@@ -7,7 +7,7 @@ import pytest
 
 from harness import BF16, DEVICES, F16, F32, assert_close
 from onnxruntime_ep_spillway import _binding
-from packed_cases import FLOAT_ACTIVATIONS, ROUNDED_WEIGHTS, BlockMoE, MoE
+from packed_cases import FLOAT_ACTIVATIONS, ROUNDED_WEIGHTS, BlockMoE, MoE, describe
 
 UNGATED = ("Q8_0", None, "Q4_0")
 SMALL = {"width": 64, "inner": 32}
@@ -41,10 +41,6 @@ VARIANTS = [
     (BlockMoE, {"mixing": True}),
     (BlockMoE, {"mixing": True, "normalize_routing_weights": 1}),
 ]
-
-
-def describe(value):
-    return ",".join(f"{key}={each}" for key, each in value.items()) if isinstance(value, dict) else None
 
 
 @pytest.mark.parametrize(("operator", "settings"), VARIANTS, ids=describe)

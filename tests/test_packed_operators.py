@@ -1,34 +1,14 @@
-"""The four packed operators in every format, and what is particular to GatherPacked and MatMulPacked."""
-
-import tarfile
-from pathlib import Path
+"""What is particular to GatherPacked and MatMulPacked, and how the CPU rounds activations."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
 
 import packed
-from harness import BF16, DEVICES, F16, F32, assert_close, open_session, relative_error, run
+from harness import BF16, DEVICES, F16, F32, assert_close, relative_error
 from instruction_sets import IN_USE
 from packed_cases import FLOAT_ACTIVATIONS, OPERATORS, ROUNDED_WEIGHTS, ROUNDING, Gather, MatMul
 
 TYPES = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
-ROWS = [1, 2, 3, 4, 7, 8, 9, 23, 131]  # around each change of kernel
-
-
-@TYPES
-@pytest.mark.parametrize("format_name", packed.FORMATS)
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("device", DEVICES)
-def test_matches_decoded_weights(device, operator, format_name, dtype):
-    case = operator(format_name, dtype)
-    for config in (
-        [{}, FLOAT_ACTIVATIONS] if device == "cpu" and format_name in packed.BLOCK_FORMATS else [{}]
-    ):
-        case.open(device, config)
-        for rows in ROWS:
-            case.check(case.feeds(rows))
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -37,26 +17,6 @@ def test_no_rows(device, operator):
     case = operator().open(device)
     width = case.expected(case.feeds(1)).shape[1]
     assert case.run(case.feeds(0)).shape == (0, width)
-
-
-@pytest.mark.parametrize("format_name", ["F32", "BF16", "Q8_0", "Q6_K"])
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("device", DEVICES)
-def test_external_weights_at_odd_offsets(device, operator, format_name, tmp_path):
-    case = operator(format_name)
-    model = case.model()
-    with (tmp_path / "weights.bin").open("wb") as file:
-        for tensor in model.graph.initializer:
-            file.write(b"\xff" * (1 + file.tell() % 2))
-            onnx.external_data_helper.set_external_data(
-                tensor, "weights.bin", file.tell(), len(tensor.raw_data)
-            )
-            file.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    case.open(device, model=tmp_path / "model.onnx")
-    for rows in [1, 19]:
-        case.check(case.feeds(rows))
 
 
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
@@ -139,6 +99,9 @@ def test_matmul_epilogue_follows_rounding(device, activation, dtype):
 def test_switch_rounds_weights_to_the_activation_type(device, format_name, dtype):
     case = MatMul(format_name, dtype)
     feeds = case.feeds(4)
+    if np.array_equal(case.weights, case.weights.astype(dtype)):  # as for ternary and FP4 weights
+        case.open(device, ROUNDED_WEIGHTS).check(feeds)
+        return
     exact = case.expected(feeds).astype(dtype)
     case.weights = case.weights.astype(dtype).astype(np.float64)
     rounded = case.expected(feeds).astype(dtype)
@@ -148,19 +111,26 @@ def test_switch_rounds_weights_to_the_activation_type(device, format_name, dtype
     assert_close(case.open(device, FLOAT_ACTIVATIONS).run(feeds), exact, gap / 3)
 
 
+def int8_term(x):
+    groups = x.reshape(len(x), -1, 32)
+    largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
+    return (np.rint(groups * (127 / largest)) * (largest / 127)).reshape(x.shape)
+
+
 @pytest.mark.parametrize("format_name", packed.BLOCK_FORMATS)
 def test_cpu_quantizes_activations_in_groups_of_32(format_name):
+    """A second term is added for up to three rows, and for any row of which the first leaves out 0.6%."""
     case = MatMul(format_name, F32).open("cpu")
-    for rows in [1, 3] if IN_USE == "amx" else [1, 3, 11]:
-        x = case.normal(rows, case.k)
-        x[:, 40] *= 100
+    for rows in [1, 3, 5] if IN_USE == "amx" else [1, 3, 5, 11]:
+        x = case.rng.uniform(-1, 1, (rows, case.k)).astype(F32)
+        x[1::2, 40] = 30
         x[:, 64:96] = 0
         x[:, 96:128] *= 1e-40
-        groups = x.reshape(rows, -1, 32)
-        largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
-        quantized = np.rint(groups * (127 / largest)) * (largest / 127)
-        expected = case.expected({"x": quantized.reshape(x.shape)})
-        assert_close(case.run({"x": x}), expected, 2 * ROUNDING[F32] * case.k**0.5)
+        rest = x - int8_term(x)
+        coarse = np.linalg.norm(rest, axis=1) > 0.006 * np.linalg.norm(x, axis=1)
+        assert coarse.tolist() == [row % 2 == 1 for row in range(rows)]
+        quantized = int8_term(x) + int8_term(rest) * (coarse | (rows <= 3))[:, None]
+        assert_close(case.run({"x": x}), case.expected({"x": quantized}), 2 * ROUNDING[F32] * case.k**0.5)
 
 
 @pytest.mark.skipif(IN_USE != "amx", reason="no AMX")
@@ -192,15 +162,16 @@ def test_activation_that_is_not_finite_spoils_only_its_row(device, operator, for
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_matches_recorded_outputs_of_the_cuda_provider(device, tmp_path):
-    """The archive holds outputs of onnxruntime-gpu 1.32.0 on an H100, in ONNX's backend test layout."""
-    with tarfile.open(Path(__file__).parent / "data" / "packed-golden.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    models = sorted(tmp_path.glob("*/model.onnx"))
-    assert len(models) == 8
-    for model in models:
-        session = open_session(model, device)
-        for folder in model.parent.glob("test_data_set_*"):
-            *inputs, expected = (numpy_helper.to_array(onnx.load_tensor(p)) for p in sorted(folder.iterdir()))
-            feeds = {each.name: value for each, value in zip(session.get_inputs(), inputs, strict=True)}
-            assert_close(run(session, feeds)[0], expected, 0.03)
+def test_global_scale_multiplies_the_sum(device):
+    """The weights times the scale are too small for float16, and the sums alone too large."""
+    case = MatMul("NVFP4", activation_type="relu2")
+    blocks = case.constants["weights"].reshape(-1, 36)
+    blocks[:, :4] = case.rng.choice([0x70, 0x7E, 0x7F], (len(blocks), 4))
+    case.inputs.append("scale")
+    case.constants["scale"] = np.array(2e-8, F32)
+    case.weights = (
+        packed.decode(case.constants["weights"], "NVFP4").astype(np.float64) * case.constants["scale"]
+    )
+    case.open(device)
+    for rows in [1, 100]:
+        case.check({"x": case.normal(rows, case.k) * 3000})

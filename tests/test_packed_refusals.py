@@ -5,6 +5,7 @@ import pytest
 
 from harness import BF16, DEVICES, F16, F32
 from packed_cases import BlockMoE, Gather, MatMul, MoE
+from planar_cases import QMOE_FORMATS, FloatMoE, NBits, QMoE
 
 
 def attributes(**changes):
@@ -48,6 +49,10 @@ def mixed():
 
 def crowded():
     return MoE(experts=1025, width=32, inner=32)
+
+
+def qmoe(name):
+    return lambda: QMoE(**QMOE_FORMATS[name])
 
 
 REFUSALS = [
@@ -119,6 +124,44 @@ REFUSALS = [
     (fused, constant("fc1", lambda t: t[:, 1:]), "even number of rows, not 191"),
     (biased, constant("fc2_bias", lambda t: t[:, 1:]), r"fc2_experts_bias must have shape \[5, 352\]"),
     (biased, constant("fc1_bias", lambda t: t.astype(np.int32)), "fc1_experts_bias .* not int32"),
+    (
+        lambda: MatMul("NVFP4"),
+        wire(2, np.ones(2, F32)),
+        r"global_scale must be one number, but its shape is \[2\]",
+    ),
+    (MatMul, attributes(packed_type=-4), "packed_type is -4"),
+    (NBits, attributes(bits=3), "bits must be 2, 4 or 8, not 3"),
+    (NBits, attributes(block_size=48), "block_size must be a power of two .* not 48"),
+    (NBits, attributes(weight_prepacked=1), "multiple of 64, the block size of prepacked int4, not 352"),
+    (
+        NBits,
+        constant("codes", lambda t: t[:, :0]),
+        r"B must have 13376 elements, but its shape is \[76, 0, 16\]",
+    ),
+    (NBits, constant("scales", lambda t: t[1:]), "scales must have 836 elements"),
+    (NBits, wire(3, np.zeros((76, 5), np.uint8)), "zero_points must have 456 elements"),
+    (FloatMoE, attributes(activation_type="tanh", swiglu_fusion=0), "activation_type .* not 'tanh'"),
+    (
+        FloatMoE,
+        attributes(activation_type="relu"),
+        "swiglu_fusion=1 needs the activation_type swiglu or geglu",
+    ),
+    (FloatMoE, attributes(activation_type="geglu", swiglu_limit_after_activation=1), "not 1 with geglu"),
+    (FloatMoE, attributes(swiglu_limit=-1.0), "swiglu_limit must not be negative, but it is -1"),
+    (FloatMoE, constant("fc2", lambda t: t[..., :32]), r"fc2_experts_weights must have shape \[5, 320, 64\]"),
+    (QMoE, attributes(quant_type="nf4"), "quant_type .* not 'nf4'"),
+    (QMoE, attributes(fc2_expert_weight_bits=5), "fc2_expert_weight_bits must be 2, 3, 4 or 8, not 5"),
+    (QMoE, attributes(expert_weight_bits=8), r"fc1_experts_weights in int8 must have shape \[5, 128, 320\]"),
+    (QMoE, attributes(weights_prepacked=2), "weights_prepacked .* not 2"),
+    (QMoE, attributes(block_size=64), r"fc1_scales must have shape \[5, 128, 5\], not \[5, 128, 10\]"),
+    (QMoE, constant("fc1", lambda t: t[:0]), "fc1_experts_weights is empty"),
+    (QMoE, wire(6, None), "int needs fc2_scales"),
+    (QMoE, wire(11, np.zeros((5, 128, 10), np.uint8)), r"fc1_zero_points must have shape \[5, 128, 5\]"),
+    (QMoE, wire(15, np.ones(5, F32)), "int takes no fc1_global_scale"),
+    (qmoe("int3"), attributes(weights_prepacked=1), "(INT3|is 3).*prepacked"),
+    (qmoe("mxfp4"), attributes(block_size=64), "block_size must be 32 with the quant_type fp4, not 64"),
+    (qmoe("nvfp4"), wire(16, None), "nvfp4 needs fc2_global_scale"),
+    (qmoe("fp8-block"), attributes(expert_weight_bits=4), "cannot be 4 with the quant_type fp8"),
 ]
 
 

@@ -9,8 +9,10 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <fstream>
 #include <limits>
+#include <random>
 #include <system_error>
 #include <thread>
 
@@ -69,6 +71,32 @@ double cached_fraction(const uint8_t* start, int64_t bytes) {
     cached += mincore(reinterpret_cast<void*>(at / page_size() * page_size()), 1, &state) == 0 && state & 1;
   }
   return double(cached) / kSamples;
+}
+
+std::map<std::string, std::string> environment(std::string_view prefix) {
+  std::map<std::string, std::string> variables;
+  for (char** entry = environ; entry && *entry; ++entry) {
+    const std::string_view text = *entry;
+    if (const size_t sign = text.find('='); text.starts_with(prefix) && sign != text.npos)
+      variables.emplace(text.substr(0, sign), text.substr(sign + 1));
+  }
+  return variables;
+}
+
+void replace_file(const std::string& path, std::string_view content) {
+  const auto target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  create_directories(target.parent_path());
+  const std::string draft = concat(target.string(), ".", std::random_device{}(), ".part");
+  const int file = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (file < 0) fail("cannot create ", draft, ": ", last_error());
+  errno = ENOSPC;  // a short write sets none
+  const bool done = write(file, content.data(), content.size()) == std::ssize(content) && fsync(file) == 0 &&
+                    rename(draft.c_str(), target.c_str()) == 0;
+  const std::string cause = last_error();
+  close(file);
+  if (done) return;
+  unlink(draft.c_str());
+  fail("cannot write ", path, ": ", cause);
 }
 
 File::File(std::string path)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 
 namespace spillway::os {
@@ -22,6 +23,13 @@ bool request_amx();
 
 // About what fraction of a mapping's bytes can be read without going to the disk.
 double cached_fraction(const uint8_t* start, int64_t bytes);
+
+// The variables whose names start with `prefix`.
+std::map<std::string, std::string> environment(std::string_view prefix);
+
+// Readers see the old file or the whole new one, also after a crash. Makes missing folders, and follows
+// links.
+void replace_file(const std::string& path, std::string_view content);
 
 // Bytes within a file.
 struct FileRegion {

@@ -4,7 +4,7 @@
 
 #include "cpu/vector/avx512.h"
 
-#include "cpu/vector/decoders.h"
+#include "cpu/vector/row_reader.h"
 #include "cpu/vector/traversal.h"
 
 namespace spillway::cpu {
@@ -70,9 +70,10 @@ void pack_band(const float* const* tokens, int columns, BandGroup* to) {
 using Slab = Words[kChunk / kGroup][kTileRows];
 
 template <class F>
-SPILLWAY_INLINE void decode_row(const uint8_t* chunk, Slab& slab, int row) {
+SPILLWAY_INLINE void decode_row(RowReader<F>& reader, int column, Slab& slab, int row) {
   constexpr int kSpan = Decoder<F>::kSpan;
-  auto scales = Decoder<F>::scales(chunk);
+  const uint8_t* chunk = reader.chunk(column);
+  auto scales = reader.scales(chunk, column);
   asm("" : "+m"(scales));  // broadcasts from memory need no shuffle
   const auto weights_of = [&](Floats codes, int span) {
     return codes * scales.scale[span / 8][span % 8] + scales.offset[span / 8][span % 8];
@@ -114,8 +115,7 @@ SPILLWAY_INLINE void decode_row(const uint8_t* chunk, Slab& slab, int row) {
 // time, so that the vector units, the tile unit and memory all work at once.
 class SlabReader {
  public:
-  explicit SlabReader(const Matrix& weights)
-      : weights_(weights), length_(row_bytes(weights.format, weights.columns)) {
+  explicit SlabReader(const Matrix& weights) : weights_(weights), rows_(weights) {
     visit(weights.format, [&]<class F>(F) {
       if constexpr (F::kCodeBits > 0) decode_ = &SlabReader::decode<F>;
     });
@@ -140,21 +140,19 @@ class SlabReader {
  private:
   template <class F>
   void decode(int end) {
-    ChunkReader<F> reader;
-    const uint8_t* chunks = weights_.data + column_ / kChunk * kChunkBytes<F>;
     for (int row = std::exchange(row_, end); row < end; ++row) {
       // The next panel is fetched at the same pace, but in the order of its addresses.
-      prefetch<Cache::second>(weights_.data + ahead_row_ * weights_.row_stride + ahead_byte_, kChunkBytes<F>);
-      if ((ahead_byte_ += kChunkBytes<F>) >= length_) ahead_byte_ = 0, ++ahead_row_;
+      prefetch<Cache::second>(rows_[ahead_row_] + ahead_byte_, kChunkBytes<F>);
+      if ((ahead_byte_ += kChunkBytes<F>) >= rows_.bytes) ahead_byte_ = 0, ++ahead_row_;
       // Rows past the last repeat it.
-      const uint8_t* chunk = chunks + std::min(panel_ + row, weights_.rows - 1) * weights_.row_stride;
-      decode_row<F>(reader(chunk, weights_.columns - column_), slabs_[filling_], row);
+      RowReader<F> reader(weights_, std::min(panel_ + row, weights_.rows - 1));
+      decode_row<F>(reader, column_, slabs_[filling_], row);
     }
   }
 
   Slab slabs_[2];
   const Matrix weights_;
-  const int64_t length_;  // of a row, in bytes
+  const RowAddresses rows_;
   void (SlabReader::*decode_)(int end) = nullptr;
   int filling_ = 0, panel_ = 0, column_ = 0, row_ = 0;
   int64_t ahead_row_ = kTileRows, ahead_byte_ = 0;

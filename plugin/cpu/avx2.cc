@@ -41,6 +41,39 @@ SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
   return load_runs_of_16(from + 16 * half, stride);
 }
 
+SPILLWAY_INLINE Shorts widen_u8_to_u16(const void* from) {
+  return Shorts(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+}
+
+// A vector whose i-th 16 bytes are `run(i)`.
+template <class Run>
+SPILLWAY_INLINE Words from_runs(Run run) {
+  return Words(_mm256_set_m128i(__m128i(run(1)), __m128i(run(0))));
+}
+
+// A vector whose i-th 8 bytes are `piece(i)`. Broadcasts from memory and blends leave the shuffle unit free.
+template <class Piece>
+SPILLWAY_INLINE Words from_pieces(Piece piece) {
+  const auto all = [&](int i) SPILLWAY_LAMBDA { return _mm256_set1_epi64x(static_cast<int64_t>(piece(i))); };
+  return Words(_mm256_blend_epi32(_mm256_blend_epi32(all(0), all(1), 0x0c),
+                                  _mm256_blend_epi32(all(2), all(3), 0xc0), 0xf0));
+}
+
+// Each byte of `places` names one of its own run of 16, or with its top bit set, zero.
+SPILLWAY_INLINE Words shuffle_runs(Words bytes, Words places) {
+  return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(places)));
+}
+
+// Byte i is negated where bit i is set.
+SPILLWAY_INLINE Bytes negate_where(uint64_t bits, Bytes bytes) {
+  constexpr uint32_t kEach = 0x01010101, kLow = 0x08040201, kHigh = kLow << 4;
+  const auto own =
+      Bytes(shuffle_runs(Words{} + static_cast<uint32_t>(bits), Words{0, 0, 1, 1, 2, 2, 3, 3} * kEach));
+  const auto bit = Bytes(Words{kLow, kHigh, kLow, kHigh, kLow, kHigh, kLow, kHigh});
+  const Bytes negative = (own & bit) == bit;
+  return (bytes ^ negative) - negative;
+}
+
 SPILLWAY_INLINE Floats pick(Eight values, Words indices) {
   return _mm256_permutevar8x32_ps(values, __m256i(indices));
 }

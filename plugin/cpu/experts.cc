@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/variants.h"
 #include "cpu/kernels.h"
 #include "cpu/split.h"
 
@@ -11,13 +12,13 @@ namespace {
 
 constexpr int kBlockSums = 2 * kBlockTokens * kTileRows;  // of one kernel call, with room for second terms
 
-// A row is coarse if int8 leaves out more of it than this. Of normally distributed values it leaves 0.5%.
-constexpr float kCoarseError = 0.008f;
+// A row is coarse if int8 leaves out more of it than this. Of normally distributed values it leaves 0.53%.
+constexpr float kCoarseError = 0.006f;
 
 // Kept by each calling thread, so that the steady state allocates nothing.
 struct Workspace {
   std::vector<int> slot_of_row, row_of_slot;  // the input rows in use each have a slot in `chunks`
-  std::vector<Int8Chunk> chunks;              // a slot holds the first term, then any second
+  std::vector<Int8Chunk> chunks;              // a slot holds the first term, then the second
   std::vector<uint8_t> coarse;                // by slot
 
   struct Band {
@@ -44,11 +45,11 @@ struct Job {
 
   const Kernels& isa = kernels();
   const int columns = layer.banks[first].columns;
-  const int64_t row_chunks = ceil_div(columns, kChunk), slot_chunks = row_chunks * (precision.refine ? 2 : 1);
+  const int64_t row_chunks = ceil_div(columns, kChunk), slot_chunks = 2 * row_chunks;
 
   bool approximates(Projection projection) const {
     return precision.quantize_activations && precision.round_weights == DType::f32 &&
-           block_elements(layer.banks[projection].format) > 1;
+           code_bits(layer.banks[projection].format) > 0;
   }
 
   // Where a projection approximates, a task's activations are either bands or int8.
@@ -95,20 +96,21 @@ struct Job {
       const float* row = input + int64_t{space.row_of_slot[slot]} * columns;
       Int8Chunk* term = &space.chunks[slot * slot_chunks];
       isa.quantize(row, columns, term);
-      if (!precision.refine) return;
+
       space.coarse[slot] =
           isa.quantize_rest(row, columns, term, term + row_chunks) > kCoarseError * kCoarseError;
     });
   }
 
-  // Second terms pass through the kernel as further tokens.
+  // A second term, for what the first leaves out, passes through the kernel as a further token: always where
+  // tokens are so few that memory is the bound, else for coarse rows.
   void multiply_int8(const Matrix& weights, const int* routes, const Workspace& space, Products out) const {
     const Int8Chunk* terms[2 * kBlockTokens];
     int refined[kBlockTokens], seconds = 0;
     for (int t = 0; t < out.tokens; ++t) {
       const int slot = space.slot_of_row[routes[t] / routes_per_row];
       terms[t] = &space.chunks[slot * slot_chunks];
-      if (precision.refine && (2 * out.tokens < kInt8TileTokens || space.coarse[slot])) {
+      if (2 * out.tokens < kInt8TileTokens || space.coarse[slot]) {
         terms[out.tokens + seconds] = terms[t] + row_chunks;
         refined[seconds++] = t;
       }
@@ -120,12 +122,12 @@ struct Job {
     }
   }
 
-  // Weight rows [begin, begin + rows) of one projection against `routes`, with the bias.
+  // Weight rows [begin, begin + rows) of one projection against `routes`, with the factor and the bias.
   void multiply(const ExpertTask& task, Projection projection, int begin, int rows, const int* routes,
                 const Workspace& space, Products out) const {
     const Bank& bank = layer.banks[projection];
-    Matrix weights = bank.matrix(task.weights.codes[projection] + begin * bank.codes.row_stride);
-    weights.rows = rows;
+    Matrix weights = layer.matrix(projection, task.weights);
+    weights.first = bank.tensor_row(begin), weights.rows = rows;
     if (!approximates(projection)) {
       const float* tokens[kBlockTokens];
       for (int t = 0; t < out.tokens; ++t) tokens[t] = input_of(routes[t]);
@@ -137,8 +139,12 @@ struct Job {
     } else {
       multiply_int8(weights, routes, space, out);
     }
-    for (int t = 0; t < out.tokens && bank.bias.data; ++t) {
-      for (int j = 0; j < rows; ++j) out.sums[t * out.stride + j] += bank.bias_of(task.expert, begin + j);
+    if (!bank.bias.data && !bank.factor.data) return;
+    const float factor = bank.factor_of(task.expert);
+    for (int j = 0; j < rows; ++j) {
+      const float bias = bank.bias_of(task.expert, begin + j);
+      for (int t = 0; t < out.tokens; ++t)
+        out.sums[t * out.stride + j] = factor * out.sums[t * out.stride + j] + bias;
     }
   }
 
@@ -181,6 +187,9 @@ struct Job {
       if (task.routes.size() >= kTileTokens) step = kTileRows;
     }
     if (total_cost == 0 || count == 0) return;
+    note_variant(isa.name);
+    for (const ExpertTask& task : tasks)
+      note_variant(!approximates(first) ? "floats" : takes_bands(task) ? "bands" : "int8");
 
     thread_local Workspace callers_space;
     Workspace& space = callers_space;

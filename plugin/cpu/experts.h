@@ -10,11 +10,8 @@ namespace spillway::cpu {
 
 // How weights and activations meet. Sums are always float32.
 struct Precision {
-  bool quantize_activations = true;  // to int8 blocks, against quantized weights
+  bool quantize_activations = true;  // to one or two terms of int8 blocks, against quantized weights
   DType round_weights = DType::f32;  // a half type rounds each decoded weight to it, and turns the above off
-  // Adds a second int8 term for what the first leaves out: always where a task has so few routes that memory
-  // is the bound, else for the rows that outliers make coarse.
-  bool refine = false;
 };
 
 // One expert and the routes that chose it. Route r belongs to input row r / top_k.

@@ -69,7 +69,8 @@ struct Kernels {
   void (*widen)(const void* from, DType type, int64_t count, float* to);
   void (*shorten)(const float* from, int64_t count, DType type, void* to);
 
-  void (*decode)(const uint8_t* row, Format format, int columns, float* to);
+  // One chunk of a row.
+  void (*decode)(const Matrix& weights, int row, int column, float* to);
   void (*quantize)(const float* row, int columns, Int8Chunk* to);
   // Quantizes what `first` leaves out of `row`. Returns the fraction of the row's squared length that this
   // is.

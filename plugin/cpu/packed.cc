@@ -13,22 +13,32 @@ void gather(const Matrix& table, const void* indices, DType index_type, int64_t 
   for_each_row(parallel, count, table.columns, [&](int64_t i) {
     const int64_t index = index_type == DType::i32 ? static_cast<const int32_t*>(indices)[i]
                                                    : static_cast<const int64_t*>(indices)[i];
-    const uint8_t* row = table.data + (index >= 0 && index < table.rows ? index : 0) * table.row_stride;
+    const int row = index >= 0 && index < table.rows ? static_cast<int>(index) : 0;
     for (int k = 0; k < table.columns; k += kChunk) {
       float values[kChunk];
       const int columns = std::min(kChunk, table.columns - k);
-      isa.decode(row + row_bytes(table.format, k), table.format, columns, values);
+      isa.decode(table, row, k, values);
       from_float(values, columns, output_type,
                  static_cast<uint8_t*>(output) + (i * table.columns + k) * size_of(output_type));
     }
   });
 }
 
-void matmul(const Matrix& weights, const void* input, void* output, DType type, int rows,
+void gather(const QuantizedGather& problem, Parallel& parallel) {
+  for_each_row(parallel, ceil_div(problem.output_size, kChunk), 64 * kChunk, [&](int64_t chunk) {
+    float values[kChunk];
+    const int64_t first = chunk * kChunk, count = std::min<int64_t>(kChunk, problem.output_size - first);
+    for (int i = 0; i < count; ++i) values[i] = problem[first + i];
+    from_float(values, count, problem.type,
+               static_cast<uint8_t*>(problem.output) + first * size_of(problem.type));
+  });
+}
+
+void matmul(const Bank& weights, const void* input, void* output, DType type, int rows,
             const Activation& activation, Precision precision, Parallel& parallel) {
   // The matrix runs as the gate of a single expert that every row chose.
   ExpertLayer layer{.experts = 1, .activation = type == DType::f32 ? activation : Activation{}};
-  layer.banks[kGate] = {weights.format, weights.rows, weights.columns, {weights.data, 0, weights.row_stride}};
+  layer.banks[kGate] = weights;
 
   thread_local FloatBuffer inputs, outputs;
   thread_local std::vector<int> routes;

@@ -2,15 +2,17 @@
 #pragma once
 
 #include "cpu/experts.h"
+#include "formats/quantized_gather.h"
 
 namespace spillway::cpu {
 
 // `output` is [count, table.columns]. An index outside the table selects row 0.
 void gather(const Matrix& table, const void* indices, DType index_type, int64_t count, void* output,
             DType output_type, Parallel& parallel);
+void gather(const QuantizedGather& problem, Parallel& parallel);
 
 // output = activation(input * weights^T, rounded to `type`), with `input` [rows, weights.columns].
-void matmul(const Matrix& weights, const void* input, void* output, DType type, int rows,
+void matmul(const Bank& weights, const void* input, void* output, DType type, int rows,
             const Activation& activation, Precision precision, Parallel& parallel);
 
 }  // namespace spillway::cpu

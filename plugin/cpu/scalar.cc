@@ -37,15 +37,16 @@ void shorten(const float* from, int64_t count, DType type, void* to) {
   for (int64_t i = 0; i < count; ++i) static_cast<uint16_t*>(to)[i] = to_half(from[i], type);
 }
 
-void decode_group(const uint8_t* row, Format format, int group, float* to) {
-  visit(format, [&]<class F>(F) {
-    const auto weights = F::unpack(row, group);
-    for (int i = 0; i < kGroup; ++i) to[i] = weights[i];
+void decode_group(const Matrix& weights, int row, int group, float* to) {
+  visit(weights.format, [&]<class F>(F) {
+    const auto values = weights.group<F>(row, group);
+    for (int i = 0; i < kGroup; ++i) to[i] = values[i];
   });
 }
 
-void decode(const uint8_t* row, Format format, int columns, float* to) {
-  for (int k = 0; k < columns; k += kGroup) decode_group(row, format, k / kGroup, to + k);
+void decode(const Matrix& weights, int row, int column, float* to) {
+  for (int k = 0; k < std::min(kChunk, weights.columns - column); k += kGroup)
+    decode_group(weights, row, (column + k) / kGroup, to + k);
 }
 
 void quantize(const float* row, int columns, Int8Chunk* to) {
@@ -91,7 +92,7 @@ void multiply(const Matrix& weights, DType round_weights, Products out, Read act
     for (int t = 0; t < out.tokens; ++t) out.sums[t * out.stride + j] = 0;
     for (int k = 0; k < weights.columns; k += kGroup) {
       float group[kGroup];
-      decode_group(weights.data + j * weights.row_stride, weights.format, k / kGroup, group);
+      decode_group(weights, j, k / kGroup, group);
       if (is_half(round_weights)) {
         for (float& weight : group) weight = from_half(to_half(weight, round_weights), round_weights);
       }

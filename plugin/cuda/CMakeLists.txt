@@ -2,6 +2,7 @@ target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_T
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention.cu
   elementwise.cu
+  group_router.cu
   matmul.cu
   norm.cu
   experts/experts.cu
@@ -13,6 +14,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   memory.cc
   rearrange.cu
   runtime.cu
+  tuner.cc
 )
 
 # The heavy product kernels are one unit a weight format, so that they compile side by side.

@@ -40,6 +40,14 @@ std::vector<DeviceInfo> usable_devices(const Log& log) {
   return devices;
 }
 
+std::string current_device_name() {
+  int ordinal;
+  cudaDeviceProp device;
+  check(cudaGetDevice(&ordinal), "cudaGetDevice");
+  check(cudaGetDeviceProperties(&device, ordinal), "cudaGetDeviceProperties");
+  return device.name;
+}
+
 Stream thread_stream() { return cudaStreamPerThread; }
 
 }  // namespace spillway::cuda

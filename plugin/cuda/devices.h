@@ -17,6 +17,8 @@ struct DeviceInfo {
 // Logs why it leaves a GPU out, or finds none. Creates no context.
 std::vector<DeviceInfo> usable_devices(const Log& log);
 
+std::string current_device_name();
+
 // The calling thread's own stream on the current device.
 Stream thread_stream();
 

@@ -1,17 +1,19 @@
 // Operators on one packed matrix in device memory. Activations are float16, bfloat16 or float32.
 #pragma once
 
+#include "base/tactic.h"
 #include "cuda/runtime.h"
 #include "formats/experts.h"
+#include "formats/quantized_gather.h"
 
 namespace spillway::cuda {
 
-// The kernels read `Matrix::data` and `input` at this alignment; callers copy what lacks it to scratch
+// The kernels read codes and `input` at this alignment; callers copy what lacks it to scratch
 // memory.
 inline constexpr int kPackedAlignment = 16;
 
 struct PackedGather {
-  Matrix table;
+  Matrix table;         // in one of GGUF's formats
   const void* indices;  // one outside the table selects row 0
   DType index_type;
   int64_t count;
@@ -20,10 +22,11 @@ struct PackedGather {
 };
 
 void gather(const PackedGather& problem, Stream stream);
+void gather(const QuantizedGather& problem, Stream stream);
 
-// output = activation(input * weights^T, rounded to `type`)
+// output = activation(input * weights^T * factor + bias, rounded to `type`)
 struct PackedMatMul {
-  Matrix weights;
+  Bank weights;       // of one expert
   const void* input;  // [rows, weights.columns]
   void* output;       // [rows, weights.rows]
   DType type;
@@ -31,6 +34,8 @@ struct PackedMatMul {
   Activation activation;
   bool round_weights;             // to `type` for few rows too; many rows always do
   bool constant_weights = false;  // no kernel writes them, so they can load early
+  bool raw_sums = false;          // the output is float32, with no activation
+  Tactic tactic;
 };
 
 void matmul(const PackedMatMul& problem, Stream stream);

@@ -1,9 +1,10 @@
 // The one description to which every Mixture-of-Experts operator lowers. Kernels and offload know only this.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
-#include "formats/formats.h"
+#include "formats/matrix.h"
 
 namespace spillway {
 
@@ -15,6 +16,7 @@ struct Activation {
 
   Kind kind = Kind::identity;
   float alpha = 1, beta = 0, limit = INFINITY;
+  bool limit_after = false;  // whether the limit is on the activated gate
 
   SPILLWAY_SHARED float operator()(float x) const {
     switch (kind) {
@@ -25,7 +27,7 @@ struct Activation {
       case Kind::gelu:
         return x / (1 + expf(-1.5957691216f * (x + 0.044715f * x * x * x)));
       case Kind::silu:
-        return x / (1 + expf(-alpha * x));
+        return (x < -FLT_MAX ? -FLT_MAX : x) / (1 + expf(-alpha * x));  // 0 where x has overflowed
       default:
         return x;
     }
@@ -34,7 +36,8 @@ struct Activation {
   // The gated form. Comparisons stand where fminf would turn a NaN into the limit.
   SPILLWAY_SHARED float operator()(float gate, float up) const {
     const float clamped = up > limit ? limit : up < -limit ? -limit : up;
-    return (*this)(gate > limit ? limit : gate) * (clamped + beta);
+    const float activated = (*this)(gate > limit && !limit_after ? limit : gate);
+    return (activated > limit && limit_after ? limit : activated) * (clamped + beta);
   }
 };
 
@@ -60,36 +63,45 @@ struct Shortcuts {
   SPILLWAY_SHARED bool any() const { return substitution_weight > 0 || pruning_weight > 0; }
 };
 
-// A row of every expert's matrix is at data + expert * expert_stride + row * row_stride, in bytes.
+// A tensor [experts, ...], or none.
 struct Plane {
   const uint8_t* data = nullptr;
-  int64_t expert_stride = 0, row_stride = 0;
+  int64_t expert_bytes = 0;
+
+  SPILLWAY_SHARED const uint8_t* of(int expert) const { return data + expert * expert_bytes; }
 };
 
-// One projection of all the experts of a layer. Fused gate and up are two views of one tensor.
-struct Bank {
-  Format format = Format::F32;
-  int rows = 0, columns = 0;  // no rows: the projection is absent
-  Plane codes;
-  Plane bias;  // one float32 a row; no data: none
-
-  Matrix matrix(const uint8_t* data) const { return {data, format, rows, columns, codes.row_stride}; }
-  SPILLWAY_SHARED const uint8_t* codes_of(int expert) const {
-    return codes.data + expert * codes.expert_stride;
-  }
+// One projection of all the experts of a layer. One without rows is absent. Fused gate and up have the same
+// planes. An output is factor * sum + bias.
+struct Bank : Packing {
+  Plane planes[kParts];
+  Plane bias;  // one number a tensor row
+  DType bias_type = DType::f32;
+  Plane factor;  // one float32 an expert
 
   SPILLWAY_SHARED float bias_of(int expert, int row) const {
-    if (!bias.data) return 0;
-    return *reinterpret_cast<const float*>(bias.data + expert * bias.expert_stride + row * bias.row_stride);
+    return bias.data ? load_number(bias.of(expert), bias_type, tensor_row(row)) : 0;
+  }
+
+  SPILLWAY_SHARED float factor_of(int expert) const {
+    return factor.data ? load_bits<float>(factor.of(expert)) : 1;
   }
 };
 
 enum Projection { kGate, kUp, kDown, kProjections };
 
-// Where the first row of each of one expert's matrices is: in its bank, or in a copy with the same row
-// strides.
+// Where one expert's part of each plane is: in its bank, or in a copy.
 struct ExpertWeights {
-  const uint8_t* codes[kProjections];
+  const uint8_t* parts[kProjections][kParts];
+
+  template <class Find>
+  static ExpertWeights from(Find find) {
+    ExpertWeights weights;
+    for (Projection projection : {kGate, kUp, kDown}) {
+      for (Part part : {kCodes, kScales, kZeros}) weights.parts[projection][part] = find(projection, part);
+    }
+    return weights;
+  }
 };
 
 // output = sum over the chosen experts of weight * down(activation(gate(x), up(x))), or of
@@ -104,14 +116,22 @@ struct ExpertLayer {
   SPILLWAY_SHARED int inner() const { return banks[kGate].rows; }
   SPILLWAY_SHARED bool gated() const { return banks[kUp].rows > 0; }
 
-  SPILLWAY_SHARED ExpertWeights weights_of(int expert) const {
-    return {{banks[kGate].codes_of(expert), banks[kUp].codes_of(expert), banks[kDown].codes_of(expert)}};
+  ExpertWeights weights_of(int expert) const {
+    return ExpertWeights::from(
+        [&](Projection projection, Part part) { return banks[projection].planes[part].of(expert); });
+  }
+
+  Matrix matrix(Projection projection, const ExpertWeights& weights) const {
+    const auto& parts = weights.parts[projection];
+    return {banks[projection], {parts[kCodes], parts[kScales], parts[kZeros]}};
   }
 
   // The packed size of one expert.
   int64_t expert_bytes() const {
     int64_t bytes = 0;
-    for (const Bank& bank : banks) bytes += bank.rows * row_bytes(bank.format, bank.columns);
+    for (const Bank& bank : banks) {
+      for (const Plane& plane : bank.planes) bytes += bank.first == 0 ? plane.expert_bytes : 0;
+    }
     return bytes;
   }
 };

@@ -1,15 +1,23 @@
 // The list of weight formats, from which dispatch and instantiation derive.
 #pragma once
 
-#include <optional>
 #include <ostream>
-#include <string>
 #include <string_view>
+#include <type_traits>
 
-#include "formats/blocks.h"
+#include "formats/iq_blocks.h"
+#include "formats/k_blocks.h"
+#include "formats/planar.h"
+#include "formats/simple_blocks.h"
 
 // The build reads this list too, and compiles one CUDA unit for each entry.
-#define SPILLWAY_FORMATS(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q4_K) X(Q5_K) X(Q6_K)
+// clang-format off
+#define SPILLWAY_FORMATS(X)                                                                          \
+  X(F32) X(F16) X(BF16) X(Q8_0) X(Q5_1) X(Q5_0) X(Q4_1) X(Q4_0) X(Q2_0) X(TQ2_0) X(TQ1_0) X(MXFP4)   \
+  X(NVFP4) X(Q6_K) X(Q5_K) X(Q4_K) X(Q3_K) X(Q2_K) X(IQ4_NL) X(IQ4_XS) X(IQ3_S) X(IQ3_XXS) X(IQ2_S)  \
+  X(IQ2_XS) X(IQ2_XXS) X(IQ1_M) X(IQ1_S)                                                             \
+  X(INT8) X(INT4) X(INT3) X(INT2) X(INT8_SM80) X(INT4_SM80) X(INT2_SM80) X(FP8) X(FP4)
+// clang-format on
 
 namespace spillway {
 
@@ -32,7 +40,17 @@ constexpr decltype(auto) visit(Format format, Body&& body) {
   __builtin_unreachable();
 }
 
-// Both throw an error that names `what` and lists the formats there are.
+template <class F>
+inline constexpr bool kIsPlanar = std::is_base_of_v<blocks::Planar, F>;
+
+// How many rows are interleaved.
+template <class F>
+inline constexpr int kBundle = 1;
+template <class F>
+  requires(F::kBundle > 1)
+inline constexpr int kBundle<F> = F::kBundle;
+
+// These know GGUF's formats. Both throw an error that names `what` and lists those.
 Format format_from_id(int64_t id, std::string_view what);
 Format format_from_name(std::string_view name, std::string_view what);
 
@@ -46,20 +64,17 @@ constexpr int block_bytes(Format format) {
   return visit(format, []<class F>(F) { return F::kBytes; });
 }
 
+constexpr int code_bits(Format format) {
+  return visit(format, []<class F>(F) { return F::kCodeBits; });
+}
+
+constexpr int bundle_rows(Format format) {
+  return visit(format, []<class F>(F) { return kBundle<F>; });
+}
+
 // `columns` is a multiple of the block's elements.
 constexpr int64_t row_bytes(Format format, int64_t columns) {
   return columns / block_elements(format) * block_bytes(format);
 }
-
-// A packed matrix. `columns` is a multiple of kGroup and of the format's block.
-struct Matrix {
-  const uint8_t* data;
-  Format format;
-  int rows, columns;
-  int64_t row_stride;  // in bytes
-};
-
-// The first block, counted along the rows, with a scale that is not finite. The matrix is in host memory.
-std::optional<int64_t> find_damaged_block(const Matrix& matrix);
 
 }  // namespace spillway

@@ -1,4 +1,8 @@
-// The unit in which every kernel reads weights: 32 neighbours of one row.
+// The unit in which every kernel reads weights: 32 neighbours of one row. A format's definition gives
+//   kId, kName            GGUF's type number, or a negative one of ours; and its name in lower case
+//   kElements, kBytes     the size of one block
+//   kCodeBits             how many bits a code can take; 0 for floating-point weights
+//   unpack(row, group)    the weights [32 * group, 32 * group + 32) of the row that starts at `row`
 #pragma once
 
 #include <cstring>
@@ -25,6 +29,12 @@ struct CodeGroup {
 #endif
     return scale[i / 16] * code + offset[i / 16];
   }
+
+  // These make the weights of one half, or of both, step * (code - zero).
+  SPILLWAY_SHARED void set(int half, float step, float zero) {
+    scale[half] = step, offset[half] = -zero * step;
+  }
+  SPILLWAY_SHARED void set(float step, float zero) { set(0, step, zero), set(1, step, zero); }
 };
 
 // Weights stored as plain floating-point numbers.
@@ -42,6 +52,18 @@ struct FloatGroup {
   }
 };
 
+// Weight i is scale[i / 16] times an E4M3 number.
+struct Float8Group {
+  uint32_t words[kGroup / 4];
+  float scale[2];
+
+  SPILLWAY_SHARED float operator[](int i) const {
+    return scale[i / 16] * e4m3_to_float(static_cast<uint8_t>(words[i / 4] >> (i % 4 * 8)));
+  }
+
+  SPILLWAY_SHARED void set(int half, float step, float /*zero*/) { scale[half] = step; }
+};
+
 // Copies `kWords` words. The host takes any address; the device one aligned to `kAlignment` bytes.
 template <int kWords, int kAlignment>
 SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to) {
@@ -53,7 +75,7 @@ SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to) {
       to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
     }
   } else {
-    const uint32_t skew = reinterpret_cast<uintptr_t>(from) % 4;
+    const uint32_t skew = kAlignment % 4 == 0 ? 0 : reinterpret_cast<uintptr_t>(from) % 4;
     const auto* words = reinterpret_cast<const uint32_t*>(from - skew);
     uint32_t low = words[0];
 #pragma unroll
@@ -68,12 +90,96 @@ SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to) {
 #endif
 }
 
-SPILLWAY_SHARED float load_f16(const uint8_t* from) {
+template <int kAlignment>
+SPILLWAY_SHARED uint32_t load_word(const uint8_t* from) {
+  uint32_t word;
+  load_words<1, kAlignment>(from, &word);
+  return word;
+}
+
+SPILLWAY_SHARED float load_f16(const uint8_t* from) { return f16_to_float(load_bits<uint16_t>(from)); }
+
+// Byte i of the result is the byte of `low` (0 to 3) or `high` (4 to 7) that nibble i of `choice` names.
+SPILLWAY_SHARED uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choice) {
 #ifdef __CUDA_ARCH__
-  return f16_to_float(*reinterpret_cast<const uint16_t*>(from));
+  return __byte_perm(low, high, choice);
 #else
-  return f16_to_float(static_cast<uint16_t>(from[0] | from[1] << 8));
+  uint32_t chosen = 0;
+  for (int i = 0; i < 4; ++i)
+    chosen |= static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (choice >> 4 * i & 7) * 8 & 0xff)
+              << 8 * i;
+  return chosen;
 #endif
+}
+
+// The four lowest fields of `bits`, a byte each.
+template <int kBits>
+SPILLWAY_SHARED uint32_t spread(uint32_t bits) {
+  constexpr uint32_t kField = (1 << kBits) - 1, kPair = (1 << 2 * kBits) - 1;
+  bits &= (1u << 4 * kBits) - 1;
+  if constexpr (kBits == 1) return bits * 0x00204081 & 0x01010101;
+  bits = (bits & kPair) | (bits << (16 - 2 * kBits) & kPair << 16);
+  return (bits & kField * 0x00010001) | (bits << (8 - kBits) & kField * 0x01000100);
+}
+
+// The first 16 codes are the low nibbles of 16 bytes, and the others the high ones.
+template <int kAlignment>
+SPILLWAY_SHARED CodeGroup split_nibbles(const uint8_t* from) {
+  CodeGroup out;
+  load_words<4, kAlignment>(from, out.codes);
+  for (int i = 0; i < 4; ++i) {
+    out.codes[i + 4] = out.codes[i] >> 4 & 0x0f0f0f0f;
+    out.codes[i] &= 0x0f0f0f0f;
+  }
+  return out;
+}
+
+// Codes of kBits each that follow one another, lowest bits first.
+template <int kBits, int kAlignment>
+SPILLWAY_SHARED CodeGroup bit_stream(const uint8_t* from) {
+  CodeGroup out;
+  uint32_t words[kBits + 1] = {};
+  load_words<kBits, kAlignment>(from, words);
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t word = words[i * kBits / 8];
+    if constexpr (kBits == 8) {
+      out.codes[i] = word;
+    } else if constexpr (kBits == 4) {
+      out.codes[i] = choose_bytes(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, i % 2 ? 0x7362 : 0x5140);
+    } else {
+      const uint64_t both = uint64_t{words[i * kBits / 8 + 1]} << 32 | word;
+      out.codes[i] = spread<kBits>(static_cast<uint32_t>(both >> (i * kBits * 4 % 32)));
+    }
+  }
+  return out;
+}
+
+// The codes for which the 16 values of a nibble stand.
+struct NibbleTable {
+  uint32_t words[4] = {};
+
+  constexpr NibbleTable(const int (&values)[16], int zero) {
+    for (int i = 0; i < 16; ++i) words[i / 4] |= static_cast<uint32_t>(values[i] + zero) << (i % 4 * 8);
+  }
+
+  // Those of the four lowest nibbles.
+  SPILLWAY_SHARED uint32_t operator()(uint32_t nibbles) const {
+    const uint32_t place = nibbles & 0x7777;
+    return choose_bytes(choose_bytes(words[0], words[1], place), choose_bytes(words[2], words[3], place),
+                        0x3210 | (nibbles & 0x8888) >> 1);
+  }
+
+  // Those of the low nibbles of four bytes, and those of their high ones.
+  SPILLWAY_SHARED void split(uint32_t bytes, uint32_t& low, uint32_t& high) const {
+    const uint32_t first = (*this)(bytes), second = (*this)(bytes >> 16);
+    low = choose_bytes(first, second, 0x6420), high = choose_bytes(first, second, 0x7531);
+  }
+};
+
+// E2M1 numbers, doubled.
+inline constexpr int kE2M1Zero = 12;
+SPILLWAY_SHARED constexpr NibbleTable e2m1_table() {
+  return {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, kE2M1Zero};
 }
 
 }  // namespace spillway

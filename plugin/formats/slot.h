@@ -7,44 +7,31 @@ namespace spillway {
 
 // A run of an expert's bytes that is contiguous in its tensor and in the slot.
 struct Strip {
-  Projection projection;  // whose first row starts it. Interleaved gate and up are one strip.
-  int rows;
-  int64_t row_bytes, offset;  // the offset is within the slot
+  Projection projection;  // what fused gate and up share is the gate's
+  Part part;
+  int64_t start, offset,
+      bytes;          // where it starts among the expert's bytes in the tensor, and within the slot
+  int64_t row_bytes;  // of its leading bytes, how many are for each row; 0 where that is not so
 
-  SPILLWAY_SHARED int64_t bytes() const { return rows * row_bytes; }
+  // What the GPU does without when the CPU computes the first `done` of the projection's `rows`.
+  SPILLWAY_SHARED int64_t spared(int done, int rows) const { return done == rows ? bytes : done * row_bytes; }
 };
 
 struct SlotLayout {
-  static constexpr int kAlignment = 256;
+  static constexpr int kAlignment = 256, kMostStrips = int{kProjections} * kParts;
 
-  Strip strips[kProjections] = {};
+  Strip strips[kMostStrips] = {};
   int strip_count = 0;
-  int64_t offsets[kProjections] = {};
+  int64_t offsets[kProjections][kParts] = {};
   int64_t bytes = 0;
 
   SlotLayout() = default;
-
-  explicit SlotLayout(const ExpertLayer& layer) {
-    const Plane& gate = layer.banks[kGate].codes;
-    for (Projection projection : {kGate, kUp, kDown}) {
-      const Bank& bank = layer.banks[projection];
-      if (bank.rows == 0) continue;
-      if (projection == kUp && bank.codes.row_stride > row_bytes(bank.format, bank.columns)) {
-        offsets[kUp] = bank.codes.data - gate.data;
-        continue;
-      }
-      offsets[projection] = bytes;
-      strips[strip_count] = {projection, bank.rows, bank.codes.row_stride, bytes};
-      bytes = round_up(bytes + strips[strip_count++].bytes(), kAlignment);
-    }
-  }
+  explicit SlotLayout(const ExpertLayer& layer);
 
   const Strip* begin() const { return strips; }
   const Strip* end() const { return strips + strip_count; }
 
-  SPILLWAY_SHARED ExpertWeights weights_in(const uint8_t* slot) const {
-    return {{slot + offsets[kGate], slot + offsets[kUp], slot + offsets[kDown]}};
-  }
+  ExpertWeights weights_in(const uint8_t* slot) const;
 };
 
 }  // namespace spillway

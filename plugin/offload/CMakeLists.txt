@@ -1,5 +1,6 @@
 target_sources(spillway_host PRIVATE
   cache.cc
+  environment.cc
   host_store.cc
   options.cc
   plan.cc

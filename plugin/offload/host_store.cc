@@ -28,17 +28,22 @@ void HostStore::add_layer(const ExpertLayer& layer) {
   Layer& added =
       layers_.emplace_back(Layer{layer, SlotLayout(layer), {}, std::vector<int>(layer.experts, -1)});
   for (Projection projection : {kGate, kUp, kDown}) {
-    const uint8_t* data = layer.banks[layer.banks[projection].rows > 0 ? projection : kGate].codes.data;
-    const auto& [start, tensor] = *std::prev(tensor_at_.upper_bound(data));
-    added.places[projection] = {tensor, data - start};
+    for (Part part : {kCodes, kScales, kZeros}) {
+      const uint8_t* data = layer.banks[projection].planes[part].data;
+      added.tensors[projection][part] = data ? tensor_at_.at(data) : -1;
+    }
   }
 }
 
-const uint8_t* HostStore::codes(int layer, Projection projection, int expert) const {
-  const Layer& from = layers_[layer];
-  const Place& place = from.places[projection];
-  return tensors_[place.tensor].data + place.offset +
-         expert * from.layer.banks[projection].codes.expert_stride;
+const uint8_t* HostStore::part_of(const Layer& layer, Projection projection, Part part, int expert) const {
+  const int tensor = layer.tensors[projection][part];
+  return tensor < 0
+             ? nullptr
+             : tensors_[tensor].data + expert * layer.layer.banks[projection].planes[part].expert_bytes;
+}
+
+const uint8_t* HostStore::strip_of(int layer, const Strip& strip, int expert) const {
+  return part_of(layers_[layer], strip.projection, strip.part, expert) + strip.start;
 }
 
 void HostStore::use_reads(int slots, int64_t slot_bytes) {
@@ -49,11 +54,10 @@ void HostStore::use_reads(int slots, int64_t slot_bytes) {
 void HostStore::read_piece(const Layer& layer, int expert, int64_t begin, int64_t end, uint8_t* to) const {
   for (const Strip& strip : layer.layout) {
     const int64_t first = std::max(begin, strip.offset),
-                  bytes = std::min(end, strip.offset + strip.bytes()) - first;
+                  bytes = std::min(end, strip.offset + strip.bytes) - first;
     if (bytes <= 0) continue;
-    const Place& place = layer.places[strip.projection];
-    const Tensor& tensor = tensors_[place.tensor];
-    const int64_t at = place.offset + expert * layer.layer.banks[strip.projection].codes.expert_stride +
+    const Tensor& tensor = tensors_[layer.tensors[strip.projection][strip.part]];
+    const int64_t at = part_of(layer, strip.projection, strip.part, expert) - tensor.data + strip.start +
                        first - strip.offset;
     if (slots_.empty()) {
       std::memcpy(to + first - begin, tensor.data + at, bytes);
@@ -75,7 +79,8 @@ void HostStore::read(int layer, int expert, int64_t begin, int64_t end, uint8_t*
 
 ExpertWeights HostStore::acquire(int layer, int expert, Parallel& parallel) {
   if (slots_.empty())
-    return {{codes(layer, kGate, expert), codes(layer, kUp, expert), codes(layer, kDown, expert)}};
+    return ExpertWeights::from(
+        [&](Projection projection, Part part) { return part_of(layers_[layer], projection, part, expert); });
   int& cached = layers_[layer].cached[expert];
   if (cached < 0) {
     const auto oldest = std::ranges::min_element(slots_, {}, &Slot::last_use);

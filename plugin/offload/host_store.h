@@ -25,7 +25,7 @@ class HostStore {
   // One with a file is read through our own shared mapping: the runtime's is private, and CUDA cannot
   // register it.
   void add_tensor(const void* data, int64_t bytes, const std::optional<os::FileRegion>& file);
-  // The layer's codes lie in tensors added before. Layers are numbered in the order of these calls.
+  // The layer's planes are tensors added before. Layers are numbered in the order of these calls.
   void add_layer(const ExpertLayer& layer);
 
   // The owner may point a tensor at a copy of its bytes.
@@ -33,7 +33,7 @@ class HostStore {
 
   const ExpertLayer& layer(int index) const { return layers_[index].layer; }
   const SlotLayout& layout(int index) const { return layers_[index].layout; }
-  const uint8_t* codes(int layer, Projection projection, int expert) const;
+  const uint8_t* strip_of(int layer, const Strip& strip, int expert) const;
 
   // From now on files are read with no mapping, and `acquire` keeps `slots` experts, dropping the least
   // recently used. Every tensor must have a file.
@@ -46,15 +46,11 @@ class HostStore {
   ExpertWeights acquire(int layer, int expert, Parallel& parallel);
 
  private:
-  struct Place {
-    int tensor;
-    int64_t offset;
-  };
   struct Layer {
     ExpertLayer layer;
     SlotLayout layout;
-    Place places[kProjections];
-    std::vector<int> cached;  // each expert's slot, or -1
+    int tensors[kProjections][kParts];  // of each plane that there is
+    std::vector<int> cached;            // each expert's slot, or -1
   };
   struct Slot {
     int layer = -1, expert = -1;
@@ -62,6 +58,7 @@ class HostStore {
     std::unique_ptr<uint8_t[]> bytes;
   };
 
+  const uint8_t* part_of(const Layer& layer, Projection projection, Part part, int expert) const;
   void read_piece(const Layer& layer, int expert, int64_t begin, int64_t end, uint8_t* to) const;
 
   std::map<std::string, os::File> files_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -90,6 +91,7 @@ struct Option {
 };
 
 #define OFFLOAD "session.moe.offload."
+#define TACTICS "ep.cuda.gemm_tactic_cache_"
 
 const Option kOptions[] = {
     {{OFFLOAD "mode", "disabled (off, 0), auto, required (on, 1)", "disabled",
@@ -225,6 +227,23 @@ const Option kOptions[] = {
       "0 rounds every decoded weight to the activation type on every path, as ONNX Runtime's CUDA provider "
       "does."},
      [](Options& o, Text v) { o.unrounded_weights = flag(v); }},
+    {{"ep.spillway.qmoe_prepacked", "auto, 0, 1", "auto",
+      "Whether integer `QMoE` weights are prepacked for sm_80 where the node does not say. `auto` is 1 on "
+      "the GPU and 0 on the CPU device, as exporters assume."},
+     [](Options& o, Text v) { o.qmoe_prepacked = is_auto(v) ? std::nullopt : std::optional(flag(v)); }},
+    {{TACTICS "dir", "a path", "", "Turns the [tactic cache](#the-tactic-cache) on, in this folder."},
+     [](Options& o, Text v) { o.tactic_cache.folder = v; }},
+    {{TACTICS "prefix", "a path", "",
+      "The same, in a file whose path starts with this. It wins over the folder."},
+     [](Options& o, Text v) { o.tactic_cache.prefix = v; }},
+    {{TACTICS "to_model", "0, 1", "0", "The same, beside the model. It wins over both."},
+     [](Options& o, Text v) { o.tactic_cache.beside_model = flag(v); }},
+    {{TACTICS "mode", "load_save, load, save", "load_save",
+      "`load` never writes the file. `save` measures every shape anew."},
+     [](Options& o, Text v) {
+       std::tie(o.tactic_cache.loads, o.tactic_cache.saves) = word<std::pair<bool, bool>>(
+           v, {{"load_save", {true, true}}, {"load", {true, false}}, {"save", {false, true}}});
+     }},
     {{"ep.spillway.session_id", "text", "", "The name under which the session's statistics are found."},
      [](Options& o, Text v) { o.session_id = v; }},
     {{"enable_cuda_graph", "0, 1", "0",
@@ -256,6 +275,10 @@ void reconcile(Options& options, const Log& log) {
     require(!options.shortcuts.any(), "ep.spillway.deterministic rules out " OFFLOAD
                                       "min_expert_weight and tail_substitution_threshold");
     options.cpu_execution = false;
+    if (std::exchange(options.tactic_cache, {}).wanted())
+      log(Severity::warning, "the tactic cache has no effect with ep.spillway.deterministic");
+  } else if (const auto& cache = options.tactic_cache; !cache.wanted() && cache.loads != cache.saves) {
+    log(Severity::warning, TACTICS "mode has no effect without a place for the cache");
   }
   const bool shapes_offload = options.device_expert_bytes || options.device_expert_share ||
                               options.host_expert_bytes || !options.node_overrides.empty() ||

@@ -21,6 +21,13 @@ struct Options {
     int64_t max_resident_slots = INT64_MAX, device_expert_bytes = INT64_MAX;
   };
 
+  struct TacticCache {
+    std::string folder, prefix;
+    bool beside_model{}, loads{}, saves{};
+
+    bool wanted() const { return beside_model || !folder.empty() || !prefix.empty(); }
+  };
+
   Mode mode{};
   bool adaptive{};
   std::optional<bool> cpu_execution;
@@ -45,6 +52,8 @@ struct Options {
 
   bool unrounded_weights{};
   bool quantize_activations{};
+  std::optional<bool> qmoe_prepacked;
+  TacticCache tactic_cache;
   std::string session_id;
 
   bool enable_cuda_graph{};

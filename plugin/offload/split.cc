@@ -12,7 +12,7 @@ constexpr double kMostCredit = 2, kMostDebt = 1, kMostLoss = 1.5;
 constexpr int kShortestRest = 32, kLongestRest = 2048;
 
 // Reading and decoding an expert costs the CPU about as much as this many routes through it.
-constexpr int kRoutesToRead = 12;
+constexpr int kRoutesToRead = 20;
 
 }  // namespace
 

@@ -3,13 +3,18 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   block_quantized_moe.cc
   ceilings.cc
   decoder.cc
+  expert_contract.cc
   expert_kernel.cc
+  gather_block_quantized.cc
   gather_packed.cc
+  matmul_nbits.cc
   matmul_packed.cc
+  moe.cc
   moe_packed.cc
   node.cc
   operators.cc
   packed_contract.cc
+  scaling_contract.cc
   session.cc
 )
 if(SPILLWAY_CUDA)
@@ -22,9 +27,11 @@ if(SPILLWAY_CUDA)
     experts/offloader.cc
     experts/streamer.cc
     experts/uploader.cc
+    group_router.cc
     matmul.cc
     norm.cc
     rearrange.cc
     shape.cc
+    tactic_cache.cc
   )
 endif()

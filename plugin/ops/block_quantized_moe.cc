@@ -7,7 +7,6 @@ namespace spillway::ops {
 namespace {
 
 enum Input { kInput, kScores, kFc1, kFc1Bias, kFc2, kFc2Bias, kFc3, kFc3Bias, kMixing };
-enum Fusion { kSeparate, kInterleaved, kHalves };
 const std::vector<bool> kOptionalInputs = {false, false, false, true, false, true, true, true, true};
 
 Format read_format(const Node& node, const std::string& key) {
@@ -21,7 +20,7 @@ Format read_format(const Node& node, const std::string& key) {
 // Checks the weights at `input`, [experts, rows, blocks, block bytes], and the bias that follows them.
 void read_projection(const Node& node, const std::string& fc, Input input, int64_t rows, int64_t columns,
                      Projection projection, ExpertContract& contract) {
-  const std::string name = fc + "_experts_weights", bias_name = fc + "_experts_bias";
+  const std::string name = fc + "_experts_weights";
   const int experts = contract.layer.experts;
   Bank& bank = contract.layer.banks[projection];
   bank.format = read_format(node, fc + "_format");
@@ -30,13 +29,8 @@ void read_projection(const Node& node, const std::string& fc, Input input, int64
   require_shape(expert_weights_shape(node.input(input), name.c_str(), 4),
                 {experts, rows, columns / block_elements(bank.format), block_bytes(bank.format)},
                 concat(name, " in ", bank.format));
-  contract.sources[projection].weights = input;
-  if (const Value& bias = node.input(input + 1)) {
-    require_float(bias, bias_name.c_str());
-    decline_unless(bias.constant && bias.shape, bias_name, " must be a constant initializer");
-    require_shape(*bias.shape, {experts, rows}, bias_name);
-    contract.sources[projection].bias = input + 1;
-  }
+  contract.sources[projection].parts[kCodes] = input;
+  read_bias(node, input + 1, fc, projection, contract);
 }
 
 Activation read_constants(const Node& node) {
@@ -47,22 +41,21 @@ Activation read_constants(const Node& node) {
   return activation;
 }
 
-Activation read_activation(const Node& node, int64_t fusion) {
+Activation read_activation(const Node& node, Fusion fusion) {
   const std::string name = node.string_attribute("activation_type").value_or("relu");
   const Activation gated = read_constants(node);
   const bool has_fc3 = bool(node.input(kFc3));
   if (name == "swiglu") {
-    require(has_fc3 == (fusion == kSeparate), "swiglu with swiglu_fusion=", fusion,
+    require(has_fc3 == (fusion == Fusion::separate), "swiglu with swiglu_fusion=", int(fusion),
             has_fc3 ? " takes no" : " needs", " fc3_experts_weights");
     return gated;
   }
-  require(name == "relu" || name == "gelu" || name == "silu" || name == "identity",
-          "activation_type must be relu, gelu, silu, swiglu or identity, not '", name, "'");
-  require(fusion == kSeparate, "swiglu_fusion=", fusion, " needs the activation_type swiglu, not ", name);
-  if (name == "silu") return has_fc3 ? gated : Activation{Activation::Kind::silu};
+  const Activation plain{activation_kind(name, {"relu", "gelu", "silu", "swiglu", "identity"})};
+  require(fusion == Fusion::separate, "swiglu_fusion=", int(fusion),
+          " needs the activation_type swiglu, not ", name);
+  if (name == "silu") return has_fc3 ? gated : plain;
   require(!has_fc3, "fc3_experts_weights needs the activation_type swiglu or silu, not ", name);
-  using enum Activation::Kind;
-  return {name == "relu" ? relu : name == "gelu" ? gelu : identity};
+  return plain;
 }
 
 ExpertContract read_contract(const Node& node) {
@@ -72,16 +65,13 @@ ExpertContract read_contract(const Node& node) {
                  kOptionalInputs);
   const int64_t version = node.int_attribute("block_layout_version").value_or(1);
   require(version == 1, "block_layout_version must be 1, not ", version);
-  const int64_t fusion = node.int_attribute("swiglu_fusion").value_or(kSeparate);
-  require(fusion >= kSeparate && fusion <= kHalves, "swiglu_fusion must be 0, 1 or 2, not ", fusion);
+  const Fusion fusion = read_fusion(node);
 
   // The formats come first, since the shapes of one that is refused follow other rules.
   for (const char* key : {"fc1_format", "fc2_format"}) read_format(node, key);
   const Shape& fc1 = expert_weights_shape(node.input(kFc1), "fc1_experts_weights", 4);
   const Shape& fc2 = expert_weights_shape(node.input(kFc2), "fc2_experts_weights", 4);
-  require(fusion == kSeparate || fc1[1] % 2 == 0,
-          "fused fc1_experts_weights must have an even number of rows, not ", fc1[1]);
-  const int64_t width = fc2[1], inner = fusion == kSeparate ? fc1[1] : fc1[1] / 2;
+  const int64_t width = fc2[1], inner = inner_size(fc1[1], fusion);
 
   ExpertContract contract{.scores_name = "router_logits", .mixing_input = kMixing, .check_scales = true};
   ExpertLayer& layer = contract.layer;
@@ -96,13 +86,7 @@ ExpertContract read_contract(const Node& node) {
     require(!node.string_attribute("fc3_format"), "fc3_format is set, but there is no fc3_experts_weights");
     require(!node.input(kFc3Bias), "fc3_experts_bias is given, but there is no fc3_experts_weights");
   }
-  if (fusion != kSeparate) {
-    layer.banks[kGate].rows /= 2;
-    layer.banks[kUp] = layer.banks[kGate];
-    contract.sources[kGate].step = fusion == kInterleaved ? 2 : 1;
-    contract.sources[kUp] = contract.sources[kGate];
-    contract.sources[kUp].first = fusion == kInterleaved ? 1 : layer.inner();
-  }
+  fuse_gate_and_up(fusion, contract);
   check_expert_inputs(node, contract);
   return contract;
 }
@@ -116,8 +100,7 @@ void check(const Node& node, Session&) {
 
 std::unique_ptr<Kernel> create(const Node& node, Session& session) {
   const ExpertContract contract = read_contract(node);
-  const Activation given = read_constants(node);
-  if (!contract.layer.gated() && (given.alpha != 1 || given.beta != 0 || given.limit != INFINITY)) {
+  if (!contract.layer.gated() && has_swiglu_constants(node)) {
     session.log()(Severity::warning,
                   concat(node.name, ": activation_alpha, activation_beta and swiglu_limit ",
                          "have no effect on an activation without a gate"));

@@ -3,7 +3,6 @@
 #include <bitset>
 #include <map>
 
-#include "cpu/convert.h"
 #include "cpu/layer.h"
 #include "ops/packed_contract.h"
 #include "ops/session.h"
@@ -11,17 +10,23 @@
 namespace spillway::ops {
 namespace {
 
-void check_router(const Shape& shape, int rows, int experts, const char* what) {
-  const int own_rows = count_rows(shape, experts, what);
-  require(own_rows == rows || own_rows < 0 || rows < 0, what, " must have a row for each of the input's ",
-          rows, ", but its shape is ", shape);
-}
-
-// A view of a tensor [experts, rows, ...] whose rows take `row_bytes`.
-Plane plane_of(const void* data, const Shape& shape, int64_t row_bytes,
-               const ExpertContract::Source& source) {
-  return {static_cast<const uint8_t*>(data) + source.first * row_bytes, shape[1] * row_bytes,
-          source.step * row_bytes};
+// From nibbles [experts, columns, rows] to [experts, rows, columns].
+std::vector<uint8_t> transpose_nibbles(const Value& tensor) {
+  const int64_t pairs = (*tensor.shape)[1] / 2, length = (*tensor.shape)[2];
+  std::vector<uint8_t> result(tensor.shape->elements());
+  for (int64_t start = 0; start < std::ssize(result); start += 2 * pairs * length) {
+    const uint8_t* from = static_cast<const uint8_t*>(tensor.host_data) + start;
+    for (int64_t first = 0; first < pairs; first += 16) {  // so that what is read stays in the cache
+      for (int64_t j = 0; j < length; ++j) {
+        uint8_t* to = &result[start + 2 * j * pairs];
+        for (int64_t i = first; i < first + 16; ++i) {
+          const int even = from[2 * i * length + j], odd = from[(2 * i + 1) * length + j];
+          to[i] = (even & 15) | odd << 4, to[pairs + i] = even >> 4 | (odd & 0xf0);
+        }
+      }
+    }
+  }
+  return result;
 }
 
 class ExpertKernel final : public Kernel {
@@ -32,17 +37,16 @@ class ExpertKernel final : public Kernel {
     if (contract.check_scales) source.check = std::bind_front(&ExpertKernel::check_scales, this);
     for (int projection = 0; projection < kProjections; ++projection) {
       const ExpertContract::Source& from = contract.sources[projection];
-      if (from.weights < 0) continue;
       Bank& bank = contract_.layer.banks[projection];
-      const Value& weights = node.input(from.weights);
-      require(weights.host_data, "the data of '", weights.name, "' is not available");
-      bank.codes = plane_of(weights.host_data, *weights.shape, row_bytes(bank.format, bank.columns), from);
-      tensor_names_[projection] = weights.name;
-      if (from.first == 0) source.tensors.push_back(weights);
-      if (from.bias >= 0) {
-        bank.bias =
-            plane_of(convert_bias(node, from.bias), *node.input(from.bias).shape, sizeof(float), from);
+      if (bank.rows == 0) continue;
+      for (Part part : {kCodes, kScales, kZeros}) {
+        Value tensor = node.input(from.parts[part]);
+        if (part == kCodes && from.transposed) transpose(tensor);
+        bank.planes[part] = plane_of(tensor);
+        if (tensor && bank.first == 0) source.tensors.push_back(tensor);
       }
+      bank.bias = plane_of(node.input(from.bias)), bank.factor = plane_of(node.input(from.factor));
+      tensor_names_[projection] = node.input(from.parts[kCodes]).name;
     }
     source.layer = contract_.layer;
     if (session.device() == Device::gpu) {
@@ -71,15 +75,19 @@ class ExpertKernel final : public Kernel {
   }
 
  private:
-  const float* convert_bias(const Node& node, int input) {
-    const Value& bias = node.input(input);
-    std::vector<float>& values = biases_[input];
-    if (values.empty()) {
-      require(bias.host_data, "the data of '", bias.name, "' is not available");
-      values.resize(bias.shape->elements());
-      cpu::to_float(bias.host_data, bias.type, std::ssize(values), values.data());
-    }
-    return values.data();
+  static Plane plane_of(const Value& tensor) {
+    if (!tensor) return {};
+    require(tensor.host_data, "the data of '", tensor.name, "' is not available");
+    return {static_cast<const uint8_t*>(tensor.host_data),
+            tensor.shape->product(1, tensor.shape->rank()) * size_of(tensor.type)};
+  }
+
+  // Points the tensor at a copy in memory whose rows are contiguous.
+  void transpose(Value& tensor) {
+    std::vector<uint8_t>& copy = transposed_[plane_of(tensor).data];
+    if (copy.empty()) copy = transpose_nibbles(tensor);
+    tensor.host_data = copy.data();
+    tensor.file.reset();
   }
 
   void run_on_cpu(const ExpertCall& call, Parallel& parallel) {
@@ -103,20 +111,20 @@ class ExpertKernel final : public Kernel {
   }
 
   void check_scales(int expert, const ExpertWeights& weights) const {
-    for (int projection = 0; projection < kProjections; ++projection) {
+    for (Projection projection : {kGate, kUp, kDown}) {
       const Bank& bank = contract_.layer.banks[projection];
-      const ExpertContract::Source& source = contract_.sources[projection];
-      if (const auto block = find_damaged_block(bank.matrix(weights.codes[projection]))) {
+
+      if (const auto block = find_damaged_block(contract_.layer.matrix(projection, weights))) {
         const int row_blocks = bank.columns / block_elements(bank.format);
         fail("'", tensor_names_[projection], "' has a scale that is not finite in expert ", expert, ", row ",
-             source.first + *block / row_blocks * source.step, ", block ", *block % row_blocks);
+             bank.tensor_row(static_cast<int>(*block / row_blocks)), ", block ", *block % row_blocks);
       }
     }
   }
 
   Session& session_;
-  ExpertContract contract_;                   // with its planes
-  std::map<int, std::vector<float>> biases_;  // by input
+  ExpertContract contract_;  // with its planes
+  std::map<const uint8_t*, std::vector<uint8_t>> transposed_;
   std::string tensor_names_[kProjections];
   std::vector<std::atomic<bool>> sound_;  // experts whose scales have passed the check
   int gpu_layer_ = -1;
@@ -124,56 +132,10 @@ class ExpertKernel final : public Kernel {
 
 }  // namespace
 
-const Shape& expert_weights_shape(const Value& weights, const char* what, int rank) {
-  require_bytes(weights, what);
-  decline_unless(weights.constant && weights.shape, what, " must be a constant initializer");
-  const Shape& shape = *weights.shape;
-  require(shape.rank() == rank, what, " must have ", rank, " dimensions, but its shape is ", shape);
-  require(shape.elements() > 0, what, " is empty: its shape is ", shape);
-  return shape;
-}
-
-int count_experts(int64_t size) {
-  require(size <= kMaxExperts, "there can be at most ", kMaxExperts, " experts, not ", size);
-  return static_cast<int>(size);
-}
-
-Routing read_routing(const Node& node, int experts, bool normalize_by_default) {
-  const int64_t top_k = node.int_attribute("k").value_or(1), most = std::min(experts, kMaxTopK);
-  require(top_k >= 1 && top_k <= most, "k must be from 1 to ", most, " with ", experts, " experts, not ",
-          top_k);
-  const int64_t normalize = node.int_attribute("normalize_routing_weights").value_or(normalize_by_default);
-  require(normalize == 0 || normalize == 1, "normalize_routing_weights must be 0 or 1, not ", normalize);
-  return {static_cast<int>(top_k), normalize == 1};
-}
-
-float finite_attribute(const Node& node, const char* key, float default_value) {
-  const std::optional<float> value = node.float_attribute(key);
-  if (value) require(std::isfinite(*value), key, " must be finite, not ", *value);
-  return value.value_or(default_value);
-}
-
-void check_expert_inputs(const Node& node, const ExpertContract& contract) {
-  const Value &input = node.input(0), &scores = node.input(1), &mixing = node.input(contract.mixing_input);
-  require_float(input, "input");
-  require(scores.type == DType::f32 || scores.type == input.type, contract.scores_name,
-          " must be float32 or of the input's type, ", input.type, ", not ", scores.type);
-  require(!mixing || mixing.type == scores.type, "router_weights must be ", scores.type, " like ",
-          contract.scores_name, ", not ", mixing.type);
-  const int rows = input.shape ? count_rows(*input.shape, contract.layer.width(), "input") : -1;
-  if (scores.shape) check_router(*scores.shape, rows, contract.layer.experts, contract.scores_name);
-  if (mixing.shape) check_router(*mixing.shape, rows, contract.layer.experts, "router_weights");
-  require_output(node, input.type);
-}
-
 std::unique_ptr<Kernel> create_expert_kernel(const Node& node, const ExpertContract& contract,
                                              Session& session) {
   announce_cpu_kernels(node, session);
   return std::make_unique<ExpertKernel>(node, contract, session);
-}
-
-Value infer_expert_output(const Node& node) {
-  return {.type = node.input(0).type, .shape = node.input(0).shape};
 }
 
 }  // namespace spillway::ops

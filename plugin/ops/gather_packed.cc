@@ -41,11 +41,11 @@ class GatherPacked final : public Kernel {
     const Tensor output = context.output(0, shape);
     const int64_t count = indices.shape.elements();
     if (count == 0) return;
-    Matrix table{data.as<uint8_t>(), format_, static_cast<int>(data.shape[0]), columns_, data.shape[1]};
+    Matrix table{{format_, static_cast<int>(data.shape[0]), columns_}, {data.as<uint8_t>()}};
     if (device_ == Device::cpu) {
       cpu::gather(table, indices.data, indices.type, count, output.data, type_, context.parallel());
     } else if constexpr (kWithCuda) {
-      table.data = aligned_on_gpu(data, context);
+      table.parts[kCodes] = aligned_on_gpu(data, context);
       cuda::gather({table, indices.data, indices.type, count, output.data, type_}, context.stream());
     }
   }
@@ -71,19 +71,15 @@ Value infer(const Node& node) {
 }  // namespace
 
 Operator gather_packed() {
-  return {.domain = "com.microsoft",
-          .name = "GatherPacked",
-          .on_cpu = true,
-          .schema = Schema{kOptionalInputs, infer},
-          .check =
-              [](const Node& node, Session& session) {
-                require_known_attributes(node, {"packed_type", "K", "output_dtype"});
-                GatherPacked{node, session};
-              },
-          .create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
-            if (session.device() == Device::cpu) announce_cpu_kernels(node, session);
-            return std::make_unique<GatherPacked>(node, session);
-          }};
+  return with_session_kernel<GatherPacked>({.domain = "com.microsoft",
+                                            .name = "GatherPacked",
+                                            .on_cpu = true,
+                                            .schema = Schema{kOptionalInputs, infer},
+                                            .check = [](const Node& node, Session& session) {
+                                              require_known_attributes(node,
+                                                                       {"packed_type", "K", "output_dtype"});
+                                              GatherPacked{node, session};
+                                            }});
 }
 
 }  // namespace spillway::ops

@@ -1,6 +1,4 @@
-// com.microsoft::MatMulPacked: Y = activation(A * B^T) with B packed.
-#include "cpu/packed.h"
-#include "cuda/packed.h"
+// com.microsoft::MatMulPacked: Y = activation(A * B^T * global_scale) with B packed.
 #include "ops/packed_contract.h"
 #include "ops/session.h"
 
@@ -24,48 +22,53 @@ class MatMulPacked final : public Kernel {
     weights_.format = format_from_id(required_int(node, "packed_type"), "packed_type");
     weights_.rows = matrix_side(required_int(node, "N"), "N");
     weights_.columns = matrix_columns(required_int(node, "K"), weights_.format, "K");
-    weights_.row_stride = row_bytes(weights_.format, weights_.columns);
 
     require_inputs(node, {"A", "B", "global_scale"}, kOptionalInputs);
     const Value &input = node.input(0), &weights = node.input(1);
     require_float(input, "A");
     require_bytes(weights, "B");
-    require(!node.input(2), "global_scale belongs to NVFP4 weights, but B is ", weights_.format);
+    if (const Value& scale = node.input(2)) {
+      require(weights_.format == Format::NVFP4, "global_scale belongs to NVFP4 weights, but B is ",
+              weights_.format);
+      require(scale.type == DType::f32, "global_scale must be float32, not ", scale.type);
+      if (scale.constant && scale.shape) check_scale(*scale.shape);
+    }
     if (input.shape) count_rows(*input.shape, weights_.columns, "A");
     if (weights.shape) check_weights(*weights.shape);
     require_output(node, input.type);
   }
 
   void run(Context& context) override {
-    const Tensor input = context.input(0), packed = context.input(1);
+    const Tensor input = context.input(0), packed = context.input(1), scale = context.input(2);
     const int rows = count_rows(input.shape, weights_.columns, "A");
     check_weights(packed.shape);
+    if (scale) check_scale(scale.shape);
     Shape shape = input.shape;
     shape.back() = weights_.rows;
     const Tensor output = context.output(0, shape);
     if (rows == 0) return;
-    Matrix weights = weights_;
-    if (session_.device() == Device::cpu) {
-      weights.data = packed.as<uint8_t>();
-      cpu::matmul(weights, input.data, output.data, input.type, rows, activation_,
-                  session_.cpu_precision(input.type), context.parallel());
-    } else if constexpr (kWithCuda) {
-      weights.data = aligned_on_gpu(packed, context);
-      cuda::matmul({weights, aligned_on_gpu(input, context), output.data, input.type, rows, activation_,
-                    !session_.options().unrounded_weights, constant_ && weights.data == packed.data},
-                   context.stream());
-    }
+    Bank weights = weights_;
+    weights.factor.data = scale.as<uint8_t>();
+    run_product({weights, packed, input, output, rows, activation_, constant_, tactic_for(tactics, rows)},
+                session_, context);
   }
 
+  const Bank& weights() const { return weights_; }
+  Tactics tactics{};
+
  private:
+  static void check_scale(const Shape& shape) {
+    require(shape.elements() == 1, "global_scale must be one number, but its shape is ", shape);
+  }
+
   void check_weights(const Shape& shape) const {
-    require_shape(shape, {weights_.rows, weights_.row_stride}, "B");
+    require_shape(shape, {weights_.rows, weights_.row_bytes()}, "B");
   }
 
   const Session& session_;
   Activation activation_;
-  bool constant_;     // whether the weights are
-  Matrix weights_{};  // without data
+  bool constant_;  // whether the weights are
+  Bank weights_;   // without data
 };
 
 Value infer(const Node& node) {
@@ -77,19 +80,15 @@ Value infer(const Node& node) {
 }  // namespace
 
 Operator matmul_packed() {
-  return {.domain = "com.microsoft",
-          .name = "MatMulPacked",
-          .on_cpu = true,
-          .schema = Schema{kOptionalInputs, infer},
-          .check =
-              [](const Node& node, Session& session) {
-                require_known_attributes(node, {"packed_type", "K", "N", "activation_type"});
-                MatMulPacked{node, session};
-              },
-          .create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
-            if (session.device() == Device::cpu) announce_cpu_kernels(node, session);
-            return std::make_unique<MatMulPacked>(node, session);
-          }};
+  return with_session_kernel<MatMulPacked>({.domain = "com.microsoft",
+                                            .name = "MatMulPacked",
+                                            .on_cpu = true,
+                                            .schema = Schema{kOptionalInputs, infer},
+                                            .check = [](const Node& node, Session& session) {
+                                              require_known_attributes(
+                                                  node, {"packed_type", "K", "N", "activation_type"});
+                                              MatMulPacked{node, session};
+                                            }});
 }
 
 }  // namespace spillway::ops

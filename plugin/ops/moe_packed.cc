@@ -62,7 +62,7 @@ ExpertContract read_contract(const Node& node) {
     require_shape(expert_weights_shape(node.input(input), name, 3),
                   {layer.experts, bank.rows, row_bytes(bank.format, bank.columns)},
                   concat(name, " in ", bank.format));
-    contract.sources[projection].weights = input;
+    contract.sources[projection].parts[kCodes] = input;
   }
   check_expert_inputs(node, contract);
   return contract;

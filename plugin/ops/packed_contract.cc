@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "cpu/isa.h"
+#include "cpu/packed.h"
 #include "cuda/packed.h"
-#include "ops/session.h"
 
 namespace spillway::ops {
 
@@ -61,6 +61,10 @@ int matrix_columns(int64_t size, Format format, std::string_view what) {
   return columns;
 }
 
+Format float_format(DType type) {
+  return type == DType::f32 ? Format::F32 : type == DType::f16 ? Format::F16 : Format::BF16;
+}
+
 int count_rows(const Shape& shape, int width, const char* what) {
   require(!shape.empty() && (shape.back() == width || shape.back() < 0), what, " must have shape [..., ",
           width, "], not ", shape);
@@ -81,6 +85,23 @@ const uint8_t* aligned_on_gpu(const Tensor& tensor, Context& context) {
     }
   }
   return static_cast<const uint8_t*>(data);
+}
+
+void run_product(DenseProduct product, const Session& session, Context& context) {
+  const DType type = product.input.type;
+  const uint8_t*& codes = product.weights.planes[kCodes].data = product.codes.as<uint8_t>();
+  if (session.device() == Device::cpu) {
+    cpu::Precision precision = session.cpu_precision(type);
+    precision.quantize_activations &= product.allows_int8;
+    cpu::matmul(product.weights, product.input.data, product.output.data, type, product.rows,
+                product.activation, precision, context.parallel());
+  } else if constexpr (kWithCuda) {
+    codes = aligned_on_gpu(product.codes, context);
+    cuda::matmul({product.weights, aligned_on_gpu(product.input, context), product.output.data, type,
+                  product.rows, product.activation, !session.options().unrounded_weights,
+                  product.constant && codes == product.codes.data, false, product.tactic},
+                 context.stream());
+  }
 }
 
 }  // namespace spillway::ops

@@ -4,8 +4,8 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "formats/formats.h"
-#include "ops/operator.h"
+#include "formats/experts.h"
+#include "ops/session.h"
 
 namespace spillway::ops {
 
@@ -13,6 +13,11 @@ Operator gather_packed();
 Operator matmul_packed();
 Operator moe_packed();
 Operator block_quantized_moe();
+Operator gather_block_quantized();
+Operator matmul_nbits();
+Operator moe();
+Operator qmoe();
+Operator group_router();
 
 // The most rows or columns of one weight matrix.
 inline constexpr int kMaxMatrixSide = 1 << 24;
@@ -35,6 +40,8 @@ int matrix_side(int64_t size, std::string_view what);
 // The same for the length of a row, which must also be whole blocks of the format and whole groups.
 int matrix_columns(int64_t size, Format format, std::string_view what);
 
+Format float_format(DType type);
+
 // How many rows of `width` there are in [..., width]; negative if a leading dimension is not known.
 int count_rows(const Shape& shape, int width, const char* what);
 
@@ -43,5 +50,33 @@ void announce_cpu_kernels(const Node& node, const Session& session);
 
 // The tensor's data, or a copy in scratch memory where it lacks the alignment that the GPU's kernels need.
 const uint8_t* aligned_on_gpu(const Tensor& tensor, Context& context);
+
+// output = activation(input * weights^T * factor + bias), on either device.
+struct DenseProduct {
+  Bank weights;  // of one expert, with all its planes but the codes
+  Tensor codes, input, output;
+  int rows;
+  Activation activation;
+  bool constant;  // whether the codes, scales and zero points are
+  Tactic tactic;
+  bool allows_int8 = true;
+};
+
+void run_product(DenseProduct product, const Session& session, Context& context);
+
+// Completes `entry` for a kernel whose constructor applies the contract to the node. One that is a dense
+// product has `weights()`, and is given its `tactics`.
+template <class K>
+Operator with_session_kernel(Operator entry) {
+  if (!entry.check) entry.check = [](const Node& node, Session& session) { K{node, session}; };
+  entry.create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
+    if (session.device() == Device::cpu) announce_cpu_kernels(node, session);
+    auto kernel = std::make_unique<K>(node, session);
+    if constexpr (requires { kernel->tactics; })
+      kernel->tactics = session.tactics_of(kernel->weights(), node.input(0).type);
+    return kernel;
+  };
+  return entry;
+}
 
 }  // namespace spillway::ops

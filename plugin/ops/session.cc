@@ -1,6 +1,7 @@
 #include "ops/session.h"
 
 #include "ops/experts/gpu_experts.h"
+#include "ops/tactic_cache.h"
 
 namespace spillway::ops {
 namespace {
@@ -24,8 +25,15 @@ Session::Session(Device device, Options options, Log log, std::shared_ptr<Budget
 Session::~Session() = default;
 
 cpu::Precision Session::cpu_precision(DType activations) const {
-  return {options_.quantize_activations, options_.unrounded_weights ? DType::f32 : activations,
-          device_ == Device::gpu};
+  return {options_.quantize_activations, options_.unrounded_weights ? DType::f32 : activations};
+}
+
+Tactics Session::tactics_of(const Bank& weights, DType type) {
+  if constexpr (kWithCuda) {
+    if (!tactics_ && device_ == Device::gpu) tactics_ = std::make_shared<TacticCache>(*this);
+    if (tactics_) return tactics_->of(weights, type);
+  }
+  return {};
 }
 
 int Session::add_experts(ExpertSource source) {
@@ -43,6 +51,9 @@ void Session::run_experts(int layer, const ExpertCall& call, Context& context) {
 }
 
 void Session::finish_initialization() {
+  if constexpr (kWithCuda) {
+    if (tactics_) tactics_->save();
+  }
   with_experts(experts_, [](auto& experts) { experts.place(); });
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/budget.h"
 #include "base/log.h"
+#include "base/tactic.h"
 #include "cpu/experts.h"
 #include "offload/options.h"
 #include "offload/statistics.h"
@@ -16,13 +17,14 @@ namespace spillway::ops {
 struct ExpertSource {
   std::string name;
   ExpertLayer layer;
-  std::vector<Value> tensors;  // the constant inputs that hold the banks' codes
+  std::vector<Value> tensors;  // the constant inputs that are the banks' planes
   DType type;                  // of the activations
   // If set, it is shown each expert before or at its first use, and throws if the bytes are damaged.
   std::function<void(int expert, const ExpertWeights& weights)> check;
 };
 
 class GpuExperts;
+class TacticCache;
 
 // The provider calls all of this with the session's GPU current, if it has one.
 class Session {
@@ -39,16 +41,20 @@ class Session {
   cpu::Precision cpu_precision(DType activations) const;
 
   // Known before the experts are placed.
+  std::filesystem::path model_path;   // empty for a model given as bytes
   std::filesystem::path source_root;  // against which relative paths in options resolve
   int64_t kv_cache_bytes = 0;         // attention kernels add what their caches will take
+
+  // For a dense product, at kernel creation. `weights` need no data.
+  Tactics tactics_of(const Bank& weights, DType type);
 
   // GPU only. Layers are added at kernel creation; the result names the layer to `run_experts`.
   int add_experts(ExpertSource source);
   int expert_layers() const;
   void run_experts(int layer, const ExpertCall& call, Context& context);
 
-  // Places the experts, once every kernel exists and the other weights are on the device.
-  // Later calls do nothing, so the first run can stand in where the runtime has no hook for this.
+  // Saves new tactics and places the experts, once every kernel exists and the other weights are on the
+  // device. Later calls do nothing, so the first run can stand in where the runtime has no hook for this.
   void finish_initialization();
 
   // These bracket every run and every replay of a graph, outside capture. `after_launch` is optional: it does
@@ -65,6 +71,7 @@ class Session {
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<Statistics> statistics_;
   std::shared_ptr<GpuExperts> experts_;
+  std::shared_ptr<TacticCache> tactics_;
 };
 
 }  // namespace spillway::ops

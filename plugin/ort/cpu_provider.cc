@@ -80,9 +80,10 @@ class CpuProvider final : public Provider {
 };
 
 // Programs set the mode whichever device they get, and `async_max_tokens` also decides what counts as a hit.
-bool shapes_gpu_offload(const std::string& key) {
+bool needs_gpu(const std::string& key) {
   const bool ours = key == "ep.spillway.device_expert_share" || key == "ep.spillway.host_source" ||
-                    key == "ep.spillway.doorbell_deadline_ms";
+                    key == "ep.spillway.doorbell_deadline_ms" ||
+                    key.starts_with("ep.cuda.gemm_tactic_cache_");
   return ours || (key.starts_with("session.moe.offload.") && !key.ends_with(".mode") &&
                   !key.ends_with(".async_max_tokens"));
 }
@@ -101,8 +102,7 @@ std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
   if (settings.options.user_compute_stream) inert("user_compute_stream");
   for (const auto& [key, value] : settings.entries) {
     const auto row = std::ranges::find(option_table(), key, &OptionInfo::key);
-    if (row != option_table().end() && shapes_gpu_offload(key) && value != row->default_value)
-      inert(key.c_str());
+    if (row != option_table().end() && needs_gpu(key) && value != row->default_value) inert(key.c_str());
   }
   return std::make_shared<CpuProvider>(api, settings);
 }

@@ -70,7 +70,7 @@ std::vector<offload::LayerSize> layers_of(const SpillwayScenario& scenario) {
       bank.rows = projection == kDown ? width : inner, bank.columns = projection == kDown ? inner : width;
       require(bank.columns % block_elements(bank.format) == 0, "rows of ", bank.columns,
               " elements are not whole ", bank.format, " blocks");
-      bank.codes.row_stride = row_bytes(bank.format, bank.columns);
+      bank.planes[kCodes].expert_bytes = bank.rows * bank.row_bytes();
     }
     sizes[index] = {experts, top_k, SlotLayout(layer).bytes, scenario.names[index]};
   }

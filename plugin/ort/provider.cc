@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/variants.h"
+#include "offload/environment.h"
+
 namespace spillway::ort {
 namespace {
 
@@ -27,6 +30,7 @@ Settings read_settings(const Api& api, const OrtSessionOptions* options, const O
   const auto pairs = api.make(fn::GetSessionOptionsConfigEntries, fn::ReleaseKeyValuePairs, options);
   Settings settings{api.read(pairs.get()), api.log_to(logger)};
   try {
+    add_environment(settings.entries, settings.log);
     settings.options = parse_options(settings.entries, kOptionPrefix, settings.log);
   } catch (const Error& error) {
     settings.options = parse_options({}, kOptionPrefix, settings.log);
@@ -61,7 +65,18 @@ struct Provider::KernelAdapter : OrtKernelImpl {
   }
 
   void compute(OrtKernelContext* context) {
+    noted_variants = {};
     labelled([&] { provider->execute(*kernel, {api, context, has_input, has_output}); });
+    if (!noted_variants[0].empty()) log_if_new(noted_variants);
+  }
+
+  void log_if_new(const Variants& variants) {
+    const std::lock_guard lock(mutex);
+    if (std::ranges::count(logged, variants)) return;
+    logged.push_back(variants);
+    std::string line = label + " ran";
+    for (std::string_view name : variants) line += name.empty() ? "" : concat(" ", name);
+    provider->session_->log()(Severity::verbose, line);
   }
 
   template <class Body>
@@ -78,6 +93,8 @@ struct Provider::KernelAdapter : OrtKernelImpl {
   const std::string label;
   const std::vector<bool> has_input, has_output;
   std::unique_ptr<ops::Kernel> kernel;
+  std::mutex mutex;
+  std::vector<Variants> logged;
 };
 
 Provider::Provider(const Api& runtime, ops::Device device, const Settings& settings)
@@ -143,7 +160,8 @@ void Provider::get_capability(const OrtGraph* graph, OrtEpGraphSupportInfo* supp
   std::vector<const OrtNode*> claimed;
   try {
     const auto scope = enter();
-    session_->source_root = files_.root(api.get(fn::Graph_GetModelPath, graph));
+    session_->model_path = api.get(fn::Graph_GetModelPath, graph);
+    session_->source_root = files_.root(session_->model_path);
     for (const OrtNode* node : nodes) {
       if (refusal_.empty() && partitioner_.claim(GraphNode(api, graph, node, files_)))
         claimed.push_back(node);

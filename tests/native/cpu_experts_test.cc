@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "cpu/experts.h"
+#include "cpu/kernels.h"
 
 namespace spillway::cpu {
 namespace {
@@ -39,7 +40,7 @@ struct Fixture {
       bytes.resize(kExperts * rows * stride);
       // The second byte of a block keeps its scale near 0.005.
       for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i % blocks::Q4_0::kBytes == 1 ? 0x1d : random();
-      layer.banks[projection] = {Format::Q4_0, rows, columns, {bytes.data(), rows * stride, stride}};
+      layer.banks[projection] = {{Format::Q4_0, rows, columns}, {{bytes.data(), rows * stride}}};
     }
   }
 
@@ -103,11 +104,11 @@ void only_the_first_outputs_of_the_given_routes_are_written(const Fixture& fixtu
   }
 }
 
-double relative_error(const Fixture& fixture, int tokens, Precision precision) {
+double relative_error(const Fixture& fixture, int tokens) {
   FakePool pool(3);
   const std::vector<float> exact =
       fixture.run({tokens}, kInner, kWidth, pool, {.quantize_activations = false});
-  const std::vector<float> values = fixture.run({tokens}, kInner, kWidth, pool, precision);
+  const std::vector<float> values = fixture.run({tokens}, kInner, kWidth, pool);
   double error = 0, whole = 0;
   for (size_t i = kRoutes * kInner; i < exact.size(); ++i) {
     error += std::pow(values[i] - exact[i], 2);
@@ -119,10 +120,13 @@ double relative_error(const Fixture& fixture, int tokens, Precision precision) {
 void refinement_survives_outliers(Fixture fixture) {
   for (size_t i = 0; i < fixture.input.size(); i += 80) fixture.input[i] *= 30;
   for (int tokens : {1, 2, 3, 4, kRows}) {
-    const double error = relative_error(fixture, tokens, {.refine = true});
+    const double error = relative_error(fixture, tokens);
     require(error < (tokens <= 3 ? 2e-4 : 8e-3), tokens, " tokens are off by ", error);
   }
-  require(relative_error(fixture, 1, {}) > 1e-2, "the outliers are harmless");
+  std::vector<Int8Chunk> first(ceil_div(kWidth, kChunk)), second = first;
+  kernels().quantize(fixture.input.data(), kWidth, first.data());
+  const float left_out = kernels().quantize_rest(fixture.input.data(), kWidth, first.data(), second.data());
+  require(std::sqrt(left_out) > 1e-2, "the outliers are harmless");
 }
 
 }  // namespace

@@ -37,9 +37,10 @@ struct Rig {
     const int64_t size = std::span(weights).size_bytes();
     std::ofstream(path, std::ios::binary).write(reinterpret_cast<const char*>(bytes), size);
     ExpertLayer layer{kExperts, {kTopK}};
-    layer.banks[kGate] = {Format::F32, kInner, kWidth, {bytes, kMatrix * 4, kWidth * 4}};
-    layer.banks[kDown] = {Format::F32, kWidth, kInner, {bytes + size / 2, kMatrix * 4, kInner * 4}};
-    store.add_tensor(bytes, size, os::FileRegion{path, 0, size});
+    layer.banks[kGate] = {{Format::F32, kInner, kWidth}, {{bytes, kMatrix * 4}}};
+    layer.banks[kDown] = {{Format::F32, kWidth, kInner}, {{bytes + size / 2, kMatrix * 4}}};
+    for (int64_t at : {int64_t{0}, size / 2})
+      store.add_tensor(bytes + at, size / 2, os::FileRegion{path, at, size / 2});
     store.add_layer(layer);
     if (reads) store.use_reads(kTopK + 1, store.layout(0).bytes);
     server.emplace(store, pool, *journal,

@@ -47,6 +47,34 @@ SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
   return Words(half ? _mm512_shuffle_i64x2(a, b, 0xdd) : _mm512_shuffle_i64x2(a, b, 0x88));
 }
 
+SPILLWAY_INLINE Shorts widen_u8_to_u16(const void* from) {
+  return Shorts(_mm512_cvtepu8_epi16(load<__m256i>(from)));
+}
+
+template <class Run>
+SPILLWAY_INLINE Words from_runs(Run run) {
+  __m512i runs = _mm512_broadcast_i32x4(__m128i(run(0)));
+  SPILLWAY_UNROLL
+  for (int i = 1; i < 4; ++i) runs = _mm512_mask_broadcast_i32x4(runs, 0xf << 4 * i, __m128i(run(i)));
+  return Words(runs);
+}
+
+template <class Piece>
+SPILLWAY_INLINE Words from_pieces(Piece piece) {
+  __m512i pieces = _mm512_set1_epi64(static_cast<int64_t>(piece(0)));
+  SPILLWAY_UNROLL
+  for (int i = 1; i < 8; ++i) pieces = _mm512_mask_set1_epi64(pieces, 1 << i, static_cast<int64_t>(piece(i)));
+  return Words(pieces);
+}
+
+SPILLWAY_INLINE Words shuffle_runs(Words bytes, Words places) {
+  return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(places)));
+}
+
+SPILLWAY_INLINE Bytes negate_where(uint64_t bits, Bytes bytes) {
+  return Bytes(_mm512_mask_sub_epi8(__m512i(bytes), bits, __m512i{}, __m512i(bytes)));
+}
+
 SPILLWAY_INLINE Floats pick(Eight values, Words indices) {
   return _mm512_permutexvar_ps(__m512i(indices), _mm512_castps256_ps512(values));
 }

@@ -65,7 +65,7 @@ SPILLWAY_INLINE Floats apply(const Activation& activation, Floats x) {
     case Activation::Kind::gelu:
       return x / (1 + exponential(-1.5957691216f * (x + 0.044715f * x * x * x)));
     case Activation::Kind::silu:
-      return x / (1 + exponential(-activation.alpha * x));
+      return at_least(x, -FLT_MAX) / (1 + exponential(-activation.alpha * x));
     default:
       return x;
   }
@@ -76,7 +76,9 @@ void activate(const Activation& activation, const float* gate, const float* up, 
     if (!up) return store(out, apply(activation, load<Floats>(a)));
     const float limit = activation.limit;
     const Floats linear = at_least(at_most(load<Floats>(b), limit), -limit) + activation.beta;
-    store(out, apply(activation, at_most(load<Floats>(a), limit)) * linear);
+    const bool after = activation.limit_after;
+    const Floats activated = apply(activation, at_most(load<Floats>(a), after ? INFINITY : limit));
+    store(out, at_most(activated, after ? limit : INFINITY) * linear);
   });
 }
 

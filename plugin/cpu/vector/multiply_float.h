@@ -1,17 +1,23 @@
 // Weights of any format, decoded to float32, against float32 activations.
 #pragma once
 
-#include "cpu/vector/decoders.h"
 #include "cpu/vector/elementwise.h"
+#include "cpu/vector/row_reader.h"
 #include "cpu/vector/traversal.h"
 
 namespace spillway::cpu {
 namespace {
 
-// Writes `columns` weights, at most a chunk.
 template <class F>
-void decode_floats(const uint8_t* from, int columns, float* to) {
-  if constexpr (F::kCodeBits == 0) {
+void decode_floats(const Matrix& weights, int row, int column, float* to) {
+  const int columns = std::min(kChunk, weights.columns - column);
+  if constexpr (std::is_same_v<F, blocks::FP8>) {
+    const uint8_t* from = weights.row<F>(row) + column;
+    const auto scales = planar_scales<F>(weights, row, column);
+    for (int k = 0; k < columns; k += 8)
+      store(to + k, eight_e4m3(eight_bytes(from + k)) * scales.scale[k / 128][k / 16 % 8]);
+  } else if constexpr (F::kCodeBits == 0) {
+    const uint8_t* from = weights.row<F>(row) + column * F::kBytes;
     for (int k = 0; k < columns; k += kLanes, from += kLanes * F::kBytes) {
       if constexpr (F::kStored == DType::f32) store(to + k, load<Words>(from));
       if constexpr (F::kStored == DType::f16) store(to + k, widen_f16(from));
@@ -19,12 +25,12 @@ void decode_floats(const uint8_t* from, int columns, float* to) {
     }
   } else {
     constexpr int kSpan = Decoder<F>::kSpan;
-    ChunkReader<F> reader;
-    const uint8_t* chunk = reader(from, columns);
+    RowReader<F> reader(weights, row);
+    const uint8_t* chunk = reader.chunk(column);
     alignas(64) uint8_t codes[kChunk];
     SPILLWAY_UNROLL
     for (int v = 0; v < kChunkVectors; ++v) store(codes + v * kVectorBytes, Decoder<F>::codes(chunk, v));
-    const auto scales = Decoder<F>::scales(chunk);
+    const auto scales = reader.scales(chunk, column);
     for (int span = 0; span < columns / kSpan; ++span) {
       const float scale = scales.scale[span / 8][span % 8], offset = scales.offset[span / 8][span % 8];
       for (int i = 0; i < kSpan; i += kLanes) {
@@ -39,10 +45,8 @@ DecodeChunk float_decoder(Format format) {
   return visit(format, []<class F>(F) -> DecodeChunk { return decode_floats<F>; });
 }
 
-void decode(const uint8_t* row, Format format, int columns, float* to) {
-  for (int k = 0; k < columns; k += kChunk) {
-    float_decoder(format)(row + row_bytes(format, k), std::min(kChunk, columns - k), to + k);
-  }
+void decode(const Matrix& weights, int row, int column, float* to) {
+  float_decoder(weights.format)(weights, row, column, to);
 }
 
 // The words of a row are its weights.
@@ -53,9 +57,10 @@ struct FloatTiles {
   DType round_weights;
   const float* const* tokens;
 
-  void decode(const uint8_t* from, int columns, float* words) const {
-    decode_exactly(from, columns, words);
+  void decode(const Matrix& weights, int row, int column, float* words) const {
+    decode_exactly(weights, row, column, words);
     if (!is_half(round_weights)) return;
+    const int columns = std::min(kChunk, weights.columns - column);
     alignas(64) uint16_t halves[kChunk];
     shorten(words, columns, round_weights, halves);
     widen(halves, round_weights, columns, words);
@@ -92,13 +97,13 @@ void multiply_float(const Matrix& weights, DType round_weights, const float* con
   const int64_t chunk_bytes = row_bytes(weights.format, kChunk);
   const Lookahead lookahead(weights);
   for (int j = 0; j < weights.rows; ++j) {
-    const uint8_t* chunk = weights.data + j * weights.row_stride;
+    const uint8_t* ahead = lookahead.after(j);
     Floats sums[kTileTokens] = {};
-    for (int k = 0; k < weights.columns; k += kChunk, chunk += chunk_bytes) {
+    for (int k = 0; k < weights.columns; k += kChunk, ahead += chunk_bytes) {
       alignas(64) float decoded[kChunk];
       const int columns = std::min(kChunk, weights.columns - k);
-      prefetch(chunk + lookahead.distance(j), chunk_bytes);
-      kernel.decode(chunk, columns, decoded);
+      prefetch(ahead, chunk_bytes);
+      kernel.decode(weights, j, k, decoded);
       for (int t = 0; t < out.tokens; ++t) sums[t] += multiply_chunk(decoded, tokens[t] + k, columns);
     }
     for (int t = 0; t < out.tokens; ++t) out.sums[t * out.stride + j] = total(fold(sums[t]));

@@ -2,8 +2,8 @@
 //   sum(weight * x) = scale * x.scale * sum(code * x.code) + offset * sum(x).
 #pragma once
 
-#include "cpu/vector/decoders.h"
 #include "cpu/vector/elementwise.h"
+#include "cpu/vector/row_reader.h"
 #include "cpu/vector/traversal.h"
 
 namespace spillway::cpu {
@@ -11,8 +11,8 @@ namespace {
 
 // The scales of a chunk, for codes as `dot` reads them.
 template <class F>
-SPILLWAY_INLINE auto scales_for_dot(const uint8_t* chunk) {
-  auto scales = Decoder<F>::scales(chunk);
+SPILLWAY_INLINE auto scales_for_dot(const RowReader<F>& reader, const uint8_t* chunk, int column) {
+  auto scales = reader.scales(chunk, column);
   if constexpr (kDotBias<F::kCodeBits> != 0) {
     for (int i = 0; i < scales.kCount; ++i)
       scales.offset[i] += scales.scale[i] * float{kDotBias<F::kCodeBits>};
@@ -27,17 +27,18 @@ SPILLWAY_INLINE const float* span_sums(const Int8Chunk& x) {
 
 // One weight row, decoded once, against kCount tokens.
 template <class F, int kCount>
-SPILLWAY_INLINE void multiply_row(const uint8_t* row, int columns, const Int8Chunk* const* tokens,
-                                  int64_t ahead, float* to, int stride) {
+SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int8Chunk* const* tokens,
+                                  const uint8_t* ahead, float* to, int stride) {
   constexpr int kBits = F::kCodeBits, kSpan = Decoder<F>::kSpan;
   constexpr int kShared = kSpan / 16;  // vectors with the same scales
-  ChunkReader<F> reader;
+  RowReader<F> reader(weights, row);
   Floats sums[kCount][2] = {};
   Eight offsets[kCount] = {};
-  for (int64_t c = 0, left = columns; left > 0; left -= kChunk, row += kChunkBytes<F>, ++c) {
-    prefetch(row + ahead, kChunkBytes<F>);
-    const uint8_t* chunk = reader(row, static_cast<int>(left));
-    const auto scales = scales_for_dot<F>(chunk);
+  for (int64_t c = 0; c * kChunk < weights.columns; ++c) {
+    prefetch(ahead + c * kChunkBytes<F>, kChunkBytes<F>);
+    const auto column = static_cast<int>(c * kChunk);
+    const uint8_t* chunk = reader.chunk(column);
+    const auto scales = scales_for_dot(reader, chunk, column);
     SPILLWAY_UNROLL
     for (int i = 0; i < kChunkVectors / kShared; ++i) {
       Words codes[kShared];
@@ -70,17 +71,16 @@ SPILLWAY_INLINE void multiply_row(const uint8_t* row, int columns, const Int8Chu
 }
 
 template <class F>
-void multiply_rows(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
+void multiply_rows(const Matrix weights, const Int8Chunk* const* tokens, Products out) {
   const Lookahead lookahead(weights);
   for (int j = 0; j < weights.rows; ++j) {
-    const uint8_t* row = weights.data + j * weights.row_stride;
-    const int64_t ahead = lookahead.distance(j);
+    const uint8_t* ahead = lookahead.after(j);
     for (int t = 0; t < out.tokens; t += 2) {
       float* to = out.sums + t * out.stride + j;
       if (t + 1 < out.tokens) {
-        multiply_row<F, 2>(row, weights.columns, tokens + t, ahead, to, out.stride);
+        multiply_row<F, 2>(weights, j, tokens + t, ahead, to, out.stride);
       } else {
-        multiply_row<F, 1>(row, weights.columns, tokens + t, ahead, to, out.stride);
+        multiply_row<F, 1>(weights, j, tokens + t, ahead, to, out.stride);
       }
     }
   }
@@ -88,12 +88,12 @@ void multiply_rows(const Matrix& weights, const Int8Chunk* const* tokens, Produc
 
 // The words of a row are its codes, four to a word, then its Scales.
 template <class F>
-void decode_codes(const uint8_t* from, int columns_left, float* words) {
-  ChunkReader<F> reader;
-  const uint8_t* chunk = reader(from, columns_left);
+void decode_codes(const Matrix& weights, int row, int column, float* words) {
+  RowReader<F> reader(weights, row);
+  const uint8_t* chunk = reader.chunk(column);
   SPILLWAY_UNROLL
   for (int v = 0; v < kChunkVectors; ++v) store(words + v * kLanes, Decoder<F>::codes(chunk, v));
-  const auto scales = scales_for_dot<F>(chunk);
+  const auto scales = scales_for_dot(reader, chunk, column);
   for (int i = 0; i < scales.kCount; ++i) {
     store(words + kChunk / 4 + 8 * i, scales.scale[i]);
     store(words + kChunk / 4 + 8 * (scales.kCount + i), scales.offset[i]);

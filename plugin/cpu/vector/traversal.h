@@ -11,24 +11,34 @@ SPILLWAY_INLINE void prefetch(const uint8_t* from, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, static_cast<int>(kInto));
 }
 
+// For prefetching. Interleaved rows count as if they followed each other, which covers the same bytes.
+struct RowAddresses {
+  const uint8_t* first;
+  int64_t bytes, stride;
+
+  explicit RowAddresses(const Matrix& weights) : bytes(weights.row_bytes()), stride(weights.step * bytes) {
+    first = weights.parts[kCodes] + weights.first * bytes;
+  }
+
+  const uint8_t* operator[](int64_t row) const { return first + row * stride; }
+};
+
 // Weights come cold from memory, in runs too short for the hardware to predict. So the reader of one row
 // asks for a later row at the same pace.
 class Lookahead {
  public:
-  explicit Lookahead(const Matrix& weights) : weights_(weights) {
+  explicit Lookahead(const Matrix& weights) : rows_(weights), last_(weights.rows - 1) {
     constexpr int64_t kDistance = 3072;
-    const int64_t bytes = row_bytes(weights.format, weights.columns);
-    rows_ = static_cast<int>(std::min<int64_t>(ceil_div(kDistance, bytes), weights.rows));
-    for (int j = 0; j < rows_; ++j)
-      prefetch(weights.data + j * weights.row_stride, std::min(bytes, kDistance));
+    distance_ = static_cast<int>(std::min<int64_t>(ceil_div(kDistance, rows_.bytes), weights.rows));
+    for (int j = 0; j < distance_; ++j) prefetch(rows_[j], std::min(rows_.bytes, kDistance));
   }
 
-  // In bytes, from a place in `row` to the one to prefetch.
-  int64_t distance(int row) const { return row + rows_ < weights_.rows ? rows_ * weights_.row_stride : 0; }
+  // The row to prefetch while `row` is read.
+  const uint8_t* after(int row) const { return rows_[std::min(row + distance_, last_)]; }
 
  private:
-  const Matrix& weights_;
-  int rows_;
+  const RowAddresses rows_;
+  int last_, distance_;
 };
 
 // A tile is one chunk of kPanels * kLanes weight rows, decoded into 32-bit words and transposed so that
@@ -38,8 +48,8 @@ static_assert(kTileRows % kPanelRows == 0);
 
 using TileLine = Floats[kPanels];
 
-// Decodes the chunk at `from`, of a row with `columns_left` more columns, into a kernel's words.
-using DecodeChunk = void (*)(const uint8_t* from, int columns_left, float* words);
+// Decodes the chunk that starts at `column` into a kernel's words.
+using DecodeChunk = void (*)(const Matrix& weights, int row, int column, float* words);
 
 template <int kWords>
 void transpose_panel(const float (&rows)[kLanes][kWords], TileLine* tile, int panel) {
@@ -78,6 +88,7 @@ void multiply_tile(const Kernel& kernel, const TileLine* tile, int column, int c
 template <class Kernel>
 void multiply_tiles(const Kernel& kernel, const Matrix& weights, Products out) {
   const int64_t chunk_bytes = row_bytes(weights.format, kChunk);
+  const RowAddresses rows(weights);
   alignas(64) float decoded[kLanes][Kernel::kWords];
   TileLine tile[Kernel::kWords];
   for (int first = 0; first < weights.rows; first += kPanelRows) {
@@ -85,13 +96,12 @@ void multiply_tiles(const Kernel& kernel, const Matrix& weights, Products out) {
       const int columns = std::min(kChunk, weights.columns - column);
       const int64_t to_next_tile = column + columns < weights.columns
                                        ? chunk_bytes
-                                       : kPanelRows * weights.row_stride - column / kChunk * chunk_bytes;
+                                       : kPanelRows * rows.stride - column / kChunk * chunk_bytes;
       for (int j = 0; j < kPanelRows; ++j) {
         // Lanes past the last row repeat it.
-        const uint8_t* chunk = weights.data + std::min(first + j, weights.rows - 1) * weights.row_stride +
-                               column / kChunk * chunk_bytes;
-        prefetch<Cache::second>(chunk + to_next_tile, chunk_bytes + 63);
-        kernel.decode(chunk, columns, decoded[j % kLanes]);
+        const int row = std::min(first + j, weights.rows - 1);
+        prefetch<Cache::second>(rows[row] + column / kChunk * chunk_bytes + to_next_tile, chunk_bytes + 63);
+        kernel.decode(weights, row, column, decoded[j % kLanes]);
         if (j % kLanes == kLanes - 1) transpose_panel(decoded, tile, j / kLanes);
       }
       multiply_tile<Kernel::kTokens>(kernel, tile, column, columns,

@@ -29,6 +29,7 @@
 #define SPILLWAY_END_TARGET SPILLWAY_PRAGMA(GCC pop_options)
 #endif
 #define SPILLWAY_INLINE [[gnu::always_inline]] inline
+#define SPILLWAY_LAMBDA __attribute__((always_inline, target(SPILLWAY_TARGET)))
 #define SPILLWAY_UNROLL SPILLWAY_PRAGMA(GCC unroll 16)
 
 SPILLWAY_BEGIN_TARGET(SPILLWAY_TARGET)
@@ -39,7 +40,10 @@ namespace {
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 using Eight = float __attribute__((vector_size(32)));  // scales, whatever the vector's width
+using EightWords = uint32_t __attribute__((vector_size(32)));
 using Quad = uint32_t __attribute__((vector_size(16)));
 
 template <class V>
@@ -64,6 +68,35 @@ SPILLWAY_INLINE Eight eight_f16(const uint8_t* from, int stride) {
   return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
 }
 
+// One float16, in every lane.
+SPILLWAY_INLINE Eight eight_f16(const uint8_t* from) {
+  return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from)));
+}
+
+SPILLWAY_INLINE EightWords eight_bytes(const void* from) {
+  return EightWords(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+
+SPILLWAY_INLINE EightWords eight_shorts(const void* from) {
+  return EightWords(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
+SPILLWAY_INLINE Eight to_eight(EightWords values) { return _mm256_cvtepi32_ps(__m256i(values)); }
+SPILLWAY_INLINE Eight eight_e8m0(EightWords bits) {
+  return Eight(bits == 0 ? EightWords{} + (1 << 22) : bits << 23);
+}
+
+// By way of float16, which spares float32 arithmetic on subnormal numbers.
+SPILLWAY_INLINE Eight eight_e4m3(EightWords bits) {
+  const auto halves = __m256i((bits & 0x80) << 8 | (bits & 0x7f) << 7);
+  return 256 * _mm256_cvtph_ps(
+                   _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+template <class V>
+SPILLWAY_INLINE V choose(V eight, EightWords lanes) {
+  return V(_mm256_permutevar8x32_ps(Eight(eight), __m256i(lanes)));
+}
+
 // The first or the second half of 16 signed bytes.
 SPILLWAY_INLINE Eight eight_int8(Quad bytes, int half) {
   const auto all = __m128i(bytes);
@@ -71,9 +104,9 @@ SPILLWAY_INLINE Eight eight_int8(Quad bytes, int half) {
 }
 
 // Values 4 * half to 4 * half + 3, each of them twice.
-SPILLWAY_INLINE Eight doubled(Eight values, int half) {
-  const int i = 4 * half;
-  return _mm256_permutevar8x32_ps(values, _mm256_setr_epi32(i, i, i + 1, i + 1, i + 2, i + 2, i + 3, i + 3));
+template <class V>
+SPILLWAY_INLINE V doubled(V eight, int half) {
+  return choose(eight, EightWords{0, 0, 1, 1, 2, 2, 3, 3} + 4 * half);
 }
 
 SPILLWAY_INLINE float total(Eight values) {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/experts/stages.h"
 #include "cuda/launch.cuh"
 #include "cuda/product/product.h"
@@ -32,8 +34,10 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
                   .type = call.type,
                   .round_weights = placed.round_weights,
                   .pending = pending};
+  std::ranges::copy(placed.layout.offsets[kUp], product.up_places);
   const auto run = [&](Projection projection, Epilogue epilogue, void* output) {
     product.bank = layer.banks[projection], product.projection = projection;
+    std::ranges::copy(placed.layout.offsets[projection], product.places);
     product.epilogue = epilogue, product.output = output;
     multiply(product, stream);
     product.pending = Pending::input;

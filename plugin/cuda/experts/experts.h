@@ -9,7 +9,7 @@
 
 namespace spillway::cuda {
 
-// A layer as the device sees it. The biases of `layer` are in device memory.
+// A layer as the device sees it. The biases and factors of `layer` are in device memory.
 struct PlacedLayer {
   int index;
   ExpertLayer layer;
@@ -25,7 +25,7 @@ struct PlacedLayer {
 // How a decode step gets the experts that are not resident.
 struct MissPath {
   // Each strip of expert 0 on the host. The controls keep the GPU from reading there unless it can.
-  const uint8_t* host_codes[kProjections];
+  const uint8_t* host_strips[SlotLayout::kMostStrips];
   Mailbox mailbox;
   uint8_t* staging;  // device memory for a slot a miss
   int deadline_ms;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/product/task.h"
+#include "formats/experts.h"
 
 namespace spillway::cuda {
 

@@ -111,14 +111,16 @@ __device__ void fetch(const PlacedLayer& placed, const MissPath& path, uint64_t 
   for (int miss = 0; miss < record.misses; ++miss) {
     for (int i = 0; i < layout.strip_count; ++i) {
       const Strip& strip = layout.strips[i];
-      const int first_row = strip.projection == kDown ? record.cpu_outer : record.cpu_inner;
-      if (first_row == strip.rows) continue;
+      const Bank& bank = placed.layer.banks[strip.projection];
+      const int64_t spared =
+          strip.spared(strip.projection == kDown ? record.cpu_outer : record.cpu_inner, bank.rows);
+      if (spared == strip.bytes) continue;
       const int64_t place = miss * layout.bytes + strip.offset;
-      const int64_t expert_stride = placed.layer.banks[strip.projection].codes.expert_stride;
-      const uint8_t* from = record.via_mailbox ? path.mailbox.slots + place
-                                               : path.host_codes[strip.projection] +
-                                                     journal.missed_expert[miss] * expert_stride;
-      copy_range(path.staging + place, from, first_row * strip.row_bytes, strip.bytes());
+      const uint8_t* from =
+          record.via_mailbox
+              ? path.mailbox.slots + place
+              : path.host_strips[i] + journal.missed_expert[miss] * bank.planes[strip.part].expert_bytes;
+      copy_range(path.staging + place, from, spared, strip.bytes);
     }
   }
   __syncthreads();

@@ -88,7 +88,7 @@ __device__ Choice take_shortcuts(const PlacedLayer& placed, Choice route, const 
 // The CPU takes the first `share` of an expert's bytes, in the order gate and up, then down, by 16 rows.
 // It can only start on down with all of the inner row in hand.
 __device__ int2 cpu_rows(const PlacedLayer& placed, float share) {
-  const float down = placed.layout.strips[placed.layout.strip_count - 1].bytes() / float(placed.layout.bytes);
+  const float down = 1 - placed.layout.offsets[kDown][kCodes] / float(placed.layout.bytes);
   const auto part = [](float fraction, int rows) {
     return __float2int_rn(__saturatef(fraction) * (rows / 16)) * 16;
   };
@@ -143,18 +143,11 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
   Task task{};
   if (leads && slots[expert] >= 0) {
     miss_of[route] = Record::kHit;
-    task = {placed.layout.weights_in(placed.slots + slots[expert] * placed.layout.bytes), expert, first,
-            count};
+    task = {placed.slots + slots[expert] * placed.layout.bytes, expert, first, count};
   } else if (leads) {
     const int miss = miss_of[route] = atomicAdd(&misses, 1);
     journal.missed_expert[miss] = expert;
-    task = {placed.layout.weights_in(staging + miss * placed.layout.bytes),
-            expert,
-            first,
-            count,
-            cpu.x,
-            cpu.y,
-            true};
+    task = {staging + miss * placed.layout.bytes, expert, first, count, cpu.x, cpu.y, true};
   }
   const int distinct = __syncthreads_count(leads);
   if (route >= routes) return;
@@ -212,8 +205,8 @@ __global__ void __launch_bounds__(kMaxExperts)
     if (expert < placed.layer.experts) counts_for_host[expert] = count;
   } else {
     for (int done = 0; done < count; done += capacity) {
-      workspace.tasks[task++] = {placed.layout.weights_in(placed.slots + expert * placed.layout.bytes),
-                                 expert, first + done, min(capacity, count - done)};
+      workspace.tasks[task++] = {placed.slots + expert * placed.layout.bytes, expert, first + done,
+                                 min(capacity, count - done)};
     }
   }
   const int distinct = __syncthreads_count(count > 0);

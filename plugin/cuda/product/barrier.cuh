@@ -21,6 +21,7 @@ struct Barrier {
 
   __device__ void prepare(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // shows it to the bulk copies
   }
 
   __device__ void arrive() {

@@ -11,8 +11,6 @@
 
 namespace spillway::cuda {
 
-inline constexpr int kMostWarps = 16, kMostStages = 3;
-
 // A stage holds a round's span of each weight row, and then for each warp a panel of each route.
 struct Ring {
   int warps;  // this alone sets the order of the sums
@@ -46,7 +44,7 @@ struct Feeder {
   __device__ Feeder(const Product& p, const Ring& ring, Barrier* arrived, const Tile& tile, int first_row)
       : p(p), ring(ring), arrived(arrived) {
     const int index = threadIdx.x / (blockDim.x / kWarpRows);
-    row = tile.row(p, first_row, index);
+    row = tile.row<F>(p, first_row, index).codes();
     place = index * ring.weight_pitch, part = threadIdx.x % (blockDim.x / kWarpRows);
   }
 
@@ -57,13 +55,13 @@ struct Feeder {
     uint8_t* const to = memory + stage * ring.stage_bytes + place;
     [[maybe_unused]] int bulk = 0;
     if constexpr (kHasBulkCopies) {
-      bulk = min(wanted + 15, left) & ~15;
+      if (kBundle<F> == 1) bulk = min(wanted + 15, left) & ~15;
       if (part == 0) arrived[stage].arrive_with_copy(to, row + offset, bulk);
     }
     if constexpr (!kHasBulkCopies || P::kRagged) {
 #pragma unroll 1
       for (int at = bulk + part * 16; at < wanted; at += blockDim.x)
-        copy_async(to + at, row + offset + at, max(0, min(16, left - at)));
+        copy_async(to + at, row + place_in_row<F>(offset + at), max(0, min(16, left - at)));
     }
   }
 
@@ -105,6 +103,13 @@ __device__ __forceinline__ void multiply_tile(const Product& p, const Ring& ring
   for (int stage = 0; stage < early; ++stage) feeder.fetch_weights(stage, stage, memory);
   if (threadIdx.x < tile.count) routes[threadIdx.x] = route;
   const unsigned input_row = unsigned(route) / p.routes_per_row;
+  const WeightRow<F> rows[2] = {tile.row<F>(p, first_row, lane / 4), tile.row<F>(p, first_row, lane / 4 + 8)};
+  const auto prefetch_scales = [&](int round) {
+    for (const WeightRow<F>& row : rows)
+      row.prefetch_scales((round * ring.warps + warp) * kPanelGroups + P::group(0));
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < ring.stages; ++stage) prefetch_scales(stage);
   if (waits) await_previous();
 #pragma unroll 1
   for (int stage = 0; stage < ring.stages; ++stage) {
@@ -113,26 +118,28 @@ __device__ __forceinline__ void multiply_tile(const Product& p, const Ring& ring
     commit_copies();
   }
 
-  const int skews[2] = {P::skew(tile.row(p, first_row, lane / 4)),
-                        P::skew(tile.row(p, first_row, lane / 4 + 8))};
+  const int skews[2] = {P::skew(rows[0].codes()), P::skew(rows[1].codes())};
   // A lone route stands for both of its pair.
   const int input_pitch = kRoutes > 2 || ring.routes > 1 ? kInputPitch<T> : 0;
   LaneSums<F, T, kRoutes> mine;
 #pragma unroll 1
   for (int round = 0, stage = 0, turn = 0; round < ring.rounds; ++round) {
+    const int first_group = (round * ring.warps + warp) * kPanelGroups;
     await_oldest_of(ring.stages);
     if constexpr (kHasBulkCopies) arrived[stage].wait(turn);
     __syncthreads();
     const uint8_t* const weights = memory + stage * ring.stage_bytes + warp * P::kBytes;
     const auto unpack = [&](int i, int step) {
       const int skew = P::kAlignment == 16 ? 0 : (skews[i] + round * ring.warps * P::kBytes) & 15;
-      return P::unpack(weights + (lane / 4 + 8 * i) * ring.weight_pitch + skew, step);
+      return rows[i].scaled(P::unpack(weights + (lane / 4 + 8 * i) * ring.weight_pitch + skew, step),
+                            first_group + P::group(step));
     };
     if (round * ring.warps + warp < panel_count(p))
       mine.add_panel(unpack, {inputs_of(stage, warp), input_pitch, tile.count}, p.round_weights);
     if (const int next = round + ring.stages; next < ring.rounds) {
       __syncthreads();
       feeder.fetch_weights(next, stage, memory);
+      prefetch_scales(next);
       feeder.fetch_inputs(next * ring.warps + warp, inputs_of(stage, warp), input_row, tile.count);
     }
     commit_copies();
@@ -149,6 +156,9 @@ __device__ __forceinline__ void multiply_tile(const Product& p, const Ring& ring
 #pragma unroll 4
     for (int w = 0; w < ring.warps; ++w)
       sum += reinterpret_cast<const float*>(inputs_of(0, w))[i * kWarpRows + row];
+    if constexpr (kWeightsCanOverflow<F, T> && F::kCodeBits == 0) {
+      if (!isfinite(sum)) sum = unrounded_sum<T>(p, tile.row<F>(p, first_row, row), routes[i]);
+    }
     return Floats<1>{sum};
   });
 }
@@ -192,12 +202,12 @@ template <class F, class T>
 Ring plan_ring(const Product& p, int64_t blocks) {
   const Properties& gpu = properties();
   const int rivals = std::clamp<int64_t>(ceil_div(blocks, gpu.multiprocessors), 1, kMostWarps / 4);
-  const int room = gpu.shared_bytes / rivals - 1024;
-  int warps = kMostWarps / rivals;
+  const int room = gpu.shared_bytes / (p.warps ? 1 : rivals) - 1024;
+  int warps = p.warps ? p.warps : kMostWarps / rivals;
   while (warps > 1 && ring_of<F, T>(p, warps).stage_bytes > room) --warps;
   Ring ring = ring_of<F, T>(p, ceil_div(panel_count(p), ring_of<F, T>(p, warps).rounds));
   const int fit = std::max(room / ring.stage_bytes, 1);
-  ring.stages = std::min({std::max(fit / 2, 2), fit, ring.rounds, kMostStages});
+  ring.stages = std::min({p.stages ? p.stages : std::max(fit / 2, 2), fit, ring.rounds, kMostStages});
   return ring;
 }
 
@@ -210,6 +220,7 @@ void multiply_few_rows(const Product& p, Stream stream) {
   if constexpr (sizeof(T) == 2) {
     if (ring.routes <= 2) kernel = few_rows_kernel<F, T, 2>;
   }
+  note_variant("few_rows");
   launch(kernel, {blocks, dim3(ring.warps * kWarp), ring.stages * ring.stage_bytes}, stream, p, ring);
 }
 

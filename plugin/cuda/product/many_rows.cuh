@@ -57,13 +57,14 @@ __device__ __forceinline__ void multiply_by_warps(const Product& p) {
   fetch(0, stages);
 
   const int warp_row = first_row + warp * outputs_per_warp(p);
-  const uint8_t* const rows[2] = {tile.row(p, warp_row, g), tile.row(p, warp_row, g + 8)};
+  const WeightRow<F> rows[2] = {tile.row<F>(p, warp_row, g), tile.row<F>(p, warp_row, g + 8)};
   float sums[M::kRoutes / 8][4] = {};
   for (int first = 0, stage = 0; first < groups; first += 4, stage ^= 1) {
-    const int64_t ahead = int64_t{min(first + 8 + t, groups - 1)} * kGroup * F::kBytes / F::kElements;
-    for (const uint8_t* row : rows) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + ahead));
+    const int ahead = min(first + 8 + t, groups - 1) * kGroup / F::kElements * F::kBytes;
+    for (const WeightRow<F>& row : rows)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row.codes() + place_in_row<F>(ahead)));
     const int group = min(first + t, groups - 1);
-    const auto upper = F::unpack(rows[0], group), lower = F::unpack(rows[1], group);
+    const auto upper = rows[0].group(group), lower = rows[1].group(group);
     await_copies<0>();
     __syncthreads();
     if (first + 4 < groups) fetch(first + 4, stages + (stage ^ 1) * M::kStageChunks);
@@ -82,7 +83,7 @@ __device__ __forceinline__ void multiply_by_warps(const Product& p) {
     }
   }
 
-  SumTable<M::kWarps>::template write<T>(p, tile, routes, first_row, sums, stages);
+  SumTable<M::kWarps>::template write<F, T>(p, tile, routes, first_row, sums, stages);
 }
 
 template <class F, class T>
@@ -96,6 +97,7 @@ void multiply_many_rows(const Product& p, Stream stream) {
   using M = ManyRows<T>;
   const dim3 blocks(ceil_div(p.bank.rows, M::kWarps * outputs_per_warp(p)),
                     p.tasks ? p.task_count : ceil_div(p.rows, M::kRoutes));
+  note_variant("many_rows");
   launch(many_rows_kernel<F, T>, {blocks, dim3(M::kThreads), M::kSharedBytes}, stream, p);
 }
 

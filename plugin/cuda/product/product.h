@@ -1,12 +1,14 @@
 // The one quantized matrix product behind MatMulPacked and every expert projection.
 #pragma once
 
+#include "base/tactic.h"
 #include "cuda/product/task.h"
 #include "cuda/runtime.h"
+#include "formats/experts.h"
 
 namespace spillway::cuda {
 
-// For each route r of each task, output[r] = epilogue(input[r / routes_per_row] * bank^T + bias).
+// For each route r of each task, output[r] = epilogue(input[r / routes_per_row] * bank^T * factor + bias).
 struct Product {
   enum class Epilogue {
     activate,     // activation(sum), in `type`
@@ -18,12 +20,14 @@ struct Product {
   // What the kernel before this one in the stream may still be writing.
   enum class Pending { anything, input, missed_experts };
 
-  Bank bank, up;
-  Projection projection = kGate;  // which of a task's weights `bank` stands for
+  Bank bank, up;  // their planes are not read
+  // Where their parts are: within a task's slot, or without tasks, in memory.
+  uintptr_t places[kParts] = {}, up_places[kParts] = {};
+  Projection projection = kGate;  // which one `bank` is
   Epilogue epilogue = Epilogue::activate;
   Activation activation;
 
-  // Without tasks the product is dense: `bank.codes` against routes 0 to `rows`. With them, no task
+  // Without tasks the product is dense: `bank` against routes 0 to `rows`. With them, no task
   // has more than `rows` routes.
   const Task* tasks = nullptr;
   const int* sorted_routes = nullptr;
@@ -31,7 +35,8 @@ struct Product {
   // What the launch is shaped for. Unlike `task_count` it does not depend on what is resident, and as the
   // shape sets the order of the sums, neither do the results.
   int usual_task_count = 1;
-  bool few = true;  // tasks hold at most kFewRows routes, else many_rows(type)
+  bool few = true;            // tasks hold at most kFewRows routes, else many_rows(type)
+  int warps = 0, stages = 0;  // as in Tactic
 
   const void* input = nullptr;
   const float* stored_up = nullptr;

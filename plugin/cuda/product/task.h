@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/experts.h"
+#include "base/dtype.h"
 
 namespace spillway::cuda {
 
@@ -10,7 +10,7 @@ SPILLWAY_SHARED constexpr int many_rows(DType type) { return type == DType::f32 
 
 // One expert against some of the routes that chose it. Route r belongs to input row r / top_k.
 struct Task {
-  ExpertWeights weights;
+  const uint8_t* slot;
   int expert;
   int first, count;  // within the list of routes sorted by expert; no routes: nothing to do
   // For a missed expert, how many leading rows of gate and up, and of down, the CPU computes.

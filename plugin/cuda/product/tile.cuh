@@ -7,6 +7,7 @@
 
 #include <numeric>
 
+#include "base/variants.h"
 #include "cuda/mma.cuh"
 #include "cuda/product/product.h"
 
@@ -28,20 +29,53 @@ SPILLWAY_SHARED int outputs_per_warp(const Product& p) {
   return p.epilogue == Product::Epilogue::pair ? kWarpRows / 2 : kWarpRows;
 }
 
+// One of a warp's 16 weight rows.
+template <class F>
+struct WeightRow {
+  const Bank& bank;
+  const uintptr_t* places;
+  uintptr_t slot;
+  int index;
+
+  __device__ const uint8_t* part(Part which) const {
+    return reinterpret_cast<const uint8_t*>(slot + places[which]);
+  }
+  __device__ const uint8_t* codes() const { return part(kCodes) + bank.row_offset<F>(index); }
+
+  // Gives a group of the row its scales, where they are apart from the codes.
+  template <class Group>
+  __device__ Group scaled(const Group& weights, int group) const {
+    return bank.scaled<F>(weights, part(kScales), part(kZeros), index, group);
+  }
+
+  __device__ auto group(int number) const { return scaled(unpack_in_place<F>(codes(), number), number); }
+
+  // Asks for the scales of a group, or of the row's last.
+  __device__ void prefetch_scales(int group) const {
+    if constexpr (kIsPlanar<F>) {
+      const Scaling& rule = bank.scaling;
+      if (rule.type == DType::undefined) return;
+      const int64_t at = bank.scale_index(index, min(2 * group, rule.halves - 1) >> rule.block_shift);
+      const int shift = is_half(rule.type) ? 1 : rule.type == DType::f32 ? 2 : 0;
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(part(kScales) + (at << shift)));
+    }
+  }
+};
+
 // A task as one block sees it.
 struct Tile {
-  const uint8_t *codes, *up_codes;
+  uintptr_t slot;
   int expert, first, count, cpu_rows;
   bool missed;
 
   __device__ Tile(const Product& p, int capacity) {
     if (p.tasks) {
       const Task& task = p.tasks[blockIdx.y];
-      codes = task.weights.codes[p.projection], up_codes = task.weights.codes[kUp];
+      slot = reinterpret_cast<uintptr_t>(task.slot);
       expert = task.expert, first = task.first, count = uniform(task.count), missed = uniform(task.missed);
       cpu_rows = uniform(p.projection == kDown ? task.cpu_outer : task.cpu_inner);
     } else {
-      codes = up_codes = p.bank.codes.data;
+      slot = 0;
       expert = cpu_rows = 0, first = blockIdx.y * capacity, count = min(capacity, p.rows - first),
       missed = false;
     }
@@ -52,10 +86,11 @@ struct Tile {
   }
 
   // Row `i` of the 16 of the warp whose outputs start at `first_row`. Rows past the end repeat the last.
-  __device__ const uint8_t* row(const Product& p, int first_row, int i) const {
+  template <class F>
+  __device__ WeightRow<F> row(const Product& p, int first_row, int i) const {
     const bool is_up = p.epilogue == Product::Epilogue::pair && i >= 8;
     const int index = min(first_row + (is_up ? i - 8 : i), p.bank.rows - 1);
-    return is_up ? up_codes + index * p.up.codes.row_stride : codes + index * p.bank.codes.row_stride;
+    return {is_up ? p.up : p.bank, is_up ? p.up_places : p.places, slot, index};
   }
 };
 
@@ -83,9 +118,8 @@ struct Panels {
   __device__ static int skew(const uint8_t* at) {
     return kAlignment == 16 ? 0 : reinterpret_cast<uintptr_t>(at) % 16;
   }
-  __device__ static auto unpack(const uint8_t* panel, int step) {
-    return F::unpack(panel, threadIdx.x % 4 * 2 + step);
-  }
+  __device__ static int group(int step) { return threadIdx.x % 4 * 2 + step; }
+  __device__ static auto unpack(const uint8_t* panel, int step) { return F::unpack(panel, group(step)); }
 };
 
 template <class T>
@@ -113,6 +147,23 @@ __device__ __forceinline__ uint32_t rounded_word(const Group& group, int i) {
   } else {
     return pack<T>(group[2 * i], group[2 * i + 1]);
   }
+}
+
+// A weight beyond float16's range makes a sum infinite that need not be. Such sums are computed again.
+template <class F, class T>
+inline constexpr bool kWeightsCanOverflow = std::is_same_v<T, __half> && !std::is_same_v<F, blocks::F16>;
+
+template <class T, class F>
+__device__ __forceinline__ float unrounded_sum(const Product& p, const WeightRow<F>& row, int route) {
+  const T* x = static_cast<const T*>(p.input) + int64_t{route / p.routes_per_row} * p.bank.columns;
+  float sum = 0;
+#pragma unroll 1
+  for (int group = 0; group < p.bank.columns / kGroup && isfinite(sum); ++group, x += kGroup) {
+    const auto weights = row.group(group);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) sum = fmaf(weights[i], float(x[i]), sum);
+  }
+  return sum;
 }
 
 // The operands of two mma instructions, which cover 16 bytes of each lane's activations.
@@ -161,6 +212,7 @@ __device__ __forceinline__ void write_outputs(const Product& p, const Tile& tile
   const int local = (threadIdx.x & ((1 << shift) - 1)) * kWidth, row = first_row + local;
   const int source = paired ? local / 8 * kWarpRows + local % 8 : local;
   if (row >= p.bank.rows) return;
+  const float factor = p.bank.factor_of(tile.expert), up_factor = paired ? p.up.factor_of(tile.expert) : 1;
   float bias[kWidth], up_bias[kWidth];
 #pragma unroll
   for (int j = 0; j < kWidth; ++j) {
@@ -186,13 +238,13 @@ __device__ __forceinline__ void write_outputs(const Product& p, const Tile& tile
     const int64_t at = int64_t{routes[i]} * p.bank.rows + row;
     Floats<kWidth> y = sum(i, source);
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) y.at[j] += bias[j];
+    for (int j = 0; j < kWidth; ++j) y.at[j] = fmaf(y.at[j], factor, bias[j]);
     if (paired || p.epilogue == gate_stored) {
       const Floats<kWidth> up = paired ? sum(i, source + 8) : Floats<kWidth>{};
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
         const bool stored = !paired && row + j < p.bank.rows;
-        y.at[j] = p.activation(y.at[j], stored ? p.stored_up[at + j] : up.at[j] + up_bias[j]);
+        y.at[j] = p.activation(y.at[j], stored ? p.stored_up[at + j] : fmaf(up.at[j], up_factor, up_bias[j]));
       }
     } else if (p.epilogue == activate && p.activation.kind != Activation::Kind::identity) {
 #pragma unroll
@@ -206,25 +258,40 @@ __device__ __forceinline__ void write_outputs(const Product& p, const Tile& tile
 // The sums of many routes leave through shared memory, to be written by rows.
 template <int kWarps>
 struct SumTable {
-  static constexpr int kPitch = kWarps * kWarpRows + 4;
+  static constexpr int kRows = kWarps * kWarpRows, kPitch = kRows + 4;
 
   static constexpr int bytes(int routes) { return routes * kPitch * sizeof(float); }
 
   // `sums` are a warp's results of `mma` for each 8 routes. `memory` may be in use until all warps are here.
-  template <class T, int kEighths>
+  template <class F, class T, int kEighths>
   __device__ static void write(const Product& p, const Tile& tile, const int* routes, int first_row,
                                const float (&sums)[kEighths][4], void* memory) {
     const int lane = threadIdx.x % kWarp, row = threadIdx.x / kWarp * kWarpRows + lane / 4;
     float* const table = static_cast<float*>(memory);
+    bool overflowed = false;
     __syncthreads();
 #pragma unroll
     for (int first = 0; first < 8 * kEighths; first += 8) {
       if (first >= tile.count) break;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        table[(first + lane % 4 * 2 + i % 2) * kPitch + row + i / 2 * 8] = sums[first / 8][i];
+      for (int i = 0; i < 4; ++i) {
+        const int place = first + lane % 4 * 2 + i % 2;
+        table[place * kPitch + row + i / 2 * 8] = sums[first / 8][i];
+        overflowed |= !isfinite(sums[first / 8][i]) & (place < tile.count);
+      }
     }
-    __syncthreads();
+    if constexpr (!kWeightsCanOverflow<F, T>) {
+      __syncthreads();
+    } else if (__syncthreads_or(overflowed)) {
+#pragma unroll 1
+      for (int at = threadIdx.x; at < tile.count * kRows; at += blockDim.x) {
+        float& sum = table[at / kRows * kPitch + at % kRows];
+        const int warp_row = first_row + at % kRows / kWarpRows * outputs_per_warp(p);
+        if (!isfinite(sum))
+          sum = unrounded_sum<T>(p, tile.row<F>(p, warp_row, at % kWarpRows), routes[at / kRows]);
+      }
+      __syncthreads();
+    }
     write_outputs<T, 4>(p, tile, routes, first_row, kWarps, [&](int i, int from) {
       return *reinterpret_cast<const Floats<4>*>(table + i * kPitch + from);
     });

@@ -45,8 +45,9 @@ struct WarpWeights {
   using P = Panels<F>;
   static constexpr int kPitch = P::pitch(1), kSharedBytes = F::kCodeBits ? kWarpRows * kPitch : 0;
 
-  const uint8_t* rows[2];  // lane 4g + t copies and decodes rows g and g + 8
-  uint8_t* staged;         // row g
+  WeightRow<F> weights[2];  // lane 4g + t copies and decodes rows g and g + 8
+  uint8_t* staged;          // row g
+  const uint8_t* rows[2] = {weights[0].codes(), weights[1].codes()};
 
   // Zeros follow the end of a row.
   __device__ void fetch(const Product& p, int panel) const {
@@ -56,30 +57,32 @@ struct WarpWeights {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int start = mine - P::skew(rows[i] + panel * P::kBytes);
-        const uint8_t* const from = rows[i] + (panel * P::kBytes + start);
+        const auto from = [&](int at) { return rows[i] + place_in_row<F>(panel * P::kBytes + start + at); };
         uint8_t* const to = staged + 8 * i * kPitch + mine;
         if (left >= kReach || !P::kRagged) {
 #pragma unroll
           for (int at = 0; at < kReach; at += 64) {
-            if (at + 64 <= P::kBytes || start + at < P::kBytes) copy_async(to + at, from + at);
+            if (at + 64 <= P::kBytes || start + at < P::kBytes) copy_async(to + at, from(at));
           }
         } else {
 #pragma unroll 1
           for (int at = 0; start + at < P::kBytes; at += 64)
-            copy_async(to + at, from + at, max(0, min(16, left - start - at)));
+            copy_async(to + at, from(at), max(0, min(16, left - start - at)));
         }
       }
     }
+    for (const WeightRow<F>& row : weights) row.prefetch_scales(panel * kPanelGroups + P::group(0));
     commit_copies();
   }
 
   __device__ auto unpack(const Product& p, int i, int panel, int step) const {
     const uint8_t* const from = rows[i] + panel * P::kBytes;
+    const int group = panel * kPanelGroups + P::group(step);
     if constexpr (F::kCodeBits > 0) {
-      return P::unpack(staged + 8 * i * kPitch + P::skew(from), step);
+      return weights[i].scaled(P::unpack(staged + 8 * i * kPitch + P::skew(from), step), group);
     } else {
-      const bool inside = panel * kPanel + (threadIdx.x % 4 * 2 + step) * kGroup < p.bank.columns;
-      return inside ? P::unpack(from, step) : decltype(P::unpack(from, step)){};
+      return group * kGroup < p.bank.columns ? weights[i].scaled(P::unpack(from, step), group)
+                                             : decltype(P::unpack(from, step)){};
     }
   }
 };
@@ -176,7 +179,7 @@ __device__ __forceinline__ void multiply_by_warpgroups(const Product& p) {
   if (tile.count == 0) return;
   const int route = tile.route(p, min(place, tile.count - 1)),
             warp_row = first_row + warp * outputs_per_warp(p);
-  const Weights weights{{tile.row(p, warp_row, g), tile.row(p, warp_row, g + 8)},
+  const Weights weights{{tile.row<F>(p, warp_row, g), tile.row<F>(p, warp_row, g + 8)},
                         ring + InputRing::kStages * InputRing::kStageBytes + warp * Weights::kSharedBytes +
                             g * Weights::kPitch};
   weights.fetch(p, 0);
@@ -194,7 +197,7 @@ __device__ __forceinline__ void multiply_by_warpgroups(const Product& p) {
   } else {
     multiply_steps<64, F, T>(p, weights, inputs, ring, stored, sums);
   }
-  SumTable<kWarpgroupsWarps>::write<T>(p, tile, routes, first_row, sums, ring);
+  SumTable<kWarpgroupsWarps>::write<F, T>(p, tile, routes, first_row, sums, ring);
 }
 
 template <class F, class T>
@@ -215,6 +218,7 @@ bool multiply_with_warpgroups(const Product& p, Stream stream) {
   if (attributes.maxThreadsPerBlock < kWarps * kWarp) return false;
   const dim3 blocks(ceil_div(p.bank.rows, kWarps * outputs_per_warp(p)),
                     p.tasks ? p.task_count : ceil_div(p.rows, InputRing::kRoutes));
+  note_variant("warpgroups");
   launch(warpgroups_kernel<F, T>, {blocks, dim3(kWarps * kWarp), kSharedBytes}, stream, p);
   return true;
 }

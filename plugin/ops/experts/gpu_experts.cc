@@ -41,7 +41,7 @@ void GpuExperts::place() {
   int64_t packed_bytes = 0;
   for (const ExpertSource& source : sources_) {
     for (const Value& tensor : source.tensors)
-      store.add_tensor(tensor.host_data, tensor.shape->elements(), tensor.file);
+      store.add_tensor(tensor.host_data, tensor.shape->elements() * size_of(tensor.type), tensor.file);
     store.add_layer(source.layer);
     sizes.push_back(
         {source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes, source.name});
@@ -117,11 +117,12 @@ void GpuExperts::allocate(Placement& placement) {
     ExpertLayer layer = sources_[index].layer;
     const SlotLayout layout(layer);
     for (Bank& bank : layer.banks) {
-      if (!bank.bias.data) continue;
-      const int64_t bytes =
-          (layer.experts - 1) * bank.bias.expert_stride + (bank.rows - 1) * bank.bias.row_stride + 4;
-      uint8_t* bias = keep(cuda::allocate_within(session_.budget(), bytes, "expert biases"));
-      cuda::copy(bias, std::exchange(bank.bias.data, bias), bytes, stream);
+      for (Plane* plane : {&bank.bias, &bank.factor}) {
+        if (!plane->data) continue;
+        const int64_t bytes = layer.experts * plane->expert_bytes;
+        uint8_t* copy = keep(cuda::allocate_within(session_.budget(), bytes, "expert biases"));
+        cuda::copy(copy, std::exchange(plane->data, copy), bytes, stream);
+      }
     }
     uint8_t* slots =
         plan.offloads() ? class_slots[plan.layers[index].size_class] : take(layer.experts * layout.bytes);

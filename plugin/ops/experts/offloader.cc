@@ -60,8 +60,8 @@ void Offloader::run_step(int layer, const ExpertCall& call, const cuda::Workspac
   streamer_.settle();
   if (!changed_.empty()) update_device(stream);  // by a batch of this run
   cuda::MissPath path{{}, mailbox_, working_.get(), parts_.options().doorbell_deadline_ms, fault};
-  for (Projection projection : {kGate, kUp, kDown})
-    path.host_codes[projection] = parts_.store.codes(layer, projection, 0);
+  std::ranges::transform(parts_.layers[layer].layout, path.host_strips,
+                         [&](const Strip& strip) { return parts_.store.strip_of(layer, strip, 0); });
   cuda::run_step(parts_.layers[layer], &path, call, workspace, true, stream);
 }
 
@@ -132,8 +132,8 @@ void Offloader::observe(const cuda::Record& record) {
 
   int64_t cpu_bytes = 0;
   for (const Strip& strip : placed.layout) {
-    cpu_bytes +=
-        record.misses * strip.row_bytes * (strip.projection == kDown ? record.cpu_outer : record.cpu_inner);
+    const int done = strip.projection == kDown ? record.cpu_outer : record.cpu_inner;
+    cpu_bytes += record.misses * strip.spared(done, placed.layer.banks[strip.projection].rows);
   }
   const int64_t pcie_bytes = record.misses * placed.layer.expert_bytes() - cpu_bytes;
   const double cpu_seconds = cpu_bytes > 0 ? record.cpu_seconds : 0;

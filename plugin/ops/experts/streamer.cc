@@ -105,8 +105,8 @@ int Streamer::make_tasks(const cuda::PlacedLayer& placed, const ExpertCall& call
   int size = 0;
   const auto add = [&](int expert, const uint8_t* slots, int64_t slot) {
     for (int done = 0; done < counts[expert]; done += capacity) {
-      tasks[size++] = {placed.layout.weights_in(slots + slot * placed.layout.bytes), expert,
-                       first[expert] + done, std::min(capacity, counts[expert] - done)};
+      tasks[size++] = {slots + slot * placed.layout.bytes, expert, first[expert] + done,
+                       std::min(capacity, counts[expert] - done)};
     }
   };
   for (int expert = 0; expert < placed.layer.experts; ++expert) {

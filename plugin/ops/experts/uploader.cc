@@ -49,7 +49,7 @@ void Uploader::upload(int layer, int expert, uint8_t* slot, Parallel* parallel) 
   const SlotLayout& layout = store_.layout(layer);
   if (exposed_) {
     for (const Strip& strip : layout) {
-      cuda::copy(slot + strip.offset, store_.codes(layer, strip.projection, expert), strip.bytes(), stream());
+      cuda::copy(slot + strip.offset, store_.strip_of(layer, strip, expert), strip.bytes, stream());
     }
   } else {
     for (int64_t begin = 0; begin < layout.bytes; begin += buffer_bytes_) {

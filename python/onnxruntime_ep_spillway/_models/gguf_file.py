@@ -27,9 +27,22 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
+class TensorType:
+    id: int
+    name: str
+    block_elements: int
+    block_bytes: int
+
+
+_TYPES = {42: TensorType(42, "Q2_0", 64, 18)} | {  # `gguf` lacks that one
+    int(kind): TensorType(int(kind), kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()
+}
+
+
+@dataclass(frozen=True)
 class Tensor:
     name: str
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # outermost first, the reverse of the file's order
     file: Path  # free of symlinks
     offset: int
@@ -37,16 +50,16 @@ class Tensor:
     @property
     def packed_shape(self) -> tuple[int, ...]:
         """The shape with each row counted in bytes."""
-        elements, size = GGML_QUANT_SIZES[self.type]
-        return (*self.shape[:-1], self.shape[-1] // elements * size)
+        return (*self.shape[:-1], self.shape[-1] // self.type.block_elements * self.type.block_bytes)
 
     @property
     def size(self) -> int:
         return math.prod(self.packed_shape)
 
     def decode(self) -> NDArray[np.float32]:
+        require(self.type.id in GGML_QUANT_SIZES, f"tensor {self.name} cannot be {self.type.name}")
         data = np.fromfile(self.file, np.uint8, self.size, offset=self.offset)
-        values = dequantize(data.reshape(self.packed_shape), self.type)
+        values = dequantize(data.reshape(self.packed_shape), GGMLQuantizationType(self.type.id))
         require(np.isfinite(values).all(), f"tensor {self.name} holds values that are not finite")
         return values
 
@@ -94,15 +107,15 @@ class _Cursor:
             return key, self.values(key[:80], *self.numbers("I", 1), *self.numbers("Q", 1))
         return key, self.values(key[:80], kind, 1)[0]
 
-    def tensor(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+    def tensor(self) -> tuple[str, TensorType, tuple[int, ...], int]:
         (name,), (rank,) = self.strings(1), self.numbers("I", 1)
         require(1 <= rank <= 4, f"tensor {name:.80} has {rank} dimensions")
         shape, (code,), (offset,) = self.numbers("Q", rank)[::-1], self.numbers("I", 1), self.numbers("Q", 1)
         require(all(shape), f"tensor {name} has a zero dimension: {list(shape)}")
-        require(code in GGML_QUANT_SIZES, f"tensor {name} has the unknown type {code}")
-        kind = GGMLQuantizationType(code)
+        require(code in _TYPES, f"tensor {name} has the unknown type {code}")
+        kind = _TYPES[code]
         require(
-            shape[-1] % GGML_QUANT_SIZES[kind][0] == 0,
+            shape[-1] % kind.block_elements == 0,
             f"tensor {name} has rows of {shape[-1]} elements, which is not whole {kind.name} blocks",
         )
         return name, kind, shape, offset

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
@@ -110,7 +109,7 @@ class Nodes:
         rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
         matrix = replace(parts[0], name=f"{name}.weight", shape=(rows, columns))
         inputs = [value, self.packed(matrix)]
-        self.add("com.microsoft::MatMulPacked", name, inputs, packed_type=int(matrix.type), N=rows, K=columns)
+        self.add("com.microsoft::MatMulPacked", name, inputs, packed_type=matrix.type.id, N=rows, K=columns)
         if f"{names[0]}.bias" not in self.tensors:
             return name
         bias = np.concatenate([self.tensors[f"{name}.bias"].decode() for name in names])
@@ -184,11 +183,11 @@ def add_experts(g: Nodes, block: str, value: str, used: int, normalize: bool) ->
     biases = {part: g.vector(f"{block}.ffn_{part}_exps.bias") for part in parts}
     if not fused and not any(biases.values()):
         inputs += [g.packed(banks[part]) for part in ("gate", "up", "down")]
-        attributes |= {f"{part}_type": int(bank.type) for part, bank in banks.items()}
+        attributes |= {f"{part}_type": bank.type.id for part, bank in banks.items()}
         return g.add("com.microsoft::MoEPacked", f"{block}.experts", inputs, **attributes)
 
     for index, (part, bank) in enumerate(banks.items(), 1):
-        elements, size = GGML_QUANT_SIZES[bank.type]
+        elements, size = bank.type.block_elements, bank.type.block_bytes
         inputs += [g.packed(bank, (*bank.shape[:2], bank.shape[2] // elements, size)), biases[part]]
         attributes[f"fc{index}_format"] = bank.type.name.lower()
     attributes |= {"activation_type": "swiglu", "swiglu_fusion": 2 if fused else 0}
@@ -201,7 +200,7 @@ def _embed(g: Nodes, factor: float) -> str:
         "com.microsoft::GatherPacked",
         "token_embd",
         [g.packed(table), "tokens"],
-        packed_type=int(table.type),
+        packed_type=table.type.id,
         K=table.shape[1],
         output_dtype=g.element_type if factor == 1 else TensorProto.FLOAT,
     )
@@ -214,7 +213,7 @@ def _head(g: Nodes, c: Config, value: str) -> None:
     value = g.add("Gather", "wanted", [value, "rows"], axis=1)
     # A tied head is the embedding's own initializer, so that the device holds it once.
     matrix = g.tensors.get("output.weight", g.tensors["token_embd.weight"])
-    attributes = {"packed_type": int(matrix.type), "N": c.vocabulary, "K": c.hidden}
+    attributes = {"packed_type": matrix.type.id, "N": c.vocabulary, "K": c.hidden}
     value = g.add("com.microsoft::MatMulPacked", "output", [value, g.packed(matrix)], **attributes)
     value = g.cast("output.cast", value, TensorProto.FLOAT)
     if c.logit_divisor != 1:

@@ -41,5 +41,5 @@ def read_header(source: str | os.PathLike[str], context: int | None = None) -> H
         chosen = min(DEFAULT_CONTEXT, longest) if context is None else context
         require(1 < chosen <= longest, f"context is {context}, but must be 2 to {longest}")
         for tensor in file.tensors.values():
-            check_weight_format(tensor.type, f"the type of tensor {tensor.name}, {tensor.type.name},")
+            check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")
     return Header(path, file.metadata, file.tensors, config, chosen)

@@ -69,7 +69,7 @@ def expert_layers(header: Header) -> ExpertLayers:
 
     def type_of(layer: int, part: str) -> int:
         name = f"blk.{layer}.ffn_{{}}_exps.weight"
-        return int((header.tensors.get(name.format(part)) or header.tensors[name.format("gate_up")]).type)
+        return (header.tensors.get(name.format(part)) or header.tensors[name.format("gate_up")]).type.id
 
     c = header.config
     formats = [tuple(type_of(layer, part) for part in ("gate", "up", "down")) for layer in range(c.layers)]

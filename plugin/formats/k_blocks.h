@@ -1,77 +1,48 @@
-// One definition a weight format, shared by host and device code. A definition gives
-//   kId, kName            GGUF's type number, and its name in lower case
-//   kElements, kBytes     the size of one block
-//   kCodeBits             how many bits a code can take; 0 for plain floats
-//   unpack(row, group)    the weights [32 * group, 32 * group + 32) of the row that starts at `row`
+// GGUF's K formats: blocks of 256 weights, with a float16 scale over small integer ones.
 #pragma once
 
-#include "formats/group.h"
+#include "formats/simple_blocks.h"
 
 namespace spillway::blocks {
 
-template <DType kType>
-struct Floats {
-  static constexpr DType kStored = kType;
-  static constexpr int kElements = 1, kBytes = size_of(kType), kCodeBits = 0;
-
-  SPILLWAY_SHARED static FloatGroup<kType> unpack(const uint8_t* row, int group) {
-    FloatGroup<kType> out;
-    load_words<kGroup * kBytes / 4, 16>(row + group * (kGroup * kBytes), out.words);
-    return out;
-  }
-};
-
-struct F32 : Floats<DType::f32> {
-  static constexpr int kId = 0;
-  static constexpr const char* kName = "f32";
-};
-
-struct F16 : Floats<DType::f16> {
-  static constexpr int kId = 1;
-  static constexpr const char* kName = "f16";
-};
-
-struct BF16 : Floats<DType::bf16> {
-  static constexpr int kId = 30;
-  static constexpr const char* kName = "bf16";
-};
-
-SPILLWAY_SHARED void set_scale(CodeGroup& group, float scale, float offset) {
-  group.scale[0] = group.scale[1] = scale;
-  group.offset[0] = group.offset[1] = offset;
-}
-
-// f16 d; 16 bytes with weights 0-15 in the low nibbles and 16-31 in the high. Weight: d * (code - 8).
-struct Q4_0 {
-  static constexpr int kId = 2, kElements = 32, kBytes = 18, kCodeBits = 4;
-  static constexpr const char* kName = "q4_0";
+// For each 16 weights, a byte with a scale in its low nibble and a minimum in its high one; 64 bytes of
+// `bit_pairs`; f16 d; f16 dmin. Weight: d * scale * code - dmin * minimum.
+struct Q2_K {
+  static constexpr int kId = 10, kElements = 256, kBytes = 84, kCodeBits = 2;
+  static constexpr const char* kName = "q2_k";
 
   SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
-    const uint8_t* block = row + group * kBytes;
-    CodeGroup out;
-    load_words<4, 2>(block + 2, out.codes);
-    for (int i = 0; i < 4; ++i) {
-      out.codes[i + 4] = out.codes[i] >> 4 & 0x0f0f0f0f;
-      out.codes[i] &= 0x0f0f0f0f;
+    const uint8_t* block = row + (group >> 3) * kBytes;
+    CodeGroup out = bit_pairs<4>(block + 16, group & 7);
+    for (int half = 0; half < 2; ++half) {
+      const int both = block[(group & 7) * 2 + half];
+      out.scale[half] = load_f16(block + 80) * static_cast<float>(both & 15);
+      out.offset[half] = -load_f16(block + 82) * static_cast<float>(both >> 4);
     }
-    const float d = load_f16(block);
-    set_scale(out, d, -8 * d);
     return out;
   }
 };
 
-// f16 d; 32 signed bytes. Weight: d * byte.
-struct Q8_0 {
-  static constexpr int kId = 8, kElements = 32, kBytes = 34, kCodeBits = 8;
-  static constexpr const char* kName = "q8_0";
+// 32 bytes whose bit j is the third bit of group j's codes; 64 bytes of `bit_pairs`; 12 bytes of scales; f16
+// d. Scale s, of 16 weights, is nibble s / 8 of byte s % 8 under bit pair s / 4 of byte 8 + s % 4. Weight: d
+// * (scale - 32) * (code - 4).
+struct Q3_K {
+  static constexpr int kId = 11, kElements = 256, kBytes = 110, kCodeBits = 3;
+  static constexpr const char* kName = "q3_k";
 
   SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
-    const uint8_t* block = row + group * kBytes;
-    CodeGroup out;
-    load_words<8, 2>(block + 2, out.codes);
-    for (uint32_t& word : out.codes) word ^= 0x80808080;
-    const float d = load_f16(block);
-    set_scale(out, d, -128 * d);
+    const uint8_t* block = row + (group >> 3) * kBytes;
+    const int j = group & 7;
+    CodeGroup out = bit_pairs<2>(block + 32, j);
+    uint32_t third[8];
+    load_words<8, 2>(block, third);
+    for (int i = 0; i < 8; ++i) out.codes[i] |= (third[i] >> j & 0x01010101) << 2;
+    for (int half = 0; half < 2; ++half) {
+      const int s = 2 * j + half;
+      const int scale = (block[96 + s % 8] >> (s / 8 * 4) & 15) | (block[104 + s % 4] >> (s / 4 * 2) & 3)
+                                                                      << 4;
+      out.set(half, load_f16(block + 108) * static_cast<float>(scale - 32), 4);
+    }
     return out;
   }
 };
@@ -89,8 +60,9 @@ SPILLWAY_SHARED CodeGroup unpack_k_nibbles(const uint8_t* block, const uint8_t* 
   const uint32_t a = head[1] >> (j % 4 * 8), b = head[2] >> (j % 4 * 8), c = head[3] >> (j % 4 * 8);
   const uint32_t scale = j < 4 ? a & 63 : (c & 15) | (a >> 2 & 48);
   const uint32_t minimum = j < 4 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48);
-  set_scale(out, f16_to_float(static_cast<uint16_t>(head[0])) * static_cast<float>(scale),
-            -f16_to_float(static_cast<uint16_t>(head[0] >> 16)) * static_cast<float>(minimum));
+  out.scale[0] = out.scale[1] = f16_to_float(static_cast<uint16_t>(head[0])) * static_cast<float>(scale);
+  out.offset[0] = out.offset[1] =
+      -f16_to_float(static_cast<uint16_t>(head[0] >> 16)) * static_cast<float>(minimum);
   return out;
 }
 
@@ -138,10 +110,8 @@ struct Q6_K {
       out.codes[i] = (out.codes[i] >> (q / 2 * 4) & 0x0f0f0f0f) | (pairs[i] >> (q * 2) & 0x03030303) << 4;
     }
     const float d = load_f16(block + 208);
-    for (int i = 0; i < 2; ++i) {
-      out.scale[i] = d * static_cast<float>(static_cast<int8_t>(block[192 + 2 * j + i]));
-      out.offset[i] = -32 * out.scale[i];
-    }
+    for (int i = 0; i < 2; ++i)
+      out.set(i, d * static_cast<float>(static_cast<int8_t>(block[192 + 2 * j + i])), 32);
     return out;
   }
 };

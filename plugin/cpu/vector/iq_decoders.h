@@ -1,0 +1,101 @@
+// The decoders of formats/iq_blocks.h.
+#pragma once
+
+#include "cpu/vector/decoder.h"
+
+namespace spillway::cpu {
+namespace {
+
+template <>
+struct Decoder<blocks::IQ4_NL> {
+  static constexpr int kSpan = 32;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    return look_up(blocks::iq4_table(), paired_nibbles(chunk + 2, 18, v));
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    return centred(eight_f16(chunk, 18), 128);
+  }
+};
+
+template <>
+struct Decoder<blocks::IQ4_XS> {
+  static constexpr int kSpan = 32;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    return look_up(blocks::iq4_table(), paired_nibbles(chunk + 8, 16, v));
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    const EightWords scales = fields<4>(load<uint32_t>(chunk + 4)) | fields<2>(load<uint16_t>(chunk + 2))
+                                                                         << 4;
+    return centred((to_eight(scales) - 32) * eight_f16(chunk), 128);
+  }
+};
+
+// The integer scales of a grid format's halves [8 * i, 8 * i + 8).
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ2_XXS, const uint8_t* chunk, int i) {
+  return choose(load<EightWords>(chunk + 2 + 32 * i), EightWords{1, 1, 3, 3, 5, 5, 7, 7}) >> 28;
+}
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ2_XS, const uint8_t* chunk, int i) {
+  return fields<4>(load<uint32_t>(chunk + 66 + 4 * i));
+}
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ2_S, const uint8_t* chunk, int i) {
+  return fields<4>(load<uint32_t>(chunk + 74 + 4 * i));
+}
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ3_XXS, const uint8_t* chunk, int i) {
+  return doubled(load<EightWords>(chunk + 66) >> 28, i);
+}
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ3_S, const uint8_t* chunk, int i) {
+  return doubled(fields<4>(load<uint32_t>(chunk + 106)), i);
+}
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ1_S, const uint8_t* chunk, int i) {
+  return doubled(eight_shorts(chunk + 34) >> 12 & 7, i);
+}
+SPILLWAY_INLINE EightWords small_scales(blocks::IQ1_M, const uint8_t* chunk, int i) {
+  return (EightWords{} + load<uint32_t>(chunk + 48 + 4 * i)) >> EightWords{0, 3, 6, 9, 16, 19, 22, 25} & 7;
+}
+
+template <class F>
+SPILLWAY_INLINE Scales<16> grid_scales(const uint8_t* chunk, Eight unit) {
+  return centred(to_eight(2 * small_scales(F{}, chunk, 0) + 1) * unit,
+                 to_eight(2 * small_scales(F{}, chunk, 1) + 1) * unit, F::kZero);
+}
+
+template <class F>
+  requires std::is_base_of_v<blocks::SignedGrid<F>, F>
+struct Decoder<F> {
+  static constexpr int kSpan = 16;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    const int first = v * kVectorGroups;
+    const auto magnitudes =
+        Bytes(from_pieces([&](int i) SPILLWAY_LAMBDA { return F::magnitudes(chunk, first + i / 4, i % 4); }));
+    uint64_t signs = F::signs(chunk, first);
+    if constexpr (kVectorGroups == 2) signs |= uint64_t{F::signs(chunk, first + 1)} << 32;
+    return Words(negate_where(signs, magnitudes) + F::kZero);
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    return grid_scales<F>(chunk, eight_f16(chunk) * F::kUnit);
+  }
+};
+
+template <class F>
+  requires std::is_base_of_v<blocks::TernaryGrid<F>, F>
+struct Decoder<F> {
+  static constexpr int kSpan = 16;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    return from_pieces([&](int i)
+                           SPILLWAY_LAMBDA { return F::eight(chunk, v * kVectorGroups + i / 4, i % 4); });
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    return grid_scales<F>(chunk, F::d(chunk) / 8 - Eight{});
+  }
+};
+
+}  // namespace
+}  // namespace spillway::cpu
