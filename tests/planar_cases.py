@@ -142,7 +142,7 @@ class QMoE(FloatMoE):
 QMOE_FORMATS = {
     "int2": {"bits": 2, "block": 64, "zeros": "packed"},
     "int3": {"bits": 3},
-    "int3-zeros": {"bits": 3, "block": 64, "zeros": "packed"},
+    "int3-zeros": {"bits": 3, "block": 32, "zeros": "packed", "inner": 160},
     "int4": {"bias": True},
     "int4-16": {"block": 16, "zeros": "packed", "scale_type": F32, "fusion": 0},
     "int4-channel": {"block": 0, "zeros": "packed"},

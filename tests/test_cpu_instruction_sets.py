@@ -41,8 +41,8 @@ def check_kernels():
     ]
     for case in cases + [NBits(F32, **settings) for settings in NBITS_FORMATS.values()]:
         weights, case.constants = case.constants, {}
-        if "bias" in weights:
-            case.declared["bias"] = (weights["bias"].dtype, weights["bias"].shape)
+        for name, value in weights.items():
+            case.declared[name] = (value.dtype, value.shape if name == "bias" else None)
         for config in [{}, FLOAT_ACTIVATIONS]:
             case.open("cpu", config)
             for rows in [1, 3, 23, 150]:

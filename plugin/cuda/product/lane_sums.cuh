@@ -9,15 +9,16 @@
 
 namespace spillway::cuda {
 
-// Codes as exact values of T, each raised by kBias: a byte permutation puts them under a fixed exponent.
+// A byte permutation makes each code an exact value of T, (code + kBias) / kDivisor. In float16 that is a
+// subnormal number: a bias would cancel more bits of the sums than that type's results can spare.
 template <class T, int kBits>
 struct ExactCodes {
   static constexpr bool kHalf = std::is_same_v<T, __half>;
-  static constexpr float kBias = kHalf ? 1024 : kBits < 8 ? 128 : -128;
+  static constexpr float kBias = kHalf ? 0 : kBits < 8 ? 128 : -128, kDivisor = kHalf ? 0x1p24f : 1;
   static constexpr uint32_t kOnes = kHalf ? 0x3c003c00 : 0x3f803f80;
 
   __device__ static uint32_t word(const CodeGroup& group, int i) {
-    const uint32_t pair = __byte_perm(group.codes[i / 2], kHalf ? 0x64 : 0x43, i % 2 ? 0x4342 : 0x4140);
+    const uint32_t pair = __byte_perm(group.codes[i / 2], kHalf ? 0 : 0x43, i % 2 ? 0x4342 : 0x4140);
     if constexpr (kHalf || kBits < 8) return pair;
     // bfloat16 has room for seven bits, so the eighth chooses between subtracting 128 and 256.
     const uint32_t low = pair & 0xff7fff7f, minus = (pair & 0x00800080) ^ 0xc380c380;
@@ -100,9 +101,10 @@ struct LaneSums {
       const auto lower = [&](int i) { return Codes::word(groups[1], i); };
       const Operands codes[4] = {{0, upper, lower}, {4, upper, lower}, {8, upper, lower}, {12, upper, lower}};
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        offsets[i / 2][i % 2 * 2 + step] =
-            fmaf(-Codes::kBias, groups[i / 2].scale[i % 2], groups[i / 2].offset[i % 2]);
+      for (int i = 0; i < 4; ++i) {
+        const float scale = groups[i / 2].scale[i % 2], offset = groups[i / 2].offset[i % 2];
+        offsets[i / 2][i % 2 * 2 + step] = Codes::kBias == 0 ? offset : fmaf(-Codes::kBias, scale, offset);
+      }
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
         if (pair > 0 && 2 * pair >= inputs.count) break;
@@ -114,7 +116,7 @@ struct LaneSums {
           codes[2 * half + 1].accumulate<T>(products, x[1]);
 #pragma unroll
           for (int i = 0; i < 4; ++i)
-            sums[pair][i] = fmaf(groups[i / 2].scale[half], products[i], sums[pair][i]);
+            sums[pair][i] = fmaf(groups[i / 2].scale[half] * Codes::kDivisor, products[i], sums[pair][i]);
         }
       }
     }
