@@ -122,8 +122,9 @@ def test_cpu_quantizes_activations_in_groups_of_32(format_name):
     """A second term is added for up to three rows, and for any row of which the first leaves out 0.6%."""
     case = MatMul(format_name, F32).open("cpu")
     for rows in [1, 3, 5] if IN_USE == "amx" else [1, 3, 5, 11]:
-        x = case.rng.uniform(-1, 1, (rows, case.k)).astype(F32)
-        x[1::2, 40] = 30
+        x = case.rng.uniform(-0.99, 0.99, (rows, case.k)).astype(F32)
+        # Steps that are powers of two make the rest exact, with or without a fused multiply-add.
+        x[:, ::32], x[1::2, 40] = 127 / 128, 127 / 4
         x[:, 64:96] = 0
         x[:, 96:128] *= 1e-40
         rest = x - int8_term(x)
