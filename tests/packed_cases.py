@@ -8,20 +8,21 @@ from onnx import helper
 
 import packed
 from harness import BF16, F16, F32, assert_close, make_model, onnx_type, open_session, run
+from instruction_sets import IN_USE
 
 FLOAT_ACTIVATIONS = {"ep.spillway.quantize_activations": 0}
 ROUNDED_WEIGHTS = {"ep.cuda.matmul_packed_allow_unrounded_gemv": 0}
 
 # The most that each step adds to the relative RMS error. Rounding is uniform within half a unit in the last
-# place. An int8 step is 1/127 of a group's largest value: under three deviations for normal inputs, and
+# place. An int16 step is 1/32767 of a group's largest value: under three deviations for normal inputs, and
 # never over sqrt(32) of them.
 ROUNDING = {F32: 2**-24 / 3**0.5, F16: 2**-11 / 3**0.5, BF16: 2**-8 / 3**0.5}
 TF32 = ROUNDING[F16]
-INT8_NORMAL, INT8_ANY = 3 / 127 / 12**0.5, 32**0.5 / 127 / 12**0.5
+INT16_NORMAL, INT16_ANY = 3 / 32767 / 12**0.5, 32**0.5 / 32767 / 12**0.5
 SAMPLING_MARGIN = 1.5  # a few dozen outputs only estimate an RMS
 
 
-def product_errors(device, config, dtype, rows, format_name, columns, int8_error):
+def product_errors(device, config, dtype, rows, format_name, columns, int16_error):
     """What one matrix product adds, before its result is rounded."""
     errors = [ROUNDING[F32] * columns**0.5]
     rounded = ROUNDED_WEIGHTS.items() <= config.items() and dtype != F32
@@ -31,7 +32,7 @@ def product_errors(device, config, dtype, rows, format_name, columns, int8_error
         errors += [TF32, TF32]
     quantized = not rounded and not FLOAT_ACTIVATIONS.items() <= config.items()
     if device == "cpu" and quantized and format_name not in packed.FLOAT_FORMATS:
-        errors.append(int8_error)
+        errors += [ROUNDING[BF16]] * 2 if IN_USE == "amx" and rows >= 6 else [int16_error]
     return errors
 
 
@@ -133,7 +134,7 @@ class MatMul(Case):
         return packed.ACTIVATIONS[self.activation](feeds["x"].astype(np.float64) @ self.weights.T)
 
     def errors(self, rows):
-        errors = product_errors(self.device, self.config, self.dtype, rows, self.format, self.k, INT8_NORMAL)
+        errors = product_errors(self.device, self.config, self.dtype, rows, self.format, self.k, INT16_NORMAL)
         errors.append(ROUNDING[self.dtype])
         # No activation grows faster than a square, which doubles a relative error.
         return errors if self.activation == "identity" else [*(2 * e for e in errors), ROUNDING[self.dtype]]
@@ -193,8 +194,8 @@ class Experts(Case):
     def errors(self, rows):
         product = functools.partial(product_errors, self.device, self.config, self.dtype, rows)
         # Gate and up together are no steeper than a square, which doubles a relative error.
-        inward = max(math.hypot(*product(f, self.width, INT8_NORMAL)) for f in self.formats[:2] if f)
-        errors = [2 * inward, *product(self.formats[2], self.inner, INT8_ANY), ROUNDING[self.dtype]]
+        inward = max(math.hypot(*product(f, self.width, INT16_NORMAL)) for f in self.formats[:2] if f)
+        errors = [2 * inward, *product(self.formats[2], self.inner, INT16_ANY), ROUNDING[self.dtype]]
         return errors + [ROUNDING[self.dtype]] * (self.device == "gpu")  # its inner activations
 
 

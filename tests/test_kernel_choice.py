@@ -30,7 +30,7 @@ def test_every_format_takes_the_fast_kernels(device, capfd):
             assert variants(case, 600, capfd) in ({"warpgroups"}, {"many_rows"}), name
         else:
             floats = re.search(r"F32|F16|fp8|^MoE$", name)
-            assert one - {"avx2", "avx512", "amx"} == {"floats" if floats else "int8"}, name
+            assert one - {"avx2", "avx512", "amx"} == {"floats" if floats else "int16"}, name
 
 
 def test_float_activations_show_in_the_log(capfd):

@@ -111,26 +111,17 @@ def test_switch_rounds_weights_to_the_activation_type(device, format_name, dtype
     assert_close(case.open(device, FLOAT_ACTIVATIONS).run(feeds), exact, gap / 3)
 
 
-def int8_term(x):
-    groups = x.reshape(len(x), -1, 32)
-    largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
-    return (np.rint(groups * (127 / largest)) * (largest / 127)).reshape(x.shape)
-
-
 @pytest.mark.parametrize("format_name", packed.BLOCK_FORMATS)
 def test_cpu_quantizes_activations_in_groups_of_32(format_name):
-    """A second term is added for up to three rows, and for any row of which the first leaves out 0.6%."""
     case = MatMul(format_name, F32).open("cpu")
     for rows in [1, 3, 5] if IN_USE == "amx" else [1, 3, 5, 11]:
-        x = case.rng.uniform(-0.99, 0.99, (rows, case.k)).astype(F32)
-        # Steps that are powers of two make the rest exact, with or without a fused multiply-add.
-        x[:, ::32], x[1::2, 40] = 127 / 128, 127 / 4
+        x = case.normal(rows, case.k)
+        x[1::2, 40] = 30
         x[:, 64:96] = 0
         x[:, 96:128] *= 1e-40
-        rest = x - int8_term(x)
-        coarse = np.linalg.norm(rest, axis=1) > 0.006 * np.linalg.norm(x, axis=1)
-        assert coarse.tolist() == [row % 2 == 1 for row in range(rows)]
-        quantized = int8_term(x) + int8_term(rest) * (coarse | (rows <= 3))[:, None]
+        groups = x.reshape(rows, -1, 32)
+        largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
+        quantized = (np.rint(groups * (32767 / largest)) * (largest / 32767)).reshape(x.shape)
         assert_close(case.run({"x": x}), case.expected({"x": quantized}), 2 * ROUNDING[F32] * case.k**0.5)
 
 

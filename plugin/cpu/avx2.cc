@@ -8,7 +8,7 @@ namespace spillway::cpu {
 namespace {
 
 // How many tokens a tile kernel holds in registers.
-constexpr int kInt8Tokens = 3, kFloatTokens = 6;
+constexpr int kInt16Tokens = 4, kFloatTokens = 6;
 
 SPILLWAY_INLINE Floats widen_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 SPILLWAY_INLINE Words widen_u16(const void* from) {
@@ -78,27 +78,11 @@ SPILLWAY_INLINE Floats pick(Eight values, Words indices) {
   return _mm256_permutevar8x32_ps(values, __m256i(indices));
 }
 
-// Each lane of finish_dot(dot(...)) sums four products of (code - kDotBias) and a signed byte. Up to eight
-// calls of `dot` may add up. Pairs of products must fit 16 bits, so whole-byte codes lend their sign instead.
-template <int kBits>
-constexpr int kDotBias = kBits == 8 ? 128 : 0;
-
-template <int kBits>
-SPILLWAY_INLINE Ints dot(Ints sums, Words codes, Words bytes) {
-  auto a = __m256i(codes), b = __m256i(bytes);
-  if constexpr (kBits == 8) {
-    a = __m256i(codes ^ 0x80808080);
-    b = _mm256_sign_epi8(b, a);
-    a = _mm256_abs_epi8(a);
-  }
-  const __m256i pairs = _mm256_maddubs_epi16(a, b);
-  if constexpr (kBits <= 4) return Ints(_mm256_add_epi16(__m256i(sums), pairs));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-
-template <int kBits>
-SPILLWAY_INLINE Ints finish_dot(Ints sums) {
-  return kBits <= 4 ? Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))) : sums;
+// Adds to each lane its two products of signed 16-bit numbers.
+SPILLWAY_INLINE Ints dot(Ints sums, Words a, Words b) {
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sums));  // or GCC postpones all additions, and spills every product
+  return sums;
 }
 
 SPILLWAY_INLINE void transpose(Floats (&rows)[kLanes]) {

@@ -10,16 +10,12 @@
 namespace spillway::cpu {
 namespace {
 
-constexpr int kBlockSums = 2 * kBlockTokens * kTileRows;  // of one kernel call, with room for second terms
-
-// A row is coarse if int8 leaves out more of it than this. Of normally distributed values it leaves 0.53%.
-constexpr float kCoarseError = 0.006f;
+constexpr int kBlockSums = kBlockTokens * kTileRows;  // of one kernel call
 
 // Kept by each calling thread, so that the steady state allocates nothing.
 struct Workspace {
   std::vector<int> slot_of_row, row_of_slot;  // the input rows in use each have a slot in `chunks`
-  std::vector<Int8Chunk> chunks;              // a slot holds the first term, then the second
-  std::vector<uint8_t> coarse;                // by slot
+  std::vector<Int16Chunk> chunks;
 
   struct Band {
     const ExpertTask* task;
@@ -45,14 +41,14 @@ struct Job {
 
   const Kernels& isa = kernels();
   const int columns = layer.banks[first].columns;
-  const int64_t row_chunks = ceil_div(columns, kChunk), slot_chunks = 2 * row_chunks;
+  const int64_t row_chunks = ceil_div(columns, kChunk);
 
   bool approximates(Projection projection) const {
     return precision.quantize_activations && precision.round_weights == DType::f32 &&
            code_bits(layer.banks[projection].format) > 0;
   }
 
-  // Where a projection approximates, a task's activations are either bands or int8.
+  // Where a projection approximates, a task's activations are either bands or int16.
   bool takes_bands(const ExpertTask& task) const {
     return isa.multiply_bands && std::ssize(task.routes) >= kLeastBandTokens;
   }
@@ -90,36 +86,11 @@ struct Job {
       }
     }
     const int64_t slots = std::ssize(space.row_of_slot);
-    if (std::ssize(space.chunks) < slots * slot_chunks) space.chunks.resize(slots * slot_chunks);
-    space.coarse.resize(slots);
-    for_each_row(parallel, slots, slot_chunks * kChunk, [&](int64_t slot) {
-      const float* row = input + int64_t{space.row_of_slot[slot]} * columns;
-      Int8Chunk* term = &space.chunks[slot * slot_chunks];
-      isa.quantize(row, columns, term);
-
-      space.coarse[slot] =
-          isa.quantize_rest(row, columns, term, term + row_chunks) > kCoarseError * kCoarseError;
+    if (std::ssize(space.chunks) < slots * row_chunks) space.chunks.resize(slots * row_chunks);
+    for_each_row(parallel, slots, 2 * columns, [&](int64_t slot) {
+      isa.quantize(input + int64_t{space.row_of_slot[slot]} * columns, columns,
+                   &space.chunks[slot * row_chunks]);
     });
-  }
-
-  // A second term, for what the first leaves out, passes through the kernel as a further token: always where
-  // tokens are so few that memory is the bound, else for coarse rows.
-  void multiply_int8(const Matrix& weights, const int* routes, const Workspace& space, Products out) const {
-    const Int8Chunk* terms[2 * kBlockTokens];
-    int refined[kBlockTokens], seconds = 0;
-    for (int t = 0; t < out.tokens; ++t) {
-      const int slot = space.slot_of_row[routes[t] / routes_per_row];
-      terms[t] = &space.chunks[slot * slot_chunks];
-      if (2 * out.tokens < kInt8TileTokens || space.coarse[slot]) {
-        terms[out.tokens + seconds] = terms[t] + row_chunks;
-        refined[seconds++] = t;
-      }
-    }
-    isa.multiply_int8(weights, terms, {out.sums, out.stride, out.tokens + seconds});
-    for (int i = 0; i < seconds; ++i) {
-      isa.add_scaled(out.sums + (out.tokens + i) * out.stride, 1, weights.rows,
-                     out.sums + refined[i] * out.stride);
-    }
   }
 
   // Weight rows [begin, begin + rows) of one projection against `routes`, with the factor and the bias.
@@ -137,7 +108,10 @@ struct Job {
           space.first_band[&task - tasks.data()] + (routes - task.routes.data()) / kBandTokens;
       isa.multiply_bands(weights, &space.band_groups[band * (columns / kGroup)], out);
     } else {
-      multiply_int8(weights, routes, space, out);
+      const Int16Chunk* tokens[kBlockTokens];
+      for (int t = 0; t < out.tokens; ++t)
+        tokens[t] = &space.chunks[space.slot_of_row[routes[t] / routes_per_row] * row_chunks];
+      isa.multiply_int16(weights, tokens, out);
     }
     if (!bank.bias.data && !bank.factor.data) return;
     const float factor = bank.factor_of(task.expert);
@@ -189,7 +163,7 @@ struct Job {
     if (total_cost == 0 || count == 0) return;
     note_variant(isa.name);
     for (const ExpertTask& task : tasks)
-      note_variant(!approximates(first) ? "floats" : takes_bands(task) ? "bands" : "int8");
+      note_variant(!approximates(first) ? "floats" : takes_bands(task) ? "bands" : "int16");
 
     thread_local Workspace callers_space;
     Workspace& space = callers_space;

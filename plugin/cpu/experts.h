@@ -10,7 +10,7 @@ namespace spillway::cpu {
 
 // How weights and activations meet. Sums are always float32.
 struct Precision {
-  bool quantize_activations = true;  // to one or two terms of int8 blocks, against quantized weights
+  bool quantize_activations = true;  // to blocks of int16, against quantized weights
   DType round_weights = DType::f32;  // a half type rounds each decoded weight to it, and turns the above off
 };
 

@@ -8,26 +8,31 @@ namespace spillway::cpu {
 // Rows are walked in chunks of this many columns. The last chunk of a row may be shorter.
 inline constexpr int kChunk = 256;
 
-// The most tokens of one kernel call, not counting second int8 terms. Their activations stay in L2.
+// The most tokens of one kernel call. Their activations stay in L2.
 inline constexpr int kBlockTokens = 128;
 
 // From this many tokens on, the vector kernels decode weights into tiles of up to kTileRows rows.
 inline constexpr int kTileTokens = 4, kTileRows = 32;
-// Against int8 tokens, which are taken in pairs before that, tiles pay only from this many on.
-inline constexpr int kInt8TileTokens = 7;
 
-// Activation i is scale[i / 32] * codes[i]. Past the end of a row everything is zero. A group that holds
+// A chunk's codes, split as 16-bit lanes split the weights' bytes: code i is [i % 2][i / 2].
+using SplitCodes = int16_t[2][kChunk / 2];
+
+inline constexpr float kLargestCode = INT16_MAX;
+
+// Activation i is scale[i / 32] times code i. Past the end of a row everything is zero. A group that holds
 // a value that is not finite has a scale of NaN.
-struct alignas(64) Int8Chunk {
-  int8_t codes[kChunk];  // within -127 to 127
+//
+// 8-bit codes would multiply up to twice as fast, but change routes: granite's perplexity moves by up to 3%.
+struct alignas(64) Int16Chunk {
+  SplitCodes codes;
   float scale[kChunk / kGroup];
   float group_sum[kChunk / kGroup];     // of each 32 activations, as quantized
   float half_sum[2 * kChunk / kGroup];  // of each 16
-  int8_t paired[kChunk];                // the codes in the vector kernels' paired order
+  SplitCodes paired;                    // in the vector kernels' paired order
 };
 
 // A group whose largest magnitude is below this is quantized to zeros, as its scale has no reciprocal.
-inline constexpr float kSmallestMagnitude = 0x1p-119f;
+inline constexpr float kSmallestMagnitude = 0x1p-111f;
 
 // A band is kBandTokens tokens in bfloat16, as AMX reads them: a BandGroup for each 32 columns.
 inline constexpr int kBandTokens = 16;
@@ -36,7 +41,7 @@ struct alignas(64) BandGroup {
   uint16_t values[kGroup / 2][kBandTokens][2];  // column 2i + j of token t is [i][t][j]
 };
 
-// From this many tokens on, bands are quicker than int8.
+// From this many tokens on, bands are quicker than integers.
 inline constexpr int kLeastBandTokens = 6;
 
 // sums[t * stride + j] is the product of token t and weight row j. The stride is a multiple of kTileRows,
@@ -71,13 +76,10 @@ struct Kernels {
 
   // One chunk of a row.
   void (*decode)(const Matrix& weights, int row, int column, float* to);
-  void (*quantize)(const float* row, int columns, Int8Chunk* to);
-  // Quantizes what `first` leaves out of `row`. Returns the fraction of the row's squared length that this
-  // is.
-  float (*quantize_rest)(const float* row, int columns, const Int8Chunk* first, Int8Chunk* to);
+  void (*quantize)(const float* row, int columns, Int16Chunk* to);
 
   // For quantized weights only.
-  void (*multiply_int8)(const Matrix& weights, const Int8Chunk* const* tokens, Products out);
+  void (*multiply_int16)(const Matrix& weights, const Int16Chunk* const* tokens, Products out);
   void (*multiply_float)(const Matrix& weights, DType round_weights, const float* const* tokens,
                          Products out);
 

@@ -49,10 +49,10 @@ void decode(const Matrix& weights, int row, int column, float* to) {
     decode_group(weights, row, (column + k) / kGroup, to + k);
 }
 
-void quantize(const float* row, int columns, Int8Chunk* to) {
-  std::fill_n(to, ceil_div(columns, kChunk), Int8Chunk{});
+void quantize(const float* row, int columns, Int16Chunk* to) {
+  std::fill_n(to, ceil_div(columns, kChunk), Int16Chunk{});
   for (int k = 0; k < columns; k += kGroup) {
-    Int8Chunk& chunk = to[k / kChunk];
+    Int16Chunk& chunk = to[k / kChunk];
     const int group = k % kChunk / kGroup;
     float largest = 0;
     for (int i = 0; i < kGroup; ++i) {
@@ -60,29 +60,14 @@ void quantize(const float* row, int columns, Int8Chunk* to) {
     }
     int sums[2] = {};
     for (int i = 0; i < kGroup && largest >= kSmallestMagnitude; ++i) {
-      const auto code = static_cast<int8_t>(std::lrint(row[k + i] * (127 / largest)));
-      chunk.codes[group * kGroup + i] = code;
+      const auto code = static_cast<int16_t>(std::lrint(row[k + i] * (kLargestCode / largest)));
+      chunk.codes[i % 2][(group * kGroup + i) / 2] = code;
       sums[i / 16] += code;
     }
-    const float scale = chunk.scale[group] = largest / 127;
+    const float scale = chunk.scale[group] = largest / kLargestCode;
     chunk.group_sum[group] = scale * static_cast<float>(sums[0] + sums[1]);
     for (int i = 0; i < 2; ++i) chunk.half_sum[2 * group + i] = scale * static_cast<float>(sums[i]);
   }
-}
-
-float quantize_rest(const float* row, int columns, const Int8Chunk* first, Int8Chunk* to) {
-  float whole = 0, left_out = 0;
-  for (int k = 0; k < columns; k += kChunk, ++first) {
-    float rest[kChunk];
-    const int count = std::min(kChunk, columns - k);
-    for (int i = 0; i < count; ++i) {
-      rest[i] = row[k + i] - first->scale[i / kGroup] * first->codes[i];
-      whole += row[k + i] * row[k + i];
-      left_out += rest[i] * rest[i];
-    }
-    quantize(rest, count, to++);
-  }
-  return left_out / whole;
 }
 
 // `activation(t, k)` is column k of token t.
@@ -105,10 +90,10 @@ void multiply(const Matrix& weights, DType round_weights, Products out, Read act
   }
 }
 
-void multiply_int8(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
+void multiply_int16(const Matrix& weights, const Int16Chunk* const* tokens, Products out) {
   multiply(weights, DType::f32, out, [&](int t, unsigned k) {
-    const Int8Chunk& chunk = tokens[t][k / kChunk];
-    return chunk.scale[k % kChunk / kGroup] * chunk.codes[k % kChunk];
+    const Int16Chunk& chunk = tokens[t][k / kChunk];
+    return chunk.scale[k % kChunk / kGroup] * chunk.codes[k % 2][k % kChunk / 2];
   });
 }
 
@@ -145,7 +130,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
 
 }  // namespace
 
-const Kernels kScalarKernels = {"scalar",      widen,          shorten,  decode,     quantize, quantize_rest,
-                                multiply_int8, multiply_float, activate, add_scaled, attend};
+const Kernels kScalarKernels = {"scalar",       widen,          shorten,  decode,     quantize,
+                                multiply_int16, multiply_float, activate, add_scaled, attend};
 
 }  // namespace spillway::cpu

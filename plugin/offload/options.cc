@@ -221,7 +221,7 @@ const Option kOptions[] = {
       "How long a run waits for the threads that serve misses before it fails."},
      [](Options& o, Text v) { o.doorbell_deadline_ms = number<int>(v, 1); }},
     {{"ep.spillway.quantize_activations", "0, 1", "1",
-      "Whether CPU kernels may quantize activations to int8 blocks, which is several times faster."},
+      "Whether CPU kernels may quantize activations to blocks of int16, which is faster."},
      [](Options& o, Text v) { o.quantize_activations = flag(v); }},
     {{"ep.cuda.matmul_packed_allow_unrounded_gemv", "0, 1", "1",
       "0 rounds every decoded weight to the activation type on every path, as ONNX Runtime's CUDA provider "

@@ -16,7 +16,7 @@ class MatMulNBits final : public Kernel {
   MatMulNBits(const Node& node, const Session& session)
       : session_(session),
         k_(matrix_side(required_int(node, "K"), "K")),
-        allows_int8_(node.int_attribute("accuracy_level") == 4) {
+        allows_int16_(node.int_attribute("accuracy_level") == 4) {
     const int64_t bits = node.int_attribute("bits").value_or(4);
     const int64_t prepacked = node.int_attribute("weight_prepacked").value_or(0);
     require(bits == 2 || bits == 4 || bits == 8, "bits must be 2, 4 or 8, not ", bits);
@@ -85,7 +85,7 @@ class MatMulNBits final : public Kernel {
                  .rows = rows,
                  .constant = constant_ && in_place,
                  .tactic = tactic_for(tactics, rows),
-                 .allows_int8 = allows_int8_},
+                 .allows_int16 = allows_int16_},
                 session_, context);
   }
 
@@ -117,7 +117,7 @@ class MatMulNBits final : public Kernel {
 
   const Session& session_;
   int k_;
-  bool allows_int8_, constant_ = true;
+  bool allows_int16_, constant_ = true;
   Bank bank_;             // without data; its rows are whole groups
   int64_t stored_bytes_;  // of a row of B
   int64_t sizes_[kInputs] = {};

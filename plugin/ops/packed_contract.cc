@@ -92,7 +92,7 @@ void run_product(DenseProduct product, const Session& session, Context& context)
   const uint8_t*& codes = product.weights.planes[kCodes].data = product.codes.as<uint8_t>();
   if (session.device() == Device::cpu) {
     cpu::Precision precision = session.cpu_precision(type);
-    precision.quantize_activations &= product.allows_int8;
+    precision.quantize_activations &= product.allows_int16;
     cpu::matmul(product.weights, product.input.data, product.output.data, type, product.rows,
                 product.activation, precision, context.parallel());
   } else if constexpr (kWithCuda) {

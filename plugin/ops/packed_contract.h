@@ -59,7 +59,7 @@ struct DenseProduct {
   Activation activation;
   bool constant;  // whether the codes, scales and zero points are
   Tactic tactic;
-  bool allows_int8 = true;
+  bool allows_int16 = true;
 };
 
 void run_product(DenseProduct product, const Session& session, Context& context);

@@ -117,16 +117,13 @@ double relative_error(const Fixture& fixture, int tokens) {
   return std::sqrt(error / whole);
 }
 
-void refinement_survives_outliers(Fixture fixture) {
+void quantization_survives_outliers(Fixture fixture) {
   for (size_t i = 0; i < fixture.input.size(); i += 80) fixture.input[i] *= 30;
   for (int tokens : {1, 2, 3, 4, kRows}) {
     const double error = relative_error(fixture, tokens);
-    require(error < (tokens <= 3 ? 2e-4 : 8e-3), tokens, " tokens are off by ", error);
+    require(error < (tokens >= kLeastBandTokens && kernels().multiply_bands ? 8e-3 : 2e-4), tokens,
+            " tokens are off by ", error);
   }
-  std::vector<Int8Chunk> first(ceil_div(kWidth, kChunk)), second = first;
-  kernels().quantize(fixture.input.data(), kWidth, first.data());
-  const float left_out = kernels().quantize_rest(fixture.input.data(), kWidth, first.data(), second.data());
-  require(std::sqrt(left_out) > 1e-2, "the outliers are harmless");
 }
 
 }  // namespace
@@ -138,7 +135,7 @@ int main() try {
   threads_do_not_change_results(fixture);
   a_miss_is_one_even_loop_for_each_projection(fixture);
   only_the_first_outputs_of_the_given_routes_are_written(fixture);
-  refinement_survives_outliers(fixture);
+  quantization_survives_outliers(fixture);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -8,7 +8,7 @@ constexpr int kLanes = 16;
 namespace spillway::cpu {
 namespace {
 
-constexpr int kInt8Tokens = 6, kFloatTokens = 8;
+constexpr int kInt16Tokens = 6, kFloatTokens = 8;
 
 SPILLWAY_INLINE Floats widen_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 SPILLWAY_INLINE Words widen_u16(const void* from) {
@@ -79,17 +79,8 @@ SPILLWAY_INLINE Floats pick(Eight values, Words indices) {
   return _mm512_permutexvar_ps(__m512i(indices), _mm512_castps256_ps512(values));
 }
 
-template <int kBits>
-constexpr int kDotBias = 0;
-
-template <int kBits>
-SPILLWAY_INLINE Ints dot(Ints sums, Words codes, Words bytes) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(bytes)));
-}
-
-template <int kBits>
-SPILLWAY_INLINE Ints finish_dot(Ints sums) {
-  return sums;
+SPILLWAY_INLINE Ints dot(Ints sums, Words a, Words b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 
 SPILLWAY_INLINE void transpose(Floats (&rows)[kLanes]) {

@@ -88,26 +88,9 @@ void add_scaled(const float* from, float factor, int count, float* to) {
   });
 }
 
-void quantize(const float* row, int columns, Int8Chunk* to) {
+void quantize(const float* row, int columns, Int16Chunk* to) {
   if (columns % kChunk != 0) to[columns / kChunk] = {};
   for (int k = 0; k < columns; k += kGroup) quantize_group(row + k, to[k / kChunk], k % kChunk / kGroup);
-}
-
-float quantize_rest(const float* row, int columns, const Int8Chunk* first, Int8Chunk* to) {
-  Floats whole = {}, left_out = {};
-  for (int k = 0; k < columns; k += kChunk, ++first) {
-    alignas(64) float rest[kChunk];
-    const int count = std::min(kChunk, columns - k);
-    for (int i = 0; i < count; i += kLanes) {
-      const auto x = load<Floats>(row + k + i);
-      const Floats error = x - to_floats((widen_u8(first->codes + i) ^ 128) - 128) * first->scale[i / kGroup];
-      store(rest + i, error);
-      whole += x * x;
-      left_out += error * error;
-    }
-    quantize(rest, count, to++);
-  }
-  return total(fold(left_out)) / total(fold(whole));
 }
 
 }  // namespace

@@ -4,14 +4,14 @@
 
 #include "cpu/vector/attend.h"
 #include "cpu/vector/multiply_float.h"
-#include "cpu/vector/multiply_int8.h"
+#include "cpu/vector/multiply_int16.h"
 
 namespace spillway::cpu {
 namespace {
 
 constexpr Kernels vector_kernels(const char* name) {
-  return {name,          widen,          shorten,  decode,     quantize, quantize_rest,
-          multiply_int8, multiply_float, activate, add_scaled, attend};
+  return {name,           widen,          shorten,  decode,     quantize,
+          multiply_int16, multiply_float, activate, add_scaled, attend};
 }
 
 }  // namespace

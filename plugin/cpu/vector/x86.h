@@ -135,7 +135,7 @@ constexpr int paired_place(unsigned group, int half) {
   return static_cast<int>(v * kVectorHalves + group / 2 % kVectorHalves) * 16;
 }
 
-inline void quantize_group(const float* from, Int8Chunk& chunk, int group) {
+inline void quantize_group(const float* from, Int16Chunk& chunk, int group) {
   // Magnitudes compare as integers, which puts infinity and NaN above every number.
   __m256i most = _mm256_setzero_si256();
   for (int i = 0; i < 4; ++i) {
@@ -145,24 +145,26 @@ inline void quantize_group(const float* from, Int8Chunk& chunk, int group) {
   four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
   const int bits = std::max(_mm_cvtsi128_si32(four), _mm_extract_epi32(four, 1));
   const float largest = bits < 0x7f800000 ? float_from_bits(bits) : NAN;
-  const float scale = largest / 127, reciprocal = largest >= kSmallestMagnitude ? 127 / largest : 0;
+  const float scale = largest / kLargestCode,
+              reciprocal = largest >= kSmallestMagnitude ? kLargestCode / largest : 0;
 
-  __m256i codes[4];
-  for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(load<Eight>(from + 8 * i) * reciprocal);
-  const __m256i bytes = _mm256_permutevar8x32_epi32(
-      _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3])),
-      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-  store(chunk.codes + group * kGroup, bytes);
-  store(chunk.paired + paired_place(group, 0), _mm256_castsi256_si128(bytes));
-  store(chunk.paired + paired_place(group, 1), _mm256_extracti128_si256(bytes, 1));
-
-  // Sums of eight codes, each raised by 128.
-  const __m256i sums = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-  const int64_t low = sums[0] + sums[1] - 16 * 128, high = sums[2] + sums[3] - 16 * 128;
   chunk.scale[group] = scale;
-  chunk.group_sum[group] = scale * static_cast<float>(low + high);
-  chunk.half_sum[2 * group] = scale * static_cast<float>(low);
-  chunk.half_sum[2 * group + 1] = scale * static_cast<float>(high);
+  float* const sums = chunk.half_sum + 2 * group;
+  for (int half = 0; half < 2; ++half) {
+    const __m256i low = _mm256_cvtps_epi32(load<Eight>(from + 16 * half) * reciprocal),
+                  high = _mm256_cvtps_epi32(load<Eight>(from + 16 * half + 8) * reciprocal);
+    const __m256i by_parity =
+        _mm256_broadcastsi128_si256(_mm_setr_epi32(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a));
+    const __m256i split = choose(_mm256_shuffle_epi8(_mm256_packs_epi32(low, high), by_parity),
+                                 EightWords{0, 4, 1, 5, 2, 6, 3, 7});
+    for (int parity = 0; parity < 2; ++parity) {
+      const __m128i codes = parity ? _mm256_extracti128_si256(split, 1) : _mm256_castsi256_si128(split);
+      store(chunk.codes[parity] + (group * kGroup + 16 * half) / 2, codes);
+      store(chunk.paired[parity] + paired_place(group, half) / 2, codes);
+    }
+    sums[half] = scale * total(to_eight(EightWords(low) + EightWords(high)));
+  }
+  chunk.group_sum[group] = sums[0] + sums[1];
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Quantized weights against int8 activations. Over a span of weights that share a scale,
+// Quantized weights against int16 activations. Over a span of weights that share a scale,
 //   sum(weight * x) = scale * x.scale * sum(code * x.code) + offset * sum(x).
 #pragma once
 
@@ -9,27 +9,21 @@
 namespace spillway::cpu {
 namespace {
 
-// The scales of a chunk, for codes as `dot` reads them.
-template <class F>
-SPILLWAY_INLINE auto scales_for_dot(const RowReader<F>& reader, const uint8_t* chunk, int column) {
-  auto scales = reader.scales(chunk, column);
-  if constexpr (kDotBias<F::kCodeBits> != 0) {
-    for (int i = 0; i < scales.kCount; ++i)
-      scales.offset[i] += scales.scale[i] * float{kDotBias<F::kCodeBits>};
-  }
-  return scales;
+// The even or the odd bytes, as 16-bit numbers.
+SPILLWAY_INLINE Words widened(Words codes, int parity) {
+  return parity ? Words(Shorts(codes) >> 8) : codes & 0x00ff00ff;
 }
 
 template <int kSpan>
-SPILLWAY_INLINE const float* span_sums(const Int8Chunk& x) {
+SPILLWAY_INLINE const float* span_sums(const Int16Chunk& x) {
   return kSpan == kGroup ? x.group_sum : x.half_sum;
 }
 
 // One weight row, decoded once, against kCount tokens.
 template <class F, int kCount>
-SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int8Chunk* const* tokens,
+SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int16Chunk* const* tokens,
                                   const uint8_t* ahead, float* to, int stride) {
-  constexpr int kBits = F::kCodeBits, kSpan = Decoder<F>::kSpan;
+  constexpr int kSpan = Decoder<F>::kSpan;
   constexpr int kShared = kSpan / 16;  // vectors with the same scales
   RowReader<F> reader(weights, row);
   Floats sums[kCount][2] = {};
@@ -38,7 +32,7 @@ SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int8Chun
     prefetch(ahead + c * kChunkBytes<F>, kChunkBytes<F>);
     const auto column = static_cast<int>(c * kChunk);
     const uint8_t* chunk = reader.chunk(column);
-    const auto scales = scales_for_dot(reader, chunk, column);
+    const auto scales = reader.scales(chunk, column);
     SPILLWAY_UNROLL
     for (int i = 0; i < kChunkVectors / kShared; ++i) {
       Words codes[kShared];
@@ -46,17 +40,18 @@ SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int8Chun
       for (int v = 0; v < kShared; ++v) codes[v] = Decoder<F>::codes(chunk, i * kShared + v);
       SPILLWAY_UNROLL
       for (int t = 0; t < kCount; ++t) {
-        const Int8Chunk& x = tokens[t][c];
-        const int8_t* bytes = (kSpan == kGroup ? x.paired : x.codes) + i * kShared * kVectorBytes;
+        const Int16Chunk& x = tokens[t][c];
+        const SplitCodes& split = kSpan == kGroup ? x.paired : x.codes;
         Ints products = {};
         SPILLWAY_UNROLL
-        for (int v = 0; v < kShared; ++v) {
-          products = dot<kBits>(products, codes[v], load<Words>(bytes + v * kVectorBytes));
+        for (int j = 0; j < 2 * kShared; ++j) {
+          const int16_t* own = split[j % 2] + (i * kShared + j / 2) * kVectorBytes / 2;
+          products = dot(products, widened(codes[j / 2], j % 2), load<Words>(own));
         }
         const int half = i * kVectorHalves / 8;
         const Eight own = kSpan == kGroup ? load<Eight>(x.scale) : doubled(load<Eight>(x.scale), half);
         const Floats scale = pick(scales.scale[half] * own, span_of_lanes<kSpan>(i * kShared) % 8);
-        sums[t][i % 2] += to_floats(finish_dot<kBits>(products)) * scale;
+        sums[t][i % 2] += to_floats(products) * scale;
       }
     }
     SPILLWAY_UNROLL
@@ -71,7 +66,7 @@ SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int8Chun
 }
 
 template <class F>
-void multiply_rows(const Matrix weights, const Int8Chunk* const* tokens, Products out) {
+void multiply_rows(const Matrix weights, const Int16Chunk* const* tokens, Products out) {
   const Lookahead lookahead(weights);
   for (int j = 0; j < weights.rows; ++j) {
     const uint8_t* ahead = lookahead.after(j);
@@ -86,51 +81,55 @@ void multiply_rows(const Matrix weights, const Int8Chunk* const* tokens, Product
   }
 }
 
-// The words of a row are its codes, four to a word, then its Scales.
+// The words of a row are its even codes, two to a word, its odd ones, and then its Scales.
 template <class F>
 void decode_codes(const Matrix& weights, int row, int column, float* words) {
   RowReader<F> reader(weights, row);
   const uint8_t* chunk = reader.chunk(column);
   SPILLWAY_UNROLL
-  for (int v = 0; v < kChunkVectors; ++v) store(words + v * kLanes, Decoder<F>::codes(chunk, v));
-  const auto scales = scales_for_dot(reader, chunk, column);
+  for (int v = 0; v < kChunkVectors; ++v) {
+    const Words codes = Decoder<F>::codes(chunk, v);
+    for (int parity = 0; parity < 2; ++parity)
+      store(words + parity * kChunk / 4 + v * kLanes, widened(codes, parity));
+  }
+  const auto scales = reader.scales(chunk, column);
   for (int i = 0; i < scales.kCount; ++i) {
-    store(words + kChunk / 4 + 8 * i, scales.scale[i]);
-    store(words + kChunk / 4 + 8 * (scales.kCount + i), scales.offset[i]);
+    store(words + kChunk / 2 + 8 * i, scales.scale[i]);
+    store(words + kChunk / 2 + 8 * (scales.kCount + i), scales.offset[i]);
   }
 }
 
-template <int kBits, int kSpan>
-struct Int8Tiles {
-  static constexpr int kScalesAt = kChunk / 4, kOffsetsAt = kScalesAt + kChunk / kSpan;
-  static constexpr int kWords = kOffsetsAt + kChunk / kSpan, kTokens = kInt8Tokens;
+template <int kSpan>
+struct Int16Tiles {
+  static constexpr int kScalesAt = kChunk / 2, kOffsetsAt = kScalesAt + kChunk / kSpan;
+  static constexpr int kWords = kOffsetsAt + kChunk / kSpan, kTokens = kInt16Tokens;
 
   DecodeChunk decode;
-  const Int8Chunk* const* tokens;
+  const Int16Chunk* const* tokens;
 
   template <int kCount>
   SPILLWAY_INLINE void accumulate(const TileLine* tile, int first, int column, int columns,
                                   Floats (&sums)[kCount][kPanels]) const {
-    const Int8Chunk* x[kCount];
+    const Int16Chunk* x[kCount];
     for (int t = 0; t < kCount; ++t) x[t] = tokens[first + t] + column / kChunk;
     for (int64_t span = 0; span < columns / kSpan; ++span) {
       const TileLine* span_codes = tile + place_of<kSpan>(static_cast<int>(span), 0) / 4;
       Ints products[kCount][kPanels] = {};
       SPILLWAY_UNROLL
-      for (int i = 0; i < kSpan / 4; ++i) {
-        const TileLine& codes = span_codes[i / 4 * kLanes + i % 4];
+      for (int j = 0; j < kSpan / 2; ++j) {
+        const int i = j / 2, parity = j % 2;
+        const TileLine& codes = span_codes[parity * kChunk / 4 + i / 4 * kLanes + i % 4];
         SPILLWAY_UNROLL
         for (int t = 0; t < kCount; ++t) {
-          const Words bytes = Words{} + load<uint32_t>(x[t]->codes + span * kSpan + 4 * i);
-          for (int p = 0; p < kPanels; ++p)
-            products[t][p] = dot<kBits>(products[t][p], Words(codes[p]), bytes);
+          const Words two = Words{} + load<uint32_t>(x[t]->codes[parity] + span * kSpan / 2 + 2 * i);
+          for (int p = 0; p < kPanels; ++p) products[t][p] = dot(products[t][p], Words(codes[p]), two);
         }
       }
       SPILLWAY_UNROLL
       for (int t = 0; t < kCount; ++t) {
         const float scale = x[t]->scale[span / (kGroup / kSpan)], sum = span_sums<kSpan>(*x[t])[span];
         for (int p = 0; p < kPanels; ++p) {
-          sums[t][p] += to_floats(finish_dot<kBits>(products[t][p])) * (tile[kScalesAt + span][p] * scale);
+          sums[t][p] += to_floats(products[t][p]) * (tile[kScalesAt + span][p] * scale);
           sums[t][p] += tile[kOffsetsAt + span][p] * sum;
         }
       }
@@ -138,13 +137,11 @@ struct Int8Tiles {
   }
 };
 
-void multiply_int8(const Matrix& weights, const Int8Chunk* const* tokens, Products out) {
+void multiply_int16(const Matrix& weights, const Int16Chunk* const* tokens, Products out) {
   visit(weights.format, [&]<class F>(F) {
     if constexpr (F::kCodeBits > 0) {
-      if (out.tokens < kInt8TileTokens) return multiply_rows<F>(weights, tokens, out);
-      // Formats whose codes `dot` treats alike share a kernel.
-      constexpr int kBits = F::kCodeBits <= 4 ? 4 : std::max(F::kCodeBits, 7);
-      multiply_tiles(Int8Tiles<kBits, Decoder<F>::kSpan>{decode_codes<F>, tokens}, weights, out);
+      if (out.tokens < kTileTokens) return multiply_rows<F>(weights, tokens, out);
+      multiply_tiles(Int16Tiles<Decoder<F>::kSpan>{decode_codes<F>, tokens}, weights, out);
     }
   });
 }
