@@ -1,5 +1,7 @@
 """Small random models of each architecture against transformers: a prefill, then decode steps."""
 
+import copy
+import shutil
 import struct
 
 import numpy as np
@@ -14,12 +16,13 @@ from onnxruntime_ep_spillway._models import decoder
 from onnxruntime_ep_spillway._models.architectures import read_config
 from onnxruntime_ep_spillway._models.convert import convert
 from onnxruntime_ep_spillway._models.gguf_file import read_gguf
-from onnxruntime_ep_spillway._models.graph import Target, build_graph
+from onnxruntime_ep_spillway._models.graph import build_graph
+from onnxruntime_ep_spillway._models.nodes import Target
 from tiny_models import MODELS, as_tensor, load_gguf, random_tokens, save_gguf, teacher_forced, tiny
 
 TOKENS, PROMPT = random_tokens(60), 37
 BOUNDS = {"cpu": 1e-4, "gpu": 0.03}  # FP32 and BF16
-WITH_EXPERTS = ["granitemoe", "mixtral", "qwen3moe"]
+WITH_EXPERTS = ["granitemoe", "mixtral", "qwen3moe", "qwen2moe", "olmoe", "gpt-oss"]
 
 
 def check(name, bound, path=None, **settings):
@@ -58,6 +61,32 @@ def test_the_graph_for_older_cores_matches_too(name, monkeypatch):
     monkeypatch.setattr(decoder, "choose_target", lambda *_: Target(BF16))
     monkeypatch.setattr(decoder, "_CORE_VERSION", (1, 24))
     check(name, BOUNDS["gpu"], device="gpu")
+
+
+def test_gpt_oss_limits_large_activations(tmp_path):
+    large = copy.deepcopy(tiny("gpt-oss"))
+    for layer in large.reference.model.layers:
+        layer.mlp.experts.gate_up_proj.data *= 6
+    large.reference.save_pretrained(tmp_path)
+    shutil.copy(large.folder / "tokenizer.json", tmp_path)
+    convert(tmp_path, tmp_path / "large.gguf", "F32")
+    actual = Model(tmp_path / "large.gguf", device="cpu").logits(TOKENS, len(TOKENS))
+    assert_close(actual, large.expected(TOKENS), BOUNDS["cpu"])
+
+
+def test_early_gpt_oss_files_do_not_say_that_yarn_is_not_truncated(tmp_path):
+    metadata, tensors = load_gguf(tiny("gpt-oss").gguf)
+    del metadata["gpt-oss.rope.scaling.yarn_truncate"]
+    check("gpt-oss", BOUNDS["cpu"], save_gguf(tmp_path / "early.gguf", metadata, tensors), device="cpu")
+
+
+def test_early_qwen2moe_files_give_one_size(tmp_path):
+    metadata, tensors = load_gguf(tiny("qwen2moe").gguf)
+    metadata |= {f"qwen2moe.{kind}feed_forward_length": None for kind in ("expert_", "expert_shared_")}
+    metadata["qwen2moe.feed_forward_length"] = 256
+    for name in (f"blk.{layer}.ffn_gate_inp_shexp.weight" for layer in range(2)):
+        tensors[name] = as_tensor(tensors[name][2].ravel())
+    check("qwen2moe", BOUNDS["cpu"], save_gguf(tmp_path / "early.gguf", metadata, tensors), device="cpu")
 
 
 def test_a_type_that_the_gguf_package_lacks_loads(tmp_path, rng):

@@ -93,6 +93,9 @@ def test_the_older_spelling_of_rope_settings(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantized safetensors"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope scaling 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 3}}, "mscale = 3 is not supported"),
+        ({"clip_qkv": 8}, "clip_qkv"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit of 7"),
+        ({"model_type": "gpt_oss", "layer_types": ["full_attention"] * 2}, "layer_types"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"intermediate_size": 64}, "ffn_gate_exps.weight has shape"),
     ],
@@ -139,15 +142,38 @@ def test_a_file_cut_short_is_named(name, folder):
 
 
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp")
-@pytest.mark.parametrize("name", ["granitemoe", "granite", "mixtral", "qwen3moe", "rope-llama3", "rope-yarn"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "granitemoe",
+        "granite",
+        "mixtral",
+        "olmoe",
+        "qwen2moe",
+        "qwen3moe",
+        "rope-llama3",
+        "rope-yarn",
+    ],
+)
 def test_llama_cpp_reads_our_files_to_the_same_perplexity(name, tmp_path):
-    text = " ".join([TEXT.replace("\r", "")] * 4)
+    text = " ".join([TEXT.replace("\r", "")] * 60)
     (tmp_path / "text").write_text(text)
-    command = ["llama-perplexity", "-m", tiny(name).gguf, "-f", tmp_path / "text"]
-    command += ["-c", "64", "--chunks", "2", "-t", "1"]
-    # It sometimes exits before its logging thread has written the last line.
-    logs = (subprocess.run(command, capture_output=True, check=True).stderr for _ in range(5))
-    expected = float(next(log for log in logs if b"PPL = " in log).split(b"PPL = ")[1].split()[0])
+    command = [
+        "llama-perplexity",
+        "-m",
+        tiny(name).gguf,
+        "-f",
+        tmp_path / "text",
+        "-c",
+        "64",
+        "-b",
+        "64",
+        "-t",
+        "1",
+    ]
+    # It may exit before its logging thread has written the last lines, so take an early running figure.
+    output = subprocess.run(command, capture_output=True, check=True).stdout
+    expected = float(output.split(b"[2]")[1].split(b",")[0])
     assert Model(tiny(name).gguf, device="cpu", context=64).perplexity(text, 2) == pytest.approx(
         expected, rel=3e-3
     )

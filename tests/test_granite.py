@@ -14,7 +14,8 @@ from onnxruntime_ep_spillway import Model, OffloadOptions
 from onnxruntime_ep_spillway._models.convert import convert
 from onnxruntime_ep_spillway._models.decoder import choose_target, open_session
 from onnxruntime_ep_spillway._models.gguf_file import read_gguf
-from onnxruntime_ep_spillway._models.graph import Nodes, add_experts, serialize
+from onnxruntime_ep_spillway._models.graph import add_experts
+from onnxruntime_ep_spillway._models.nodes import Nodes, serialize
 from onnxruntime_ep_spillway._models.sources import find_gguf, locate
 from onnxruntime_ep_spillway.provider import choose_device
 from tiny_models import spillway_command, teacher_forced

@@ -50,7 +50,7 @@ def test_encodes_like_the_original(kind, text):
 
 
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
-@pytest.mark.parametrize("kind", [*TOKENIZERS, "tekken", "dbrx"])
+@pytest.mark.parametrize("kind", [*TOKENIZERS, "tekken", "dbrx", "gpt-4o", "olmo"])
 def test_encodes_like_llama_cpp(kind, tmp_path):
     fields = (
         trained(kind)[1] if kind in TOKENIZERS else trained("llama-bpe")[1] | {"tokenizer.ggml.pre": kind}

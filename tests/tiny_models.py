@@ -65,6 +65,14 @@ MODELS = {
     "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen3moe": ("qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": True}),
     "qwen3moe-unnormalized": ("qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": False}),
+    "qwen2moe": ("qwen2_moe", _QWEN_EXPERTS | {"head_dim": 64, "shared_expert_intermediate_size": 256}),
+    "olmoe": ("olmoe", {"num_experts": 8, "num_experts_per_tok": 4, "num_key_value_heads": 4}),
+    "gpt-oss": (
+        "gpt_oss",
+        _EXPERTS
+        | {"sliding_window": 9}
+        | _rope("yarn", original_max_position_embeddings=128, truncate=False),
+    ),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral-window": ("mistral", {"sliding_window": 9}),
     "rope-linear": ("llama", _rope("linear")),
@@ -133,15 +141,16 @@ def save_model(folder, name):
     kind, settings = MODELS[name]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **_COMMON, **settings)
+        transformers.AutoConfig.for_model(kind, **_COMMON | settings)
     ).eval()
     with torch.no_grad():
         for key, values in model.named_parameters():
-            if values.ndim == 1:
-                values.normal_(1 if "norm" in key else 0, 0.2)
+            if values.ndim == 1 or key.endswith("_bias"):
+                values.normal_(1 if "norm" in key else 0, 2 if "sinks" in key else 0.2)
             else:
                 gain = next((gain for part, gain in _GAINS.items() if part in key), 1)
-                values.normal_(0, gain / values.shape[-1] ** 0.5)
+                by_columns = kind == "gpt_oss" and values.ndim == 3
+                values.normal_(0, gain / values.shape[-2 if by_columns else -1] ** 0.5)
     model.save_pretrained(folder, max_shard_size="2MB")
     save_tokenizer(folder)
     return model

@@ -1,8 +1,8 @@
 """The supported architectures, and what a file of each must hold. What is not understood is refused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from .checks import Fields, require
 from .rotary import Rotary, read_rotary
@@ -16,16 +16,33 @@ class Architecture:
 
     model_types: tuple[str, ...]  # in a safetensors model's config.json
     interleaved_rotary: bool = False  # Q and K rows are stored so that neighbours rotate together
-    qk_norm: bool = False
+    qk_norm: Literal["head", "all heads"] | None = None  # what one norm of Q or K covers
     multipliers: bool = False
+    sinks: bool = False
+    window_period: int = 1  # only layers whose number is a multiple of this have the sliding window
+    truncates_yarn: bool = True  # unless the file says
+    ffn_norm: str = "ffn_norm"
+    normalizes_routing: bool = True  # unless the file says
+    shared_expert: bool = False  # a dense feed-forward beside the experts, with a sigmoid gate
+    swiglu: Mapping[str, float] = field(default_factory=dict)  # attributes of the expert node
 
 
 ARCHITECTURES = {
+    "gpt-oss": Architecture(
+        ("gpt_oss",),
+        sinks=True,
+        window_period=2,
+        truncates_yarn=False,
+        ffn_norm="post_attention_norm",
+        swiglu={"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 7.0},
+    ),
     "granite": Architecture(("granite",), interleaved_rotary=True, multipliers=True),
     "granitemoe": Architecture(("granitemoe",), interleaved_rotary=True, multipliers=True),
     "llama": Architecture(("llama", "mistral", "mixtral"), interleaved_rotary=True),
-    "qwen3": Architecture(("qwen3",), qk_norm=True),
-    "qwen3moe": Architecture(("qwen3_moe",), qk_norm=True),
+    "olmoe": Architecture(("olmoe",), qk_norm="all heads", normalizes_routing=False),
+    "qwen2moe": Architecture(("qwen2_moe",), normalizes_routing=False, shared_expert=True),
+    "qwen3": Architecture(("qwen3",), qk_norm="head"),
+    "qwen3moe": Architecture(("qwen3_moe",), qk_norm="head"),
 }
 
 # Keys that writers emit, with the values at which they change nothing.
@@ -51,6 +68,7 @@ class Config:
     layers: int
     hidden: int
     intermediate: int  # of one expert, where there are experts
+    shared_intermediate: int  # 0 without a shared expert
     heads: int
     kv_heads: int
     head_size: int
@@ -80,7 +98,11 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
     require(head_size % 16 == 0, f"the head size is {head_size}, but must be a multiple of 16")
     require(fields.count("attention.value_length", head_size) == head_size, "key and value lengths differ")
     experts = fields.count("expert_count", 0, least=0)
-    intermediate = fields.count("feed_forward_length", 0, least=0)
+    used = fields.count("expert_used_count", 0, least=min(experts, 1), most=experts)
+    intermediate, shared = fields.count("feed_forward_length", 0, least=0), 0
+    if architecture.shared_expert:  # early files give only the shared expert's size
+        shared = fields.count("expert_shared_feed_forward_length", intermediate)
+        intermediate //= max(used, 1)
     # Granite uses this key as a switch; for the others it is only a remark.
     rotates = fields.get("rope.scaling.finetuned", bool, True) or not architecture.multipliers
     require(rotates, "attention without rotary positions (rope.scaling.finetuned = false) is not supported")
@@ -94,15 +116,16 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
         layers=fields.count("block_count", most=4096),
         hidden=hidden,
         intermediate=fields.count("expert_feed_forward_length", intermediate),
+        shared_intermediate=shared,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         window=fields.count("attention.sliding_window", 0, least=0),
         epsilon=fields.positive("attention.layer_norm_rms_epsilon"),
-        rotary=read_rotary(fields, head_size),
+        rotary=read_rotary(fields, head_size, architecture.truncates_yarn),
         experts=experts,
-        experts_used=fields.count("expert_used_count", 0, least=min(experts, 1), most=experts),
-        normalize_routing=fields.get("expert_weights_norm", bool, True),
+        experts_used=used,
+        normalize_routing=fields.get("expert_weights_norm", bool, architecture.normalizes_routing),
         attention_scale=multiplier("attention.scale", head_size**-0.5),
         embedding_scale=multiplier("embedding_scale"),
         residual_scale=multiplier("residual_scale"),
@@ -115,15 +138,26 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
 
 def _layer_weights(c: Config, prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
-    weights: dict[str, Shape] = {"attn_norm": (c.hidden,), "ffn_norm": (c.hidden,)}
+    weights: dict[str, Shape] = {"attn_norm": (c.hidden,), c.architecture.ffn_norm: (c.hidden,)}
     weights |= {"attn_q": (queries, c.hidden), "attn_k": (keys, c.hidden), "attn_v": (keys, c.hidden)}
     weights["attn_output"] = (c.hidden, queries)
-    if c.architecture.qk_norm:
+    if c.architecture.qk_norm == "head":
         weights |= {"attn_q_norm": (c.head_size,), "attn_k_norm": (c.head_size,)}
+    elif c.architecture.qk_norm:
+        weights |= {"attn_q_norm": (queries,), "attn_k_norm": (keys,)}
+    if c.architecture.sinks:
+        weights["attn_sinks"] = (c.heads,)
     up, down = (c.intermediate, c.hidden), (c.hidden, c.intermediate)
     if not c.experts:
         return weights | {"ffn_gate": up, "ffn_up": up, "ffn_down": down}
     weights |= {"ffn_gate_inp": (c.experts, c.hidden), "ffn_down_exps": (c.experts, *down)}
+    if size := c.shared_intermediate:
+        weights |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), (size, c.hidden))
+        is_vector = shapes.get(f"{prefix}ffn_gate_inp_shexp.weight") == (c.hidden,)
+        weights |= {
+            "ffn_down_shexp": (c.hidden, size),
+            "ffn_gate_inp_shexp": (c.hidden,) if is_vector else (1, c.hidden),
+        }
     if f"{prefix}ffn_gate_up_exps.weight" in shapes:
         return weights | {"ffn_gate_up_exps": (c.experts, 2 * c.intermediate, c.hidden)}
     return weights | {"ffn_gate_exps": (c.experts, *up), "ffn_up_exps": (c.experts, *up)}

@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import SpillwayError
 from .checks import blaming, require
+from .harmony import speaks_harmony, without_reasoning
 from .tokenizer import Tokenizer
 
 Message = Mapping[str, str]
@@ -34,6 +35,8 @@ def encode_chat(tokenizer: Tokenizer, template: str, messages: Sequence[Message]
             and all(isinstance(value, str) for value in message.values()),
             f"a message needs a role and a content, as strings, but is {message!r:.80}",
         )
+    if speaks_harmony(tokenizer):
+        messages = list(map(without_reasoning, messages))
     spellings = sorted(tokenizer.specials, key=len, reverse=True)
     special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 

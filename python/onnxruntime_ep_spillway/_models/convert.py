@@ -66,7 +66,7 @@ def check_type(weight_type: str) -> None:
 
 
 def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationType:
-    exact = len(shape) == 1 or name.endswith((".bias", "ffn_gate_inp.weight"))
+    exact = len(shape) == 1 or name.endswith((".bias", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight"))
     if weight_type == "Q4_0" and not name.startswith("blk."):
         weight_type = "Q8_0"  # the head suffers most from four bits
     return GGMLQuantizationType["F32" if exact else weight_type]
@@ -78,7 +78,7 @@ def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> NDArray[
     for piece in source.read():
         rows = piece.reshape(-1, source.shape[-1])
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            values = rows[start : start + _ROWS_AT_ONCE].astype(np.float32)
+            values = rows[start : start + _ROWS_AT_ONCE].astype(np.float32, order="C")
             # Block scales, like F16 itself, are half precision.
             largest = np.inf if stored.name in ("F32", "BF16") else 65504
             require(

@@ -20,8 +20,9 @@ from ..options import Attachment, OffloadOptions
 from ..provider import Device
 from .architectures import Shape
 from .checks import blaming, require
-from .graph import Target, build_graph
+from .graph import build_graph
 from .header import Header
+from .nodes import Target
 from .placement import PREFILL_CHUNK, gpu_options
 
 _DTYPES = {"gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}, "cpu": {"fp32": np.float32}}

@@ -15,6 +15,7 @@ from ..provider import Device, choose_device
 from .chat import Message, encode_chat
 from .checks import Fields, blaming, require
 from .decoder import Decoder
+from .harmony import speaks_harmony, stream_reply
 from .header import read_header
 from .perplexity import measure_perplexity
 from .sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
@@ -81,7 +82,10 @@ class Model:
             f"the prompt has {len(tokens)} tokens: no room for a reply in the context of {self.context}",
         )
         self.usage = Usage()
-        pieces = self._tokenizer.stream(self._continue(tokens, sampler, max_tokens, self.usage))
+        reply = self._continue(tokens, sampler, max_tokens, self.usage)
+        if speaks_harmony(self._tokenizer):
+            return stream_reply(self._tokenizer, reply)
+        pieces = self._tokenizer.stream(reply)
         if self._template and self._tokenizer.adds_space:
             return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
         return pieces

@@ -26,7 +26,7 @@ class Rotary:
         return [np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude]
 
 
-def read_rotary(fields: Fields, head_size: int) -> Rotary:
+def read_rotary(fields: Fields, head_size: int, truncates_yarn: bool) -> Rotary:
     size = fields.count("rope.dimension_count", head_size)
     require(size == head_size, f"rope.dimension_count {size} is not supported with heads of {head_size}")
     base = fields.positive("rope.freq_base", 10000.0)
@@ -50,7 +50,9 @@ def read_rotary(fields: Fields, head_size: int) -> Rotary:
             fields.positive(f"rope.scaling.yarn_beta_{end}", n) for end, n in (("fast", 32), ("slow", 1))
         ]
         fast, slow = (size / 2 * math.log(original / (2 * math.pi * n), base) for n in turns)
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
+        if fields.get("rope.scaling.yarn_truncate", bool, truncates_yarn):
+            fast, slow = math.floor(fast), math.ceil(slow)
+        first, last = max(fast, 0), min(slow, size - 1)
         slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
         magnitude *= 1 + 0.1 * math.log(max(factor, 1))
     frequencies *= 1 - slowed + slowed / factor

@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .checkpoint import read_settings
 from .checks import blaming, require
 from .convert import DEFAULT_TYPE, check_type, convert_cached
 from .gguf_file import SHARD_SUFFIX, shard_name
+from .settings import read_settings
 
 _CHECKPOINT_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja"

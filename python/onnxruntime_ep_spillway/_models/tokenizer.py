@@ -18,7 +18,8 @@ class PreTokenizer:
     """How text is cut into words before byte-level BPE. GGUF stores only its name."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False  # a word in the vocabulary is taken as it is; these families also add BOS
+    whole_words: bool = False  # a word in the vocabulary is taken as it is
+    adds_bos: bool = False  # unless the file says
     nfc: bool = False
 
     def install(self, tokenizer: tokenizers.Tokenizer) -> None:
@@ -41,19 +42,32 @@ _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_O200K = rf"(?:{_CASED_WORDS})(?i:{_CONTRACTIONS})?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 _TEKKEN = _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer((_GPT2,)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), whole_words=True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True)
+    ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((_LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,), nfc=True)),
-    "tekken": PreTokenizer((_TEKKEN,), whole_words=True),
+    "tekken": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
+    "gpt-4o": PreTokenizer((_O200K,), whole_words=True),
+    "olmo": PreTokenizer((_GPT2,), nfc=True),
 }
 
 # Files often name only one of the tokens that end a turn.
-_TURN_ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"}
+_TURN_ENDS = {
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|return|>",
+    "<|call|>",
+}
 _SPACE_MARK = "\u2581"
 
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
@@ -73,7 +87,7 @@ def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[tokenizers.
     words = PRE_TOKENIZERS[name]
     tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=words.whole_words))
     words.install(tokenizer)
-    return tokenizer, words.whole_words
+    return tokenizer, words.adds_bos
 
 
 def _sentencepiece(fields: Fields, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:

@@ -9,8 +9,8 @@ import tokenizers
 from gguf import TokenType
 
 from ..errors import SpillwayError
-from .checkpoint import read_json
 from .checks import Fields, blaming, require
+from .settings import read_json
 from .tokenizer import PRE_TOKENIZERS
 
 # Every two distinct entries of PRE_TOKENIZERS cut this differently.

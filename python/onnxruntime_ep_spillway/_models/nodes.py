@@ -1,0 +1,127 @@
+"""Builds ONNX nodes on the tensors of a GGUF file."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from .architectures import Shape
+from .gguf_file import Tensor
+
+_DOMAINS = {"": 21, "com.microsoft": 1, "pkg.nxrt": 1}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the device and the ONNX Runtime core can run."""
+
+    dtype: np.dtype[Any]  # of activations and of the KV cache
+    fused_qk_norm: bool = False
+    fused_swiglu: bool = False
+
+
+class Nodes:
+    """Collects nodes and initializers. A node is named after its first output."""
+
+    def __init__(self, tensors: dict[str, Tensor], target: Target) -> None:
+        self.tensors, self.target = tensors, target
+        self.element_type = helper.np_dtype_to_tensor_dtype(target.dtype)
+        # ONNX Runtime refuses external data outside one folder, symlinks resolved.
+        self.folder = Path(os.path.commonpath({tensor.file.parent for tensor in tensors.values()}))
+        self.nodes: list[NodeProto] = []
+        self.initializers: dict[str, TensorProto] = {}
+        self.routers: list[str] = []  # the scores of each expert layer
+
+    def add(
+        self, operator: str, name: str, inputs: Sequence[str], *more_outputs: str, **attributes: Any
+    ) -> str:
+        domain, _, kind = operator.rpartition("::")
+        self.nodes.append(
+            helper.make_node(kind, inputs, [name, *more_outputs], name, domain=domain, **attributes)
+        )
+        return name
+
+    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike | None = None) -> str:
+        self.initializers[name] = numpy_helper.from_array(
+            np.asarray(values, dtype or self.target.dtype), name
+        )
+        return name
+
+    def vector(self, name: str) -> str:
+        """A norm's weights or a bias, copied in the activation type; empty if the file has none."""
+        return self.constant(name, self.tensors[name].decode()) if name in self.tensors else ""
+
+    def packed(self, tensor: Tensor, shape: Shape | None = None) -> str:
+        proto = TensorProto(name=tensor.name, data_type=TensorProto.UINT8, dims=shape or tensor.packed_shape)
+        proto.data_location = TensorProto.EXTERNAL
+        place = {
+            "location": tensor.file.relative_to(self.folder),
+            "offset": tensor.offset,
+            "length": tensor.size,
+        }
+        for key, value in place.items():
+            proto.external_data.add(key=key, value=str(value))
+        self.initializers[tensor.name] = proto
+        return tensor.name
+
+    def reshape(self, value: str, *shape: int) -> str:
+        return self.add(
+            "Reshape", f"{value}.reshaped", [value, self.constant(f"shape{shape}", shape, np.int64)]
+        )
+
+    def cast(self, name: str, value: str, to: int) -> str:
+        """Between float32 and the activation type."""
+        return value if self.element_type == TensorProto.FLOAT else self.add("Cast", name, [value], to=to)
+
+    def scale(self, name: str, value: str, factor: float) -> str:
+        """Of a float32 value."""
+        return self.add("Mul", name, [value, self.constant(f"{name}.factor", factor, np.float32)])
+
+    def adjacent(self, *names: str) -> bool:
+        """Whether these matrices lie in the file as the rows of one, and all or none have biases."""
+        return len({f"{name}.bias" in self.tensors for name in names}) == 1 and all(
+            (a.file, a.type, a.offset + a.size) == (b.file, b.type, b.offset)
+            for a, b in pairwise(self.tensors[f"{name}.weight"] for name in names)
+        )
+
+    def linear(self, value: str, *names: str) -> str:
+        """Several names must be `adjacent`; their results are concatenated."""
+        name, parts = "+".join(names), [self.tensors[f"{name}.weight"] for name in names]
+        rows, columns = sum(math.prod(part.shape[:-1]) for part in parts), parts[0].shape[-1]
+        matrix = replace(parts[0], name=f"{name}.weight", shape=(rows, columns))
+        inputs = [value, self.packed(matrix)]
+        self.add("com.microsoft::MatMulPacked", name, inputs, packed_type=matrix.type.id, N=rows, K=columns)
+        if f"{names[0]}.bias" not in self.tensors:
+            return name
+        bias = np.concatenate([self.tensors[f"{name}.bias"].decode() for name in names])
+        return self.add("Add", f"{name}.biased", [name, self.constant(f"{name}.bias", bias)])
+
+    def norm(self, value: str, name: str, epsilon: float) -> str:
+        inputs = [value, self.vector(f"{name}.weight")]
+        return self.add("SimplifiedLayerNormalization", name, inputs, axis=-1, epsilon=epsilon, stash_type=1)
+
+    def skip_norm(self, branch: str, residual: str, name: str, epsilon: float) -> tuple[str, str]:
+        """The normalized sum, and the sum."""
+        inputs, total = [branch, residual, self.vector(f"{name}.weight")], f"{name}.residual"
+        self.add(
+            "com.microsoft::SkipSimplifiedLayerNormalization", name, inputs, "", "", total, epsilon=epsilon
+        )
+        return name, total
+
+
+def serialize(g: Nodes, inputs: dict[str, tuple[int, Any]], outputs: dict[str, tuple[int, Any]]) -> bytes:
+    """`inputs` and `outputs` map names to an element type and a shape."""
+    declared = [
+        [helper.make_tensor_value_info(n, *kind) for n, kind in side.items()] for side in (inputs, outputs)
+    ]
+    graph = helper.make_graph(g.nodes, "decoder", declared[0], declared[1], list(g.initializers.values()))
+    opsets = [helper.make_opsetid(*entry) for entry in _DOMAINS.items()]
+    model: bytes = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    return model
