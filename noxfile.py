@@ -41,6 +41,22 @@ def native(session: nox.Session) -> None:
     session.run("ctest", "--test-dir", build, "--output-on-failure")
 
 
+@nox.session(default=False)
+def sanitizers(session: nox.Session) -> None:
+    """The operators' tests and the fuzz on the CPU device, under AddressSanitizer and UBSan."""
+    install_group(session, "test")
+    flags = "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    defines = ["SPILLWAY_CUDA=OFF", f"CMAKE_CXX_FLAGS={flags}", "CMAKE_CXX_FLAGS_RELEASE=-O1"]
+    session.install(".[cpu]", *(f"--config-settings=cmake.define.{each}" for each in defines))
+    runtimes = [
+        str(session.run("c++", f"-print-file-name={name}", external=True, silent=True)).strip()
+        for name in ("libasan.so", "libstdc++.so")  # the second lets the first intercept exceptions
+    ]
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    chosen = session.posargs or ["-k", "fuzz or formats or packed or planar or cpu_attention or simulator"]
+    session.run("pytest", "--capture=sys", "-m", "not gpu and not real_model", *chosen, env=environment)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Builds and installs the project with warnings as errors, then runs pytest. GPU tests need a GPU."""

@@ -96,16 +96,19 @@ def test_offloaded(name, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_matches_recorded_outputs_of_the_cuda_provider(device, tmp_path):
+def test_matches_recorded_outputs_of_the_cuda_provider(device):
     """The archive holds outputs of onnxruntime-gpu 1.32.0 on an H100, in ONNX's backend test layout."""
     with tarfile.open(Path(__file__).parent / "data" / "packed-golden.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    models = sorted(tmp_path.glob("*/model.onnx"))
+        files = {Path(each.name): archive.extractfile(each).read() for each in archive if each.isfile()}
+    models = [path for path in files if path.name == "model.onnx"]
     assert len(models) == 33
     for model in models:
-        session = open_session(model, device)
-        for folder in model.parent.glob("test_data_set_*"):
-            *inputs, expected = (numpy_helper.to_array(onnx.load_tensor(p)) for p in sorted(folder.iterdir()))
+        session = open_session(onnx.load_from_string(files[model]), device)
+        folders = {path.parent for path in files if path.parent.parent == model.parent}
+        assert folders
+        for folder in folders:
+            tensors = (onnx.load_tensor_from_string(files[p]) for p in sorted(files) if p.parent == folder)
+            *inputs, expected = map(numpy_helper.to_array, tensors)
             feeds = {each.name: value for each, value in zip(session.get_inputs(), inputs, strict=True)}
             assert_close(run(session, feeds)[0], expected, 0.03)
 
