@@ -24,6 +24,7 @@ class Architecture:
     ffn_norm: str = "ffn_norm"
     normalizes_routing: bool = True  # unless the file says
     shared_expert: bool = False  # a dense feed-forward beside the experts, with a sigmoid gate
+    experts_by_columns: bool = False  # in safetensors, where gate and up then alternate
     swiglu: Mapping[str, float] = field(default_factory=dict)  # attributes of the expert node
 
 
@@ -34,6 +35,7 @@ ARCHITECTURES = {
         window_period=2,
         truncates_yarn=False,
         ffn_norm="post_attention_norm",
+        experts_by_columns=True,
         swiglu={"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 7.0},
     ),
     "granite": Architecture(("granite",), interleaved_rotary=True, multipliers=True),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from .architectures import ARCHITECTURES, Shape
+from .architectures import ARCHITECTURES, Architecture, Shape
 from .checks import Fields, blaming, require
 from .settings import llama3_divisors, read_json, read_settings, rope_parameters
 
@@ -115,7 +115,7 @@ def _interleave(source: Source, head_size: int) -> Source:
     return Source(source.shape, lambda: map(reorder, source.read()))
 
 
-def _rename(stored: dict[str, Source], model: str) -> dict[str, Source]:
+def _rename(stored: dict[str, Source], architecture: Architecture) -> dict[str, Source]:
     groups: dict[tuple[int, bool, int, str], dict[int, Source]] = {}
     for original, source in stored.items():
         if original.endswith("rotary_emb.inv_freq"):  # derived from the configuration
@@ -128,19 +128,18 @@ def _rename(stored: dict[str, Source], model: str) -> dict[str, Source]:
         order, name, match = matches[0]
         parts = match.groupdict()
         layer, bias = int(parts.get("layer", -1)), bool(parts["bias"])
-        name = name.replace("ffn_norm", ARCHITECTURES[model].ffn_norm).format(layer=layer)
+        name = name.replace("ffn_norm", architecture.ffn_norm).format(layer=layer)
         name += ".bias" if bias else ".weight"
         groups.setdefault((layer, bias, order, name), {})[int(parts.get("expert") or -1)] = source
 
     tensors: dict[str, Source] = {}
     for (*_, name), group in sorted(groups.items()):
         source = group[-1] if group.keys() == {-1} else _stack(name, group)
-        # gpt-oss stores its experts by columns, with gate and up alternating.
-        if model == "gpt-oss" and len(source.shape) == 3:
+        if architecture.experts_by_columns and len(source.shape) == 3:
             source = _transpose(source)
         if "gate_up" in name and len(source.shape) > 1 and source.shape[1] % 2 == 0:
             for index, part in enumerate(("gate", "up")):
-                tensors[name.replace("gate_up", part)] = _half(source, index, model == "gpt-oss")
+                tensors[name.replace("gate_up", part)] = _half(source, index, architecture.experts_by_columns)
         else:
             tensors[name] = source
     return tensors
@@ -148,13 +147,13 @@ def _rename(stored: dict[str, Source], model: str) -> dict[str, Source]:
 
 def read_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
     config, name, values = read_settings(folder)
-    head_size = values["attention.key_length"]
-    tensors = _rename(_stored_tensors(folder), name)
+    architecture, head_size = ARCHITECTURES[name], values["attention.key_length"]
+    tensors = _rename(_stored_tensors(folder), architecture)
     tied = config.get("tie_word_embeddings", bool, False)
     require(
         tied or "output.weight" in tensors, "tensor lm_head.weight is missing, and embeddings are not tied"
     )
-    if ARCHITECTURES[name].interleaved_rotary:
+    if architecture.interleaved_rotary:
         tensors |= {
             n: _interleave(s, head_size) for n, s in tensors.items() if re.search(r"\.attn_[qk]\.", n)
         }

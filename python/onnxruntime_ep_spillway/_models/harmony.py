@@ -22,8 +22,8 @@ def stream_reply(tokenizer: Tokenizer, ids: Iterator[int]) -> Iterator[str]:
     start, channel, message, end = (tokenizer.specials[mark] for mark in _MARKS)
     for first in ids:
         tokens = takewhile(lambda token: token != end, chain([first], ids))
-        header = takewhile(lambda token: token != message, tokens) if first in (start, channel) else []
-        final = "final" in "".join(tokenizer.stream(header)) or not header
+        header = takewhile(lambda token: token != message, tokens)
+        final = first not in (start, channel) or "final" in "".join(tokenizer.stream(header))
         pieces = tokenizer.stream(tokens)
         if final:
             yield from pieces
