@@ -1,5 +1,6 @@
 """The `spillway` command, run as a process."""
 
+import functools
 import re
 import signal
 import subprocess
@@ -27,7 +28,9 @@ def reply(path, prompt, **settings):
 
 def start(*arguments):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes)
+    # A shell's background job ignores SIGINT, and its children would too.
+    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes, preexec_fn=interruptible)
 
 
 def test_run_sends_text_to_stdout_and_speed_to_stderr(path):
