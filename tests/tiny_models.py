@@ -9,11 +9,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 from gguf import GGMLQuantizationType, GGUFReader
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from onnxruntime_ep_spillway._models.convert import convert, start_gguf
+from runtime_models import MINOR_VERSION
 
 VOCABULARY, CONTEXT = 601, 512
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>"]
@@ -47,6 +49,21 @@ _GRANITE = {
     "logits_scaling": 6.0,
 }
 _QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "head_dim": 128}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 128,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+_HYBRID_EXPERTS = _HYBRID | {
+    "num_experts": 16,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
 
 
 # Under a sharp router, an expert that rounding swaps for the next one has little weight.
@@ -66,6 +83,12 @@ MODELS = {
     "qwen3moe": ("qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": True}),
     "qwen3moe-unnormalized": ("qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": False}),
     "qwen2moe": ("qwen2_moe", _QWEN_EXPERTS | {"head_dim": 64, "shared_expert_intermediate_size": 256}),
+    "qwen3next": ("qwen3_next", _HYBRID_EXPERTS),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        _HYBRID_EXPERTS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
+    "qwen35": ("qwen3_5_text", _HYBRID | {"linear_num_value_heads": 2, "tie_word_embeddings": True}),
     "olmoe": ("olmoe", {"num_experts": 8, "num_experts_per_tok": 4, "num_key_value_heads": 4}),
     "gpt-oss": (
         "gpt_oss",
@@ -88,7 +111,7 @@ _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "sentencepiece"]
+TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "sentencepiece"]
 
 
 def _train_sentencepiece():
@@ -107,12 +130,15 @@ def _train_sentencepiece():
 def _train_byte_level(kind):
     tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
     steps = [pre_tokenizers.Digits(individual_digits=True)] if kind == "smollm" else []
-    if digits := {"llama-bpe": r"\p{N}{1,3}", "qwen2": r"\p{N}"}.get(kind):
-        steps = [pre_tokenizers.Split(Regex(_SPLIT.replace("DIGITS", digits)), "isolated")]
+    if digits := {"llama-bpe": r"\p{N}{1,3}", "qwen2": r"\p{N}", "qwen35": r"\p{N}"}.get(kind):
+        pattern = _SPLIT.replace("DIGITS", digits)
+        if kind == "qwen35":  # marks count as letters
+            pattern = pattern.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s", r"[^\s\p{M}")
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not digits)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    if kind == "qwen2":
+    if kind in ("qwen2", "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
     trainer = trainers.BpeTrainer(
         vocab_size=400, special_tokens=SPECIALS, initial_alphabet=to_bytes.alphabet(), show_progress=False
@@ -145,8 +171,11 @@ def save_model(folder, name):
     ).eval()
     with torch.no_grad():
         for key, values in model.named_parameters():
-            if values.ndim == 1 or key.endswith("_bias"):
-                values.normal_(1 if "norm" in key else 0, 2 if "sinks" in key else 0.2)
+            if key.endswith("A_log"):
+                values.copy_(torch.linspace(-5, 0, len(values)))  # from long memories to short ones
+            elif values.ndim == 1 or key.endswith("_bias"):
+                around_zero = "linear_num_key_heads" in settings and "linear_attn" not in key
+                values.normal_(int("norm" in key and not around_zero), 2 if "sinks" in key else 0.2)
             else:
                 gain = next((gain for part, gain in _GAINS.items() if part in key), 1)
                 by_columns = kind == "gpt_oss" and values.ndim == 3
@@ -179,6 +208,8 @@ def _root():
 @functools.cache
 def tiny(name):
     """Made once a process; tests alter only copies."""
+    if MINOR_VERSION < 32 and "linear_num_key_heads" in MODELS[name][1]:
+        pytest.skip("needs ONNX Runtime 1.32")
     return Tiny(Path(_root().name), name)
 
 

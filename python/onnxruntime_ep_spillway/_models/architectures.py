@@ -1,10 +1,11 @@
 """The supported architectures, and what a file of each must hold. What is not understood is refused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .checks import Fields, require
+from .delta_net import DeltaNet, read_delta_net
 from .rotary import Rotary, read_rotary
 
 Shape = tuple[int, ...]
@@ -26,7 +27,23 @@ class Architecture:
     shared_expert: bool = False  # a dense feed-forward beside the experts, with a sigmoid gate
     experts_by_columns: bool = False  # in safetensors, where gate and up then alternate
     swiglu: Mapping[str, float] = field(default_factory=dict)  # attributes of the expert node
+    gated_attention: bool = False  # Q's matrix has, after each head, a sigmoid gate for that head's result
+    rotary_share: float = 1.0  # of a head, unless the file says; only families below 1 may say
+    norms_around_zero: bool = False  # in safetensors, where a norm multiplies by its weight plus one
+    # Most layers are Gated DeltaNet. Value head i has key head i // group, or if tiled, i % key heads.
+    delta_net: Literal["grouped", "tiled"] | None = None
 
+
+_QWEN3_NEXT = Architecture(
+    ("qwen3_next",),
+    qk_norm="head",
+    ffn_norm="post_attention_norm",
+    shared_expert=True,
+    gated_attention=True,
+    rotary_share=0.25,
+    norms_around_zero=True,
+    delta_net="grouped",
+)
 
 ARCHITECTURES = {
     "gpt-oss": Architecture(
@@ -45,6 +62,9 @@ ARCHITECTURES = {
     "qwen2moe": Architecture(("qwen2_moe",), normalizes_routing=False, shared_expert=True),
     "qwen3": Architecture(("qwen3",), qk_norm="head"),
     "qwen3moe": Architecture(("qwen3_moe",), qk_norm="head"),
+    "qwen3next": _QWEN3_NEXT,
+    "qwen35": replace(_QWEN3_NEXT, model_types=("qwen3_5_text",), delta_net="tiled", shared_expert=False),
+    "qwen35moe": replace(_QWEN3_NEXT, model_types=("qwen3_5_moe_text",), delta_net="tiled"),
 }
 
 # Keys that writers emit, with the values at which they change nothing.
@@ -68,6 +88,8 @@ class Config:
     architecture: Architecture
     vocabulary: int
     layers: int
+    draft_layers: int  # after the others, for multi-token prediction; they are not run
+    delta_net: DeltaNet | None
     hidden: int
     intermediate: int  # of one expert, where there are experts
     shared_intermediate: int  # 0 without a shared expert
@@ -84,6 +106,13 @@ class Config:
     embedding_scale: float
     residual_scale: float
     logit_divisor: float
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [n for n in range(self.layers) if not (self.delta_net and n in self.delta_net.layers)]
+
+    def uses(self, tensor: str) -> bool:
+        return not tensor.startswith(tuple(f"blk.{self.layers + n}." for n in range(self.draft_layers)))
 
 
 def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Config:
@@ -108,6 +137,9 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
     # Granite uses this key as a switch; for the others it is only a remark.
     rotates = fields.get("rope.scaling.finetuned", bool, True) or not architecture.multipliers
     require(rotates, "attention without rotary positions (rope.scaling.finetuned = false) is not supported")
+    blocks = fields.count("block_count", most=4096)
+    drafts = fields.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    layers, tiled = blocks - drafts, architecture.delta_net == "tiled"
 
     def multiplier(key: str, default: float = 1.0) -> float:
         return fields.positive(key, default) if architecture.multipliers else default
@@ -115,7 +147,9 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
     config = Config(
         architecture=architecture,
         vocabulary=fields.count("vocab_size", shapes["token_embd.weight"][0]),
-        layers=fields.count("block_count", most=4096),
+        layers=layers,
+        draft_layers=drafts,
+        delta_net=read_delta_net(fields, layers, tiled) if architecture.delta_net else None,
         hidden=hidden,
         intermediate=fields.count("expert_feed_forward_length", intermediate),
         shared_intermediate=shared,
@@ -124,7 +158,7 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
         head_size=head_size,
         window=fields.count("attention.sliding_window", 0, least=0),
         epsilon=fields.positive("attention.layer_norm_rms_epsilon"),
-        rotary=read_rotary(fields, head_size, architecture.truncates_yarn),
+        rotary=read_rotary(fields, head_size, architecture.rotary_share, architecture.truncates_yarn),
         experts=experts,
         experts_used=used,
         normalize_routing=fields.get("expert_weights_norm", bool, architecture.normalizes_routing),
@@ -134,25 +168,32 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
         logit_divisor=multiplier("logit_scale"),
     )
     fields.refuse_unread(_NEUTRAL)
-    _check_tensors(config, shapes)
+    _check_tensors(config, {name: shape for name, shape in shapes.items() if config.uses(name)})
     return config
 
 
-def _layer_weights(c: Config, prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+def _attention_weights(c: Config) -> dict[str, Shape]:
     queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
-    weights: dict[str, Shape] = {"attn_norm": (c.hidden,), c.architecture.ffn_norm: (c.hidden,)}
-    weights |= {"attn_q": (queries, c.hidden), "attn_k": (keys, c.hidden), "attn_v": (keys, c.hidden)}
-    weights["attn_output"] = (c.hidden, queries)
+    weights: dict[str, Shape] = {
+        "attn_q": (queries * (2 if c.architecture.gated_attention else 1), c.hidden),
+        "attn_k": (keys, c.hidden),
+        "attn_v": (keys, c.hidden),
+        "attn_output": (c.hidden, queries),
+    }
     if c.architecture.qk_norm == "head":
         weights |= {"attn_q_norm": (c.head_size,), "attn_k_norm": (c.head_size,)}
     elif c.architecture.qk_norm:
         weights |= {"attn_q_norm": (queries,), "attn_k_norm": (keys,)}
     if c.architecture.sinks:
         weights["attn_sinks"] = (c.heads,)
+    return weights
+
+
+def _feed_forward_weights(c: Config, prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     up, down = (c.intermediate, c.hidden), (c.hidden, c.intermediate)
     if not c.experts:
-        return weights | {"ffn_gate": up, "ffn_up": up, "ffn_down": down}
-    weights |= {"ffn_gate_inp": (c.experts, c.hidden), "ffn_down_exps": (c.experts, *down)}
+        return {"ffn_gate": up, "ffn_up": up, "ffn_down": down}
+    weights: dict[str, Shape] = {"ffn_gate_inp": (c.experts, c.hidden), "ffn_down_exps": (c.experts, *down)}
     if size := c.shared_intermediate:
         weights |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), (size, c.hidden))
         is_vector = shapes.get(f"{prefix}ffn_gate_inp_shexp.weight") == (c.hidden,)
@@ -167,12 +208,19 @@ def _layer_weights(c: Config, prefix: str, shapes: Mapping[str, Shape]) -> dict[
 
 def _check_tensors(c: Config, shapes: Mapping[str, Shape]) -> None:
     required = {"token_embd.weight": (c.vocabulary, c.hidden), "output_norm.weight": (c.hidden,)}
-    optional = {"output.weight": (c.vocabulary, c.hidden), "rope_freqs.weight": (c.head_size // 2,)}
+    optional = {"output.weight": (c.vocabulary, c.hidden), "rope_freqs.weight": c.rotary.frequencies.shape}
     for layer in range(c.layers):
-        for name, shape in _layer_weights(c, f"blk.{layer}.", shapes).items():
-            required[f"blk.{layer}.{name}.weight"] = shape
+        prefix = f"blk.{layer}."
+        weights: dict[str, Shape] = {"attn_norm": (c.hidden,), c.architecture.ffn_norm: (c.hidden,)}
+        if c.delta_net and layer in c.delta_net.layers:
+            weights |= c.delta_net.weights(c.hidden, prefix, shapes)
+            required |= dict.fromkeys((f"{prefix}ssm_a", f"{prefix}ssm_dt.bias"), (c.delta_net.value_heads,))
+        else:
+            weights |= _attention_weights(c)
+        for name, shape in (weights | _feed_forward_weights(c, prefix, shapes)).items():
+            required[f"{prefix}{name}.weight"] = shape
             if len(shape) > 1:
-                optional[f"blk.{layer}.{name}.bias"] = shape[:-1]
+                optional[f"{prefix}{name}.bias"] = shape[:-1]
     for name in required:
         require(name in shapes, f"tensor {name} is missing")
     known = required | optional
@@ -182,6 +230,6 @@ def _check_tensors(c: Config, shapes: Mapping[str, Shape]) -> None:
             shape == known[name], f"tensor {name} has shape {list(shape)}, but must have {list(known[name])}"
         )
         require(
-            name.endswith(".bias") or len(shape) == 1 or shape[-1] % 32 == 0,
+            name.endswith((".bias", ".ssm_conv1d.weight")) or len(shape) == 1 or shape[-1] % 32 == 0,
             f"tensor {name} has rows of {shape[-1]} elements, but they must be a multiple of 32",
         )

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from .architectures import ARCHITECTURES, Architecture, Shape
+from .architectures import ARCHITECTURES, Architecture, Config, Shape, read_config
 from .checks import Fields, blaming, require
+from .delta_net import DeltaNet
 from .settings import llama3_divisors, read_json, read_settings, rope_parameters
 
 # In the order of the output, where Q, K and V, and gate and up, are neighbours and so multiply as one.
@@ -26,6 +27,17 @@ _LAYER_NAMES = {
     "attn_k_norm": r"self_attn\.k_norm",
     "attn_sinks": r"self_attn\.sinks",
     "attn_output": r"self_attn\.o_proj",
+    "ssm_in": r"linear_attn\.in_proj_qkvz",
+    "attn_qkv": r"linear_attn\.in_proj_qkv",
+    "attn_gate": r"linear_attn\.in_proj_z",
+    "ssm_ba": r"linear_attn\.in_proj_ba",
+    "ssm_beta": r"linear_attn\.in_proj_b",
+    "ssm_alpha": r"linear_attn\.in_proj_a",
+    "ssm_conv1d": r"linear_attn\.conv1d",
+    "ssm_a": r"linear_attn\.A_log",
+    "ssm_dt": r"linear_attn\.dt",
+    "ssm_norm": r"linear_attn\.norm",
+    "ssm_out": r"linear_attn\.out_proj",
     "ffn_norm": r"post_attention_layernorm",
     "ffn_gate": r"mlp\.gate_proj",
     "ffn_up": r"mlp\.up_proj",
@@ -115,12 +127,54 @@ def _interleave(source: Source, head_size: int) -> Source:
     return Source(source.shape, lambda: map(reorder, source.read()))
 
 
+def _mapped(source: Source, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Source:
+    return Source(source.shape, lambda: (function(piece.astype(np.float32)) for piece in source.read()))
+
+
+def _select(source: Source, order: NDArray[np.intp], axis: int = 0) -> Source:
+    shape = (*source.shape[:axis], len(order), *source.shape[axis + 1 :])
+    return Source(shape, lambda: (piece.take(order, axis) for piece in source.read()))
+
+
+def _arrange_delta_net(tensors: dict[str, Source], d: DeltaNet) -> dict[str, Source]:
+    """From transformers' forms, whose shapes have been checked, to llama.cpp's."""
+    heads = np.arange(d.value_heads).reshape(d.key_heads, d.group).T.ravel()
+    values = (heads[:, None] * d.head_size + np.arange(d.head_size)).ravel()
+    start = d.channels - len(values)
+    channels = np.concatenate([np.arange(start), start + values])
+    tiling = {"attn_qkv": channels, "ssm_conv1d": channels, "attn_gate": values}
+    tiling |= dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), heads)
+    # ssm_in holds, for each key head in turn, its query, its key, its values and their gates.
+    rows = np.arange(d.channels + len(values)).reshape(d.key_heads, -1)
+    *mixed, gates = (
+        part.ravel() for part in np.split(rows, np.cumsum([1, 1, d.group]) * d.head_size, axis=1)
+    )
+
+    arranged = {}
+    for name, source in tensors.items():
+        part = name.split(".")[2] if name.startswith("blk.") else ""
+        if part == "ssm_a":
+            source = _mapped(source, lambda logarithms: -np.exp(logarithms))
+        if part == "ssm_in":
+            arranged[name.replace(part, "attn_qkv")] = _select(source, np.concatenate(mixed))
+            arranged[name.replace(part, "attn_gate")] = _select(source, gates)
+        elif d.tiled and part in tiling:
+            arranged[name] = _select(source, tiling[part])
+        elif d.tiled and name.endswith(".ssm_out.weight"):
+            arranged[name] = _select(source, values, axis=1)
+        else:
+            arranged[name] = source
+    return arranged
+
+
 def _rename(stored: dict[str, Source], architecture: Architecture) -> dict[str, Source]:
     groups: dict[tuple[int, bool, int, str], dict[int, Source]] = {}
     for original, source in stored.items():
         if original.endswith("rotary_emb.inv_freq"):  # derived from the configuration
             continue
-        uniform = original.replace(".block_sparse_moe.", ".mlp.")
+        if original.startswith(("model.visual.", "mtp.")):  # for images, and for drafts
+            continue
+        uniform = original.replace(".block_sparse_moe.", ".mlp.").replace(".language_model.", ".")
         matches = [
             (n, name, m) for n, (name, p) in enumerate(_PATTERNS.items()) if (m := p.fullmatch(uniform))
         ]
@@ -129,7 +183,7 @@ def _rename(stored: dict[str, Source], architecture: Architecture) -> dict[str, 
         parts = match.groupdict()
         layer, bias = int(parts.get("layer", -1)), bool(parts["bias"])
         name = name.replace("ffn_norm", architecture.ffn_norm).format(layer=layer)
-        name += ".bias" if bias else ".weight"
+        name += ".bias" if bias else "" if name.endswith(".ssm_a") else ".weight"
         groups.setdefault((layer, bias, order, name), {})[int(parts.get("expert") or -1)] = source
 
     tensors: dict[str, Source] = {}
@@ -137,6 +191,10 @@ def _rename(stored: dict[str, Source], architecture: Architecture) -> dict[str, 
         source = group[-1] if group.keys() == {-1} else _stack(name, group)
         if architecture.experts_by_columns and len(source.shape) == 3:
             source = _transpose(source)
+        if architecture.norms_around_zero and name.endswith("norm.weight") and ".ssm_" not in name:
+            source = _mapped(source, lambda weights: weights + 1)
+        if ".ssm_conv1d." in name and source.shape[1:-1] == (1,):
+            source = Source(source.shape[::2], source.read)
         if "gate_up" in name and len(source.shape) > 1 and source.shape[1] % 2 == 0:
             for index, part in enumerate(("gate", "up")):
                 tensors[name.replace("gate_up", part)] = _half(source, index, architecture.experts_by_columns)
@@ -145,7 +203,7 @@ def _rename(stored: dict[str, Source], architecture: Architecture) -> dict[str, 
     return tensors
 
 
-def read_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
+def read_checkpoint(folder: Path) -> tuple[dict[str, Any], Config, dict[str, Source]]:
     config, name, values = read_settings(folder)
     architecture, head_size = ARCHITECTURES[name], values["attention.key_length"]
     tensors = _rename(_stored_tensors(folder), architecture)
@@ -162,4 +220,6 @@ def read_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
         divisors = llama3_divisors(rope, base, head_size)
         rope.refuse_unread({"partial_rotary_factor": (1,)})
         tensors["rope_freqs.weight"] = Source(divisors.shape, lambda: iter([divisors]))
-    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in values.items()}, tensors
+    metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in values.items()}
+    checked = read_config(metadata, {key: source.shape for key, source in tensors.items()})
+    return metadata, checked, _arrange_delta_net(tensors, checked.delta_net) if checked.delta_net else tensors

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
 
-from .architectures import Shape, read_config
+from .architectures import Shape
 from .checkpoint import Source, read_checkpoint
 from .checks import blaming, require
 from .files import replacing
@@ -41,6 +41,7 @@ FILE_TYPES = {
 }
 DEFAULT_TYPE = "Q8_0"
 _ROWS_AT_ONCE = 1024
+_EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d")
 
 
 def start_gguf(
@@ -66,7 +67,7 @@ def check_type(weight_type: str) -> None:
 
 
 def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationType:
-    exact = len(shape) == 1 or name.endswith((".bias", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight"))
+    exact = len(shape) == 1 or name.endswith(".bias") or name.split(".")[-2] in _EXACT
     if weight_type == "Q4_0" and not name.startswith("blk."):
         weight_type = "Q8_0"  # the head suffers most from four bits
     return GGMLQuantizationType["F32" if exact else weight_type]
@@ -94,8 +95,7 @@ def convert(folder: Path, output: Path, weight_type: str = DEFAULT_TYPE) -> None
     """`output` appears whole or not at all."""
     with blaming(folder):
         check_type(weight_type)
-        metadata, sources = read_checkpoint(folder)
-        config = read_config(metadata, {name: source.shape for name, source in sources.items()})
+        metadata, config, sources = read_checkpoint(folder)
         metadata |= read_vocabulary(folder, config.vocabulary)
     metadata["general.file_type"] = int(FILE_TYPES[weight_type])
     metadata["general.quantization_version"] = GGML_QUANT_VERSION

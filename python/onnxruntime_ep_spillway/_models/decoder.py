@@ -1,5 +1,6 @@
 """Runs a decoder graph: the session, its KV cache, chunked prefill and the captured decode step."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,23 +12,37 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
-from onnx import helper
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from .._binding import memory
 from ..errors import SpillwayError
 from ..options import Attachment, OffloadOptions
 from ..provider import Device
-from .architectures import Shape
 from .checks import blaming, require
 from .graph import build_graph
 from .header import Header
 from .nodes import Target
 from .placement import PREFILL_CHUNK, gpu_options
+from .states import States, allocate
 
 _DTYPES = {"gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}, "cpu": {"fp32": np.float32}}
 _CORE_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
-_NVIDIA = 0x10DE
+_DELTA_NET_OPERATORS = ("CausalConvWithState", "GatedDeltaNet", "GatedRMSNorm", "GatedAdd")
+
+
+@functools.cache
+def _schemas() -> dict[str, Any]:
+    """The core's com.microsoft operators."""
+    return {schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"}
+
+
+def _require_delta_net() -> None:
+    lacking = ", ".join(name for name in _DELTA_NET_OPERATORS if name not in _schemas())
+    require(
+        not lacking and _CORE_VERSION >= (1, 32),
+        f"Gated DeltaNet layers need ONNX Runtime 1.32 or later, but this is {ort.__version__}"
+        + (lacking and f", which lacks {lacking}"),
+    )
 
 
 def choose_target(kind: str, dtype: str = "auto") -> Target:
@@ -36,13 +51,14 @@ def choose_target(kind: str, dtype: str = "auto") -> Target:
     require(name in choices, f"dtype is '{dtype}', but the {kind.upper()} runs {' or '.join(choices)}")
     if kind == "cpu":
         return Target(np.dtype(choices[name]))
-    schemas = {
-        schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"
-    }
+    schemas = _schemas()
     return Target(
         np.dtype(choices[name]),
         fused_qk_norm="qk_norm_epsilon" in schemas["GroupQueryAttention"].attributes,
         fused_swiglu="SwiGLU" in schemas,
+        fused_gate_projection=name == "bf16"
+        and "GatedAdd" in schemas
+        and len(schemas["GatedAdd"].inputs) > 3,
     )
 
 
@@ -78,16 +94,6 @@ def open_session(
     return ort.InferenceSession(model, options, enable_fallback=0), attachment
 
 
-def _allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> ort.OrtValue:
-    if device.kind == "cpu":
-        return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype))
-    element_type = helper.np_dtype_to_tensor_dtype(dtype)
-    value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, "gpu", device.index, _NVIDIA)
-    if not value.data_ptr():  # a plugin's allocator can only fail by returning null
-        raise MemoryError("out of device memory")
-    return value
-
-
 class _Step:
     """The inputs and outputs of a run of one size, at fixed addresses, and their copies on the host."""
 
@@ -110,7 +116,7 @@ class _Step:
         arrays = [*self._inputs.values(), *self.outputs.values()]
         self._host = self._bound = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         if decoder.device.kind == "gpu":
-            self._bound = [_allocate(decoder.device, array.shape, array.dtype) for array in arrays]
+            self._bound = [allocate(decoder.device, array.shape, array.dtype) for array in arrays]
         self._copy(self._host[2:3], self._bound[2:3])
 
         self._binding = self._session.io_binding()
@@ -118,7 +124,7 @@ class _Step:
             self._binding.bind_ortvalue_input(name, value)
         for name, value in zip(self.outputs, self._bound[3:], strict=True):
             self._binding.bind_ortvalue_output(name, value)
-        for (past, present), value in decoder.caches.items():
+        for (past, present), value in (decoder.caches | decoder.states.values).items():
             self._binding.bind_ortvalue_input(past, value)
             self._binding.bind_ortvalue_output(present, value)
         self._options = ort.RunOptions()
@@ -148,6 +154,8 @@ class Decoder:
         self._path, self.config, self.context = header.path, header.config, header.context
         self.device, self.routers = device, routers
         with blaming(header.path):
+            if self.config.delta_net:
+                _require_delta_net()
             target = choose_target(device.kind, dtype)
             graph = build_graph(self.config, header.tensors, target, self.context, routers)
             if device.kind == "gpu":
@@ -155,8 +163,9 @@ class Decoder:
             # Before the session, whose expert cache takes the memory that is then free.
             with _runtime_errors(f"allocating the KV cache for a context of {self.context}"):
                 self.caches = {
-                    names: _allocate(device, graph.cache_shape, target.dtype) for names in graph.caches
+                    names: allocate(device, graph.cache_shape, target.dtype) for names in graph.caches
                 }
+                self.states = States(device, graph.states)
             with _runtime_errors("loading"):
                 self.session, self.attachment = open_session(graph.model, graph.folder, device, offload)
                 self._decode = _Step(self, 1, 1, graph_id=1)
@@ -183,16 +192,20 @@ class Decoder:
     def reusable(self, tokens: list[int], rows: int = 1) -> int:
         """How many of the first tokens `logits` need not run again."""
         limit = min(len(self._cached), len(tokens) - rows)
-        if tokens[:limit] == self._cached[:limit]:
-            return limit
-        return next(index for index in range(limit) if tokens[index] != self._cached[index])
+        if tokens[:limit] != self._cached[:limit]:
+            limit = next(index for index in range(limit) if tokens[index] != self._cached[index])
+        return self.states.reachable(limit)
 
-    def logits(self, tokens: list[int], rows: int = 1, new_turn: bool = False) -> NDArray[np.float32]:
+    def logits(
+        self, tokens: list[int], rows: int = 1, new_turn: bool = False, keep: int = 0
+    ) -> NDArray[np.float32]:
         """[rows, vocabulary]: what follows each of the last `rows` tokens of the sequence.
 
         `new_turn` marks a prompt, after which the expert cache counts earlier use for less.
+        `keep` says how many of the first tokens a later call is likely to share, if it does not share all.
         """
-        return np.concatenate([step.logits for step, wanted in self._run(tokens, rows, new_turn) if wanted])
+        steps = self._run(tokens, rows, new_turn, keep if self.states.values else 0)
+        return np.concatenate([step.logits for step, wanted in steps if wanted])
 
     def routes(self, tokens: list[int]) -> NDArray[np.uint16]:
         """[tokens, layers, top_k]: the ids of the chosen experts, best first. Ties go to the lower id."""
@@ -205,14 +218,17 @@ class Decoder:
         ]
         return np.concatenate(chosen, axis=1).swapaxes(0, 1)
 
-    def _run(self, tokens: list[int], rows: int, new_turn: bool) -> Iterator[tuple[_Step, bool]]:
+    def _run(
+        self, tokens: list[int], rows: int, new_turn: bool, keep: int = 0
+    ) -> Iterator[tuple[_Step, bool]]:
         """Yields each chunk's step once it has run, and whether its logits are among the last `rows`."""
         require(1 <= rows <= len(tokens), f"cannot give {rows} rows of logits for {len(tokens)} tokens")
         require(len(tokens) <= self.context, f"{len(tokens)} tokens do not fit the context of {self.context}")
         del self._cached[self.reusable(tokens, rows) :]
         new_turn &= self.device.kind == "gpu"
         while (position := len(self._cached)) < len(tokens):
-            chunk = tokens[position : position + PREFILL_CHUNK[self.device.kind]]
+            end = position + PREFILL_CHUNK[self.device.kind]
+            chunk = tokens[position : min(end, keep) if position < keep else end]
             known = min(chunk) >= 0 and max(chunk) < self.config.vocabulary
             require(known, f"token ids must be 0 to {self.config.vocabulary - 1}")
             wanted = min(len(chunk), position + len(chunk) - (len(tokens) - rows))
@@ -220,9 +236,14 @@ class Decoder:
                 step = self._decode
                 if len(chunk) > 1 or new_turn:
                     step = _Step(self, len(chunk), max(wanted, 1), graph_id=-1, new_turn=new_turn)
+                self.states.rewind(position)
+                if keep and position == keep:
+                    self.states.save()
+                self.states.position = None  # in case the run stops halfway
                 step.run(chunk, position)
             finite = np.isfinite(step.logits).all()
             require(finite, f"{self._path}: the logits are not finite: damaged weights, or an overflow")
             self._cached += chunk
+            self.states.position = len(self._cached)
             new_turn = False
             yield step, wanted > 0

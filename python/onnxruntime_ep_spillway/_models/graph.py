@@ -1,8 +1,9 @@
 """Writes a decoder as a small ONNX graph whose matrices stay in the GGUF file.
 
-Inputs: `tokens` [1, S]; `last_position` [1]; `rows` [R], the tokens whose logits are wanted; the KV cache.
-Outputs: `logits` [1, R, vocabulary] in float32; the KV cache, to be bound to the same buffers as the inputs;
-on request `routers` [layers, S, experts] in float32, the scores by which experts were chosen.
+Inputs: `tokens` [1, S]; `last_position` [1]; `rows` [R], the tokens whose logits are wanted.
+Outputs: `logits` [1, R, vocabulary] in float32; on request `routers` [layers, S, experts] in float32, the
+scores by which experts were chosen.
+The KV cache and the recurrent states are both inputs and outputs, to be bound to the same buffers.
 """
 
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from .architectures import Config, Shape
+from .checks import require
+from .delta_net import DeltaNet
 from .gguf_file import Tensor
 from .nodes import Nodes, Target, serialize
+from .states import Layout
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Graph:
     folder: Path  # that the weights' locations are relative to
     caches: list[tuple[str, str]]  # input and output names
     cache_shape: Shape
+    states: dict[tuple[str, str], Layout]  # by input and output name
 
 
 def _attention(g: Nodes, c: Config, layer: int, value: str) -> str:
@@ -30,10 +35,12 @@ def _attention(g: Nodes, c: Config, layer: int, value: str) -> str:
     names = [f"{block}.attn_{part}" for part in "qkv"]
     norms = [f"{name}_norm" for name in names[:2]] if c.architecture.qk_norm else []
     separate_norms = [] if g.target.fused_qk_norm and by_head else norms
-    if g.adjacent(*names) and not separate_norms:
+    if g.adjacent(*names) and not separate_norms and not c.architecture.gated_attention:
         inputs = [g.linear(value, *names), "", ""]
     else:
         inputs = [g.linear(value, name) for name in names]
+    if c.architecture.gated_attention:
+        inputs[0], gate = g.split(inputs[0], c.heads, c.head_size, c.head_size)
     for index, (name, heads) in enumerate(zip(separate_norms, (c.heads, c.kv_heads), strict=False)):
         if by_head:
             normalized = g.norm(g.reshape(inputs[index], 1, -1, c.head_size), name, c.epsilon)
@@ -64,7 +71,65 @@ def _attention(g: Nodes, c: Config, layer: int, value: str) -> str:
         rotary_interleaved=int(c.architecture.interleaved_rotary),
         **attributes,
     )
+    if c.architecture.gated_attention:
+        mixed = g.add("Mul", f"{block}.attention.gated", [mixed, g.add("Sigmoid", f"{gate}.sigmoid", [gate])])
     return g.linear(mixed, f"{block}.attn_output")
+
+
+def _delta_projections(g: Nodes, d: DeltaNet, block: str, value: str) -> list[str]:
+    """Q, K and V as one; the result's gate; beta; alpha."""
+    if f"{block}.ssm_in.weight" in g.tensors:
+        sizes = (d.head_size * heads for heads in (1, 1, d.group, d.group))
+        *parts, gate = g.split(g.linear(value, f"{block}.ssm_in"), d.key_heads, *sizes)
+        wide = [g.add("Concat", f"{block}.attn_qkv", parts, axis=-1), gate]
+    else:
+        wide = [g.linear(value, f"{block}.attn_{part}") for part in ("qkv", "gate")]
+    if d.tiled:
+        return wide + [g.linear(value, f"{block}.ssm_{part}") for part in ("beta", "alpha")]
+    return wide + g.split(g.linear(value, f"{block}.ssm_ba"), d.key_heads, d.group, d.group)
+
+
+def _delta_net(g: Nodes, d: DeltaNet, block: str, value: str, epsilon: float) -> str:
+    mixed, gate, beta, alpha = _delta_projections(g, d, block, value)
+    taps = g.constant(f"{block}.taps", g.tensors[f"{block}.ssm_conv1d.weight"].decode()[:, None])
+    mixed = g.add(
+        "com.microsoft::CausalConvWithState",
+        f"{block}.ssm_conv1d",
+        [mixed, taps, g.vector(f"{block}.ssm_conv1d.bias"), f"{block}.history"],
+        f"{block}.history.out",
+        activation="silu",
+        channels_last=1,
+    )
+    if d.tiled and d.group > 1:
+        # The operator takes grouped heads, and the quantized columns of ssm_out cannot be reordered to
+        # suit it. So every value head gets its own copy of its query and key.
+        shared = np.arange(d.value_heads) % d.key_heads
+        order = np.concatenate([shared, shared + d.key_heads, np.arange(d.value_heads) + 2 * d.key_heads])
+        heads = g.reshape(mixed, -1, d.channels // d.head_size, d.head_size)
+        heads = g.add("Gather", f"{block}.heads", [heads, g.constant("head_order", order, np.int64)], axis=1)
+        mixed = g.reshape(heads, 1, -1, len(order) * d.head_size)
+
+    rates, bias = (g.tensors[f"{block}.{name}"].decode() for name in ("ssm_a", "ssm_dt.bias"))
+    require((rates < 0).all(), f"tensor {block}.ssm_a must be negative")
+    inputs = [mixed, "", "", "", alpha, beta, f"{block}.state"]
+    inputs += [g.constant(f"{block}.a_log", np.log(-rates), np.float32)]
+    inputs += [g.constant(f"{block}.ssm_dt.bias", bias, np.float32)]
+    mixed = g.add(
+        "com.microsoft::GatedDeltaNet",
+        f"{block}.delta_net",
+        inputs,
+        f"{block}.state.out",
+        gate_activation="softplus",
+        beta_activation="sigmoid",
+        qk_l2_norm=1,
+    )
+    inputs = [
+        g.reshape(mixed, 1, -1, d.value_heads * d.head_size),
+        g.vector(f"{block}.ssm_norm.weight"),
+        gate,
+    ]
+    mixed = g.add("com.microsoft::GatedRMSNorm", f"{block}.ssm_norm", inputs, epsilon=epsilon)
+    return g.linear(mixed, f"{block}.ssm_out")
 
 
 def _feed_forward(g: Nodes, block: str, value: str, suffix: str = "") -> str:
@@ -105,9 +170,16 @@ def _mixture(g: Nodes, c: Config, block: str, value: str) -> str:
     routed = add_experts(g, block, value, c.experts_used, c.normalize_routing, **c.architecture.swiglu)
     if not c.shared_intermediate:
         return routed
-    weight = g.add("Sigmoid", f"{block}.shared_weight", [g.linear(value, f"{block}.ffn_gate_inp_shexp")])
-    shared = g.add("Mul", f"{block}.shared", [_feed_forward(g, block, value, "_shexp"), weight])
-    return g.add("Add", f"{block}.mixture", [routed, shared])
+    gate, mixture = f"{block}.ffn_gate_inp_shexp", f"{block}.mixture"
+    shared = _feed_forward(g, block, value, "_shexp")
+    has_gated_add = c.delta_net is not None  # the other families also run on cores that lack it
+    if has_gated_add and g.target.fused_gate_projection and f"{gate}.bias" not in g.tensors:
+        column = g.constant(f"{gate}.weight", g.tensors[f"{gate}.weight"].decode().reshape(-1, 1))
+        return g.add("com.microsoft::GatedAdd", mixture, [routed, shared, value, column])
+    weight = g.add("Sigmoid", f"{block}.shared_weight", [g.linear(value, gate)])
+    if has_gated_add:
+        return g.add("com.microsoft::GatedAdd", mixture, [routed, shared, weight])
+    return g.add("Add", mixture, [routed, g.add("Mul", f"{block}.shared", [shared, weight])])
 
 
 def _embed(g: Nodes, factor: float) -> str:
@@ -151,9 +223,15 @@ def build_graph(
     epsilon = c.epsilon / c.residual_scale**2
     residual = _embed(g, c.embedding_scale / c.residual_scale)
     value = g.norm(residual, "blk.0.attn_norm", epsilon)
+    states: dict[tuple[str, str], Layout] = {}
     for layer in range(c.layers):
         block = f"blk.{layer}"
-        value = _attention(g, c, layer, value)
+        if (d := c.delta_net) and layer in d.layers:
+            value = _delta_net(g, d, block, value, c.epsilon)
+            states[f"{block}.history", f"{block}.history.out"] = d.convolution_state, target.dtype
+            states[f"{block}.state", f"{block}.state.out"] = d.recurrent_state, np.dtype(np.float32)
+        else:
+            value = _attention(g, c, layer, value)
         value, residual = g.skip_norm(value, residual, f"{block}.{c.architecture.ffn_norm}", epsilon)
         value = _mixture(g, c, block, value) if c.experts else _feed_forward(g, block, value)
         following = f"blk.{layer + 1}.attn_norm" if layer + 1 < c.layers else "output_norm"
@@ -161,7 +239,7 @@ def build_graph(
     _head(g, c, value)
 
     caches = [
-        (f"blk.{n}.{part}", f"blk.{n}.{part}.out") for n in range(c.layers) for part in ("keys", "values")
+        (f"blk.{n}.{part}", f"blk.{n}.{part}.out") for n in c.attention_layers for part in ("keys", "values")
     ]
     shape = (1, c.kv_heads, context, c.head_size)
     inputs: dict[str, tuple[int, Any]] = {
@@ -176,4 +254,6 @@ def build_graph(
         outputs["routers"] = (TensorProto.FLOAT, [c.layers, "tokens", c.experts])
     for past, present in caches:
         inputs[past] = outputs[present] = (g.element_type, shape)
-    return Graph(serialize(g, inputs, outputs), g.folder, caches, shape)
+    for (past, present), (size, dtype) in states.items():
+        inputs[past] = outputs[present] = (helper.np_dtype_to_tensor_dtype(dtype), size)
+    return Graph(serialize(g, inputs, outputs), g.folder, caches, shape, states)

@@ -40,6 +40,7 @@ def read_header(source: str | os.PathLike[str], context: int | None = None) -> H
         longest = min(config.rotary.longest_context, LONGEST_CONTEXT)
         chosen = min(DEFAULT_CONTEXT, longest) if context is None else context
         require(1 < chosen <= longest, f"context is {context}, but must be 2 to {longest}")
-        for tensor in file.tensors.values():
+        tensors = {name: tensor for name, tensor in file.tensors.items() if config.uses(name)}
+        for tensor in tensors.values():
             check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")
-    return Header(path, file.metadata, file.tensors, config, chosen)
+    return Header(path, file.metadata, tensors, config, chosen)

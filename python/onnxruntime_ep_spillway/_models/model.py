@@ -20,6 +20,9 @@ from .header import read_header
 from .perplexity import measure_perplexity
 from .sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
 
+# Templates open a reply with a few tokens, such as <think>, that they omit once it is an earlier turn.
+_REPLY_OPENING = 8
+
 
 @dataclass
 class Usage:
@@ -82,7 +85,8 @@ class Model:
             f"the prompt has {len(tokens)} tokens: no room for a reply in the context of {self.context}",
         )
         self.usage = Usage()
-        reply = self._continue(tokens, sampler, max_tokens, self.usage)
+        keep = 0 if isinstance(prompt, str) else max(len(tokens) - _REPLY_OPENING, 0)
+        reply = self._continue(tokens, sampler, max_tokens, self.usage, keep)
         if speaks_harmony(self._tokenizer):
             return stream_reply(self._tokenizer, reply)
         pieces = self._tokenizer.stream(reply)
@@ -117,12 +121,12 @@ class Model:
         return encode_chat(self._tokenizer, self._template, [*opening, *prompt])
 
     def _continue(
-        self, tokens: list[int], sampler: Sampler, limit: int | None, usage: Usage
+        self, tokens: list[int], sampler: Sampler, limit: int | None, usage: Usage, keep: int
     ) -> Iterator[int]:
         usage.reused_tokens, prompt_length = self._decoder.reusable(tokens), len(tokens)
         while usage.stop is None:
             started = time.perf_counter()
-            token = sampler(self._decoder.logits(tokens, new_turn=len(tokens) == prompt_length)[0])
+            token = sampler(self._decoder.logits(tokens, new_turn=len(tokens) == prompt_length, keep=keep)[0])
             seconds = time.perf_counter() - started
             if len(tokens) == prompt_length:
                 usage.prefill_tokens, usage.prefill_seconds = prompt_length - usage.reused_tokens, seconds

@@ -25,6 +25,7 @@ class Target:
     dtype: np.dtype[Any]  # of activations and of the KV cache
     fused_qk_norm: bool = False
     fused_swiglu: bool = False
+    fused_gate_projection: bool = False  # GatedAdd takes `gate_weight`
 
 
 class Nodes:
@@ -75,6 +76,16 @@ class Nodes:
         return self.add(
             "Reshape", f"{value}.reshaped", [value, self.constant(f"shape{shape}", shape, np.int64)]
         )
+
+    def split(self, value: str, groups: int, *sizes: int) -> list[str]:
+        """Of rows that repeat parts of these sizes `groups` times: each part, with its groups together."""
+        parts = [f"{value}.part{index}" for index in range(len(sizes))]
+        inputs = [
+            self.reshape(value, 1, -1, groups, sum(sizes)),
+            self.constant(f"sizes{sizes}", sizes, np.int64),
+        ]
+        self.add("Split", parts[0], inputs, *parts[1:], axis=-1)
+        return [self.reshape(part, 1, -1, groups * size) for part, size in zip(parts, sizes, strict=True)]
 
     def cast(self, name: str, value: str, to: int) -> str:
         """Between float32 and the activation type."""

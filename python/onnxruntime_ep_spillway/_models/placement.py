@@ -78,15 +78,24 @@ def expert_layers(header: Header) -> ExpertLayers:
 
 def kv_cache_bytes(header: Header) -> int:
     c = header.config
-    return 2 * c.layers * c.kv_heads * header.context * c.head_size * _ACTIVATION_BYTES
+    return 2 * len(c.attention_layers) * c.kv_heads * header.context * c.head_size * _ACTIVATION_BYTES
+
+
+def state_bytes(header: Header) -> int:
+    """The recurrent states, and the copy of them that is kept."""
+    if not (d := header.config.delta_net):
+        return 0
+    layer = math.prod(d.convolution_state) * _ACTIVATION_BYTES + math.prod(d.recurrent_state) * 4
+    return 2 * len(d.layers) * layer
 
 
 def dense_bytes(header: Header) -> int:
     """Matrices other than experts stay packed; vectors and rotary tables take the activations' type."""
-    total = header.context * header.config.head_size * _ACTIVATION_BYTES
+    total = header.context * 2 * len(header.config.rotary.frequencies) * _ACTIVATION_BYTES
     for name, tensor in header.tensors.items():
         if not name.endswith("_exps.weight"):
-            total += tensor.size if len(tensor.shape) > 1 else math.prod(tensor.shape) * _ACTIVATION_BYTES
+            packed = len(tensor.shape) > 1 and not name.endswith(".ssm_conv1d.weight")
+            total += tensor.size if packed else math.prod(tensor.shape) * _ACTIVATION_BYTES
     return total
 
 
@@ -110,9 +119,8 @@ def gpu_options(header: Header, offload: OffloadOptions, free_bytes: int) -> Off
         with contextlib.suppress(SpillwayError):
             limit = {key: value for key, value in given.items() if key == KEY + "gpu_device_mem_limit"}
             # The plugin's defaults if it leaves no room for the KV cache, which already exists.
-            usual = layers.simulate(
-                limit | {KEY + "mode": "auto"}, None, free_bytes - kv_cache_bytes(header), dense_bytes(header)
-            )
+            left = free_bytes - kv_cache_bytes(header) - state_bytes(header)
+            usual = layers.simulate(limit | {KEY + "mode": "auto"}, None, left, dense_bytes(header))
             largest = max(
                 replace(layers, formats=[each]).simulate({}).expert_bytes for each in {*layers.formats}
             )

@@ -15,20 +15,24 @@ def plain_frequencies(base: float, size: int) -> NDArray[np.float64]:
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: NDArray[np.float64]  # [head size / 2], in radians a position
+    frequencies: NDArray[np.float64]  # [rotated size / 2], in radians a position
     magnitude: float
     longest_context: int
 
     def tables(self, context: int, divisors: NDArray[np.float32] | None) -> list[NDArray[np.float64]]:
-        """Cosines and sines, [context, head size / 2]. `divisors` is the file's rope_freqs tensor."""
+        """Cosines and sines, [context, rotated size / 2]. `divisors` is the file's rope_freqs tensor."""
         require(divisors is None or (divisors > 0).all(), "tensor rope_freqs.weight must be positive")
         angles = np.outer(np.arange(context), self.frequencies / (1 if divisors is None else divisors))
         return [np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude]
 
 
-def read_rotary(fields: Fields, head_size: int, truncates_yarn: bool) -> Rotary:
-    size = fields.count("rope.dimension_count", head_size)
-    require(size == head_size, f"rope.dimension_count {size} is not supported with heads of {head_size}")
+def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bool) -> Rotary:
+    size = fields.count("rope.dimension_count", int(head_size * share))
+    partial = share < 1 and size < head_size and size % 16 == 0
+    require(
+        size == head_size or partial,
+        f"rope.dimension_count {size} is not supported with heads of {head_size}",
+    )
     base = fields.positive("rope.freq_base", 10000.0)
     require(base > 1, f"rope.freq_base is {base}, but must be above 1")
     kind = fields.get("rope.scaling.type", str, "linear")

@@ -15,7 +15,8 @@ from .tokenizer import PRE_TOKENIZERS
 
 # Every two distinct entries of PRE_TOKENIZERS cut this differently.
 _PROBE = (
-    "It's WE'LL camelCase  12345 a1 3.14\n\n  (x) +=/\r\n/ \t e\u0301 \u00e9 \u4e16\u754c \U0001f642!  end  "
+    "It's WE'LL camelCase  12345 a1 3.14\n\n  (x) +=/\r\n/ \t e\u0301 \u00e9 \u4e16\u754c \U0001f642!"
+    " \u0915\u093f  end  "
 )
 
 

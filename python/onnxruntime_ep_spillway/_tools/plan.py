@@ -7,7 +7,15 @@ from pathlib import Path
 from .._binding import Forecast
 from .._models.checks import blaming, require
 from .._models.header import Header
-from .._models.placement import KEY, PREFILL_CHUNK, dense_bytes, expert_layers, gpu_options, kv_cache_bytes
+from .._models.placement import (
+    KEY,
+    PREFILL_CHUNK,
+    dense_bytes,
+    expert_layers,
+    gpu_options,
+    kv_cache_bytes,
+    state_bytes,
+)
 from ..options import OffloadOptions
 from . import traces
 
@@ -96,14 +104,16 @@ def _speed_rows(
     used = c.experts_used / c.experts if c.experts else 0
     # A token reads one row of the embedding, unless that is the head too. A prompt runs the head once.
     unread = header.tensors["token_embd.weight"].size if "output.weight" in header.tensors else 0
-    read = dense_bytes(header) - unread + kv_cache_bytes(header) / 2
+    read = dense_bytes(header) - unread + kv_cache_bytes(header) / 2 + state_bytes(header)
     decode = _STEP_SECONDS + c.layers * _ATTENTION_SECONDS + read / (rates.device * 1e9 * _DEVICE_EFFICIENCY)
     weights = sum(
         math.prod(tensor.shape) * (used if "_exps." in name else 1)
         for name, tensor in header.tensors.items()
         if name.startswith("blk.")
     )
-    prefill = 2 * rows * (weights + c.layers * c.heads * c.head_size * rows) / (rates.compute * 1e12)
+    prefill = (
+        2 * rows * (weights + len(c.attention_layers) * c.heads * c.head_size * rows) / (rates.compute * 1e12)
+    )
 
     assumed = [f"  {rates.device:g} GB/s of device memory and {rates.compute:g} TFLOP/s in a prompt"]
     if c.experts:
@@ -136,7 +146,7 @@ def forecast_session(
     header: Header, offload: OffloadOptions, free_bytes: int, trace: traces.Trace | None = None
 ) -> Forecast:
     """For `Model` on a GPU with this much free."""
-    dense, cache = dense_bytes(header), kv_cache_bytes(header)
+    dense, cache = dense_bytes(header), kv_cache_bytes(header) + state_bytes(header)
     require(
         dense + cache <= free_bytes,
         f"out of device memory: the dense weights take {dense / 2**20:,.0f} MiB and the KV cache for a "
@@ -182,6 +192,8 @@ def plan(
         lines.append(_row("CUDA context", context_bytes, "assumed"))
     lines.append(_row("dense weights", dense_bytes(header)))
     lines.append(_row("KV cache", kv_cache_bytes(header), f"{header.context:,} tokens"))
+    if c.delta_net:
+        lines.append(_row("recurrent states", state_bytes(header), "at any length, with one saved copy"))
     lines += (
         _expert_rows(header, forecast, entries)
         if c.experts
