@@ -15,7 +15,7 @@ struct Tactic {
   bool operator==(const Tactic&) const = default;
 };
 
-inline constexpr int kMostWarps = 16, kMostStages = 3;
+inline constexpr int kMostWarps = 16, kMostStages = 4;
 
 // Entry i serves up to 2^i rows. Past the last, there is one choice.
 using Tactics = std::array<Tactic, 9>;

@@ -25,6 +25,7 @@ __device__ __forceinline__ void await_previous() {
 struct Grid {
   dim3 blocks, threads;
   int shared_bytes = 0;
+  dim3 cluster;  // more than one block needs sm_90
 };
 
 template <class... Parameters, class... Arguments>
@@ -34,13 +35,21 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Argum
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
           "reserving shared memory");
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
-                                  stream,      &overlap,     properties().architecture >= 90 ? 1u : 0u};
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster.x, grid.cluster.y, grid.cluster.z};
+  const bool clustered = grid.cluster.x * grid.cluster.y * grid.cluster.z > 1;
+  const cudaLaunchConfig_t config{
+      grid.blocks, grid.threads, size_t(grid.shared_bytes),
+      stream,      attributes,   properties().architecture >= 90 ? 1u + clustered : 0u};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "a kernel launch");
 }
+
+template <class T>
+inline constexpr DType kTypeOf = std::is_same_v<T, float>    ? DType::f32
+                                 : std::is_same_v<T, __half> ? DType::f16
+                                                             : DType::bf16;
 
 // Calls `body` with a value of the tensor's element type: visit_half(type, [&]<class T>(T) { ... }).
 template <class Body>
@@ -56,9 +65,8 @@ void visit_float(DType type, Body&& body) {
 
 // For the cold parts of a kernel, where a branch costs less than an instantiation for each type.
 __device__ __forceinline__ float load_float(const void* data, DType type, int64_t index) {
-  if (type == DType::f32) return static_cast<const float*>(data)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return type == DType::f16 ? f16_to_float(bits) : bf16_to_float(bits);
+  __builtin_assume(is_float(type));
+  return load_number(static_cast<const uint8_t*>(data), type, index);
 }
 
 __device__ __forceinline__ void store_float(void* data, DType type, int64_t index, float value) {

@@ -39,11 +39,24 @@ __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint3
 #undef SPILLWAY_MMA
 }
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // Starts copying `bytes` (0 to 16) from global memory and fills the rest of the 16 with zeros.
 // Both addresses are aligned to 16.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes = 16) {
-  const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
+// The same if `wanted`, without a branch.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* shared, const void* global, int bytes = 16) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(int(wanted))
+               : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

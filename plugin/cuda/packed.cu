@@ -7,9 +7,15 @@
 namespace spillway::cuda {
 namespace {
 
-// Up to here, reading the weights again from L2 for each 8 rows beats the Tensor Core kernel's few blocks.
-constexpr int kMostFewRows = 6 * kFewRows;
 constexpr int kMostRowsALaunch = 1 << 20;  // within the grid's limit
+
+// Reading the weights again from L2 for each 8 rows beats the Tensor Core kernel while that has few blocks.
+bool suits_few_rows(const PackedMatMul& problem) {
+  const Properties& gpu = properties();
+  const bool splits = gpu.architecture == 90 && is_half(problem.type);  // it can then divide the columns
+  const int64_t blocks = int64_t{ceil_div(problem.rows, kFewRows)} * ceil_div(problem.weights.rows, 16);
+  return problem.rows <= (splits && blocks > 4 * gpu.multiprocessors ? 2 : 6) * kFewRows;
+}
 
 // One thread a group.
 template <class F>
@@ -50,7 +56,8 @@ void gather(const PackedGather& problem, Stream stream) {
   });
 }
 
-void multiply(const Product& product, Stream stream) {
+void multiply(Product product, Stream stream) {
+  product.scale_bytes = size_of(product.bank.scaling.type);
   visit(product.bank.format, [&]<class F>(F) { multiply_format<F>(product, stream); });
 }
 
@@ -61,7 +68,7 @@ void matmul(const PackedMatMul& problem, Stream stream) {
                   .epilogue = problem.raw_sums ? Product::Epilogue::raw : Product::Epilogue::activate,
                   .activation = problem.activation,
                   .few = tactic.kernel == Tactic::Kernel::automatic
-                             ? problem.rows <= kMostFewRows
+                             ? suits_few_rows(problem)
                              : tactic.kernel == Tactic::Kernel::few_rows,
                   .warps = tactic.warps,
                   .stages = tactic.stages,

@@ -8,8 +8,8 @@
 
 namespace spillway::cuda {
 
-// The kernels read codes and `input` at this alignment; callers copy what lacks it to scratch
-// memory.
+// The kernels read codes and `input` in whole chunks of this size and alignment, up to the end of the last.
+// Callers copy what starts elsewhere to scratch memory.
 inline constexpr int kPackedAlignment = 16;
 
 struct PackedGather {

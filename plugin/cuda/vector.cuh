@@ -23,7 +23,7 @@ __device__ __forceinline__ void store_vector(T* to, Vector<T, kSize> value) {
 }
 
 template <class... T>
-bool vector_aligned(const T*... pointers) {
+SPILLWAY_SHARED bool vector_aligned(const T*... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % kVectorBytes == 0;
 }
 

@@ -11,6 +11,14 @@ namespace spillway {
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
 
+SPILLWAY_SHARED float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-x));
+#else
+  return 1 / (1 + expf(-x));
+#endif
+}
+
 struct Activation {
   enum class Kind { identity, relu, relu2, gelu, silu };  // gelu in its tanh form
 
@@ -25,9 +33,9 @@ struct Activation {
       case Kind::relu2:
         return x < 0 ? 0 : x * x;
       case Kind::gelu:
-        return x / (1 + expf(-1.5957691216f * (x + 0.044715f * x * x * x)));
+        return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
       case Kind::silu:
-        return (x < -FLT_MAX ? -FLT_MAX : x) / (1 + expf(-alpha * x));  // 0 where x has overflowed
+        return (x < -FLT_MAX ? -FLT_MAX : x) * sigmoid(alpha * x);  // 0 where x has overflowed
       default:
         return x;
     }

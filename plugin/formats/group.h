@@ -102,7 +102,9 @@ SPILLWAY_SHARED float load_f16(const uint8_t* from) { return f16_to_float(load_b
 // Byte i of the result is the byte of `low` (0 to 3) or `high` (4 to 7) that nibble i of `choice` names.
 SPILLWAY_SHARED uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choice) {
 #ifdef __CUDA_ARCH__
-  return __byte_perm(low, high, choice);
+  uint32_t chosen;  // __byte_perm would mask `choice` first
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(choice));
+  return chosen;
 #else
   uint32_t chosen = 0;
   for (int i = 0; i < 4; ++i)
@@ -162,16 +164,17 @@ struct NibbleTable {
     for (int i = 0; i < 16; ++i) words[i / 4] |= static_cast<uint32_t>(values[i] + zero) << (i % 4 * 8);
   }
 
-  // Those of the four lowest nibbles.
-  SPILLWAY_SHARED uint32_t operator()(uint32_t nibbles) const {
-    const uint32_t place = nibbles & 0x7777;
+  // Those of the four low (0) or high (1) nibbles of a word.
+  SPILLWAY_SHARED uint32_t operator()(uint32_t nibbles, int half) const {
+    const uint32_t place = (nibbles & 0x77777777) >> 16 * half;
+    const uint32_t side = ((nibbles >> 1 & 0x44444444) | 0x32103210) >> 16 * half;
     return choose_bytes(choose_bytes(words[0], words[1], place), choose_bytes(words[2], words[3], place),
-                        0x3210 | (nibbles & 0x8888) >> 1);
+                        side);
   }
 
   // Those of the low nibbles of four bytes, and those of their high ones.
   SPILLWAY_SHARED void split(uint32_t bytes, uint32_t& low, uint32_t& high) const {
-    const uint32_t first = (*this)(bytes), second = (*this)(bytes >> 16);
+    const uint32_t first = (*this)(bytes, 0), second = (*this)(bytes, 1);
     low = choose_bytes(first, second, 0x6420), high = choose_bytes(first, second, 0x7531);
   }
 };

@@ -21,6 +21,8 @@ struct Scaling {
   int blocks = 0;                      // scales in a row
   int zero_row_bits = 0;               // of packed zero points
   int64_t count = 0;                   // scales in all
+
+  bool operator==(const Scaling&) const = default;
 };
 
 // Row j is row first + j * step of the tensors, so fused gate and up can be two matrices.

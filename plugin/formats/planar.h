@@ -9,12 +9,15 @@ namespace spillway::blocks {
 struct Planar {
   static constexpr int kElements = kGroup;
   static constexpr float kUnit = 1;
+  static constexpr bool kHasZeroPoints = false;
+  static constexpr bool kHasByteScales = false;  // E4M3 or E8M0; else they are float32 or a half type
 };
 
 // A row is one stream of bits.
 template <int kBits>
 struct Integers : Planar {
   static constexpr int kId = -kBits, kBytes = 4 * kBits, kCodeBits = kBits, kZero = 1 << (kBits - 1);
+  static constexpr bool kHasZeroPoints = true;
 
   SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
     return bit_stream<kBits, kBytes>(row + group * kBytes);
@@ -75,13 +78,14 @@ struct FP4 : Planar {
   static constexpr int kId = -24, kBytes = 16, kCodeBits = 5, kZero = kE2M1Zero;
   static constexpr const char* kName = "fp4";
   static constexpr float kUnit = 0.5f;
+  static constexpr bool kHasByteScales = true;
 
   SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
     constexpr NibbleTable kTable = e2m1_table();
     uint32_t words[4];
     load_words<4, 16>(row + group * kBytes, words);
     CodeGroup out;
-    for (int i = 0; i < 8; ++i) out.codes[i] = kTable(words[i / 2] >> (i % 2 * 16));
+    for (int i = 0; i < 8; ++i) out.codes[i] = kTable(words[i / 2], i % 2);
     return out;
   }
 };

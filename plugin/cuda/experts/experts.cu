@@ -3,6 +3,7 @@
 #include "cuda/experts/stages.h"
 #include "cuda/launch.cuh"
 #include "cuda/product/product.h"
+#include "cuda/vector.cuh"
 
 namespace spillway::cuda {
 namespace {
@@ -13,7 +14,8 @@ using Pending = Product::Pending;
 constexpr int kThreads = 128;
 
 bool gate_and_up_differ(const ExpertLayer& layer) {
-  return layer.gated() && layer.banks[kGate].format != layer.banks[kUp].format;
+  const Bank &gate = layer.banks[kGate], &up = layer.banks[kUp];
+  return layer.gated() && (gate.format != up.format || gate.scaling != up.scaling);
 }
 
 // Runs the tasks' projections. `pending` is what the kernel before the first of them leaves unfinished.
@@ -53,28 +55,32 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
   run(kDown, workspace.outer_type == DType::f32 ? Epilogue::raw : Epilogue::activate, workspace.outer);
 }
 
-template <class T>
-struct alignas(4 * sizeof(T)) Four {
-  T values[4];
-};
-
 // A thread sums four columns of one row over its routes, in the order of their rank.
-template <class Outer>
-__global__ void combine_kernel(const ExpertCall call, const Workspace workspace, int width, int top_k) {
+template <class Outer, class T>
+__global__ void combine_kernel(const float* weights, const Outer* outer, T* output, int width, int top_k) {
+  constexpr int kBatch = 8;  // loads in flight
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * 4;
+  weights += blockIdx.x * top_k, outer += int64_t{blockIdx.x} * top_k * width + column;
   await_previous();
-  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * 4, row = at / width;
-  if (row >= call.rows) return;
+  if (column >= width) return;
   float sums[4] = {};
-#pragma unroll 8
-  for (int rank = 0; rank < top_k; ++rank) {
-    const int64_t route = row * top_k + rank;
-    const float weight = workspace.weights[route];  // 0 for a dropped route, which has no result
-    const auto y = static_cast<const Four<Outer>*>(workspace.outer)[(route * width + at - row * width) / 4];
+#pragma unroll 1
+  for (int first = 0; first < top_k; first += kBatch) {
+    float weight[kBatch];  // 0 for a dropped route, which has no result
+    Vector<Outer, 4> y[kBatch];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += weight == 0 ? 0 : weight * float(y.values[i]);
+    for (int i = 0; i < kBatch; ++i) {
+      const int rank = min(first + i, top_k - 1);
+      weight[i] = weights[rank], y[i] = load_vector<4>(outer + rank * width);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      for (int j = 0; j < 4; ++j)
+        sums[j] += weight[i] == 0 || first + i >= top_k ? 0 : weight[i] * float(y[i].at[j]);
+    }
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) store_float(call.output, call.type, at + i, sums[i]);
+  for (int j = 0; j < 4; ++j) output[int64_t{blockIdx.x} * width + column + j] = sums[j];
 }
 
 // These two take a block a route.
@@ -176,10 +182,14 @@ void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspac
 }
 
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream) {
-  const int64_t blocks = ceil_div(int64_t{call.rows} * layer.width() / 4, kThreads);
-  visit_float(workspace.outer_type, [&]<class Outer>(Outer) {
-    launch(combine_kernel<Outer>, {dim3(blocks), dim3(kThreads)}, stream, call, workspace, layer.width(),
-           layer.routing.top_k);
+  const Grid grid{dim3(call.rows, ceil_div(layer.width(), 4 * kThreads)), dim3(kThreads)};
+  visit_float(call.type, [&]<class T>(T) {
+    const auto from = [&]<class Outer>(Outer) {
+      launch(combine_kernel<Outer, T>, grid, stream, workspace.weights,
+             static_cast<const Outer*>(workspace.outer), static_cast<T*>(call.output), layer.width(),
+             layer.routing.top_k);
+    };
+    workspace.outer_type == DType::f32 ? from(float{}) : from(T{});
   });
 }
 

@@ -1,27 +1,39 @@
-// The product for up to 8 routes a task, bound by memory.
+// The product for up to 8 routes a task.
 //
 // A block owns 16 weight rows and takes them in rounds, in each of which every warp computes one panel.
-// Rounds arrive through a ring of stages in shared memory.
+// Rounds arrive through a ring of stages in shared memory. A launch lasts a few microseconds, so the number
+// of instructions between the previous kernel's end and the last store counts as much as memory does.
 #pragma once
 
 #include <algorithm>
 
 #include "cuda/product/barrier.cuh"
 #include "cuda/product/lane_sums.cuh"
+#include "cuda/product/outputs.cuh"
 
 namespace spillway::cuda {
 
-// A stage holds a round's span of each weight row, and then for each warp a panel of each route.
+// Shared memory holds a `Board`, the ring, and each warp's sum for each output. A stage of the ring holds a
+// round's span of each weight row, and then for each warp a panel of each route.
 struct Ring {
   int warps;  // this alone sets the order of the sums
-  int routes, rounds, stages;
+  int panels, rounds, stages;
   int weight_pitch, warp_input_bytes, stage_bytes;
+  int sum_pitch, sum_count;
 };
 
-__device__ __forceinline__ void await_oldest_of(int batches) {
-  static_assert(kMostStages == 3);
-  batches == 3 ? await_copies<2>() : batches == 2 ? await_copies<1>() : await_copies<0>();
-}
+// What one warp works out for all.
+template <class F>
+struct alignas(128) Board {
+  uint4 zeros[kZeroBytes / 16];
+  WeightRow<F> rows[kWarpRows];
+  Affine affines[kWarpRows];
+  int routes[kFewRows];
+  Barrier arrived[kMostStages];
+};
+
+template <class F>
+inline constexpr bool kInBulk = kHasBulkCopies && kBundle<F> == 1;
 
 // Like `copy_async` but through L1, for bytes that every block asks for.
 __device__ __forceinline__ void copy_async_cached(void* shared, const void* global, int bytes) {
@@ -30,184 +42,265 @@ __device__ __forceinline__ void copy_async_cached(void* shared, const void* glob
                : "memory");
 }
 
-// One thread's part in filling the ring. Zeros follow the end of a row, up to the end of its panel.
 template <class F, class T, int kRoutes>
-struct Feeder {
-  using P = Panels<F>;
-
-  const Product& p;
-  const Ring& ring;
-  Barrier* arrived;    // a stage's bulk copies
-  const uint8_t* row;  // of the weights; neighbouring threads share one
-  int place, part;     // of that row in a stage, and of this thread among them
-
-  __device__ Feeder(const Product& p, const Ring& ring, Barrier* arrived, const Tile& tile, int first_row)
-      : p(p), ring(ring), arrived(arrived) {
-    const int index = threadIdx.x / (blockDim.x / kWarpRows);
-    row = tile.row<F>(p, first_row, index).codes();
-    place = index * ring.weight_pitch, part = threadIdx.x % (blockDim.x / kWarpRows);
-  }
-
-  __device__ void fetch_weights(int round, int stage, uint8_t* memory) const {
-    const int first = round * ring.warps, skew = P::skew(row + first * P::kBytes);
-    const int offset = first * P::kBytes - skew, left = P::row_bytes(p) - offset;
-    const int wanted = min(ring.warps, panel_count(p) - first) * P::kBytes + skew;
-    uint8_t* const to = memory + stage * ring.stage_bytes + place;
-    [[maybe_unused]] int bulk = 0;
-    if constexpr (kHasBulkCopies) {
-      if (kBundle<F> == 1) bulk = min(wanted + 15, left) & ~15;
-      if (part == 0) arrived[stage].arrive_with_copy(to, row + offset, bulk);
-    }
-    if constexpr (!kHasBulkCopies || P::kRagged) {
+class FewRows {
+ public:
+  __device__ FewRows(const Product& p, const Ring& ring) : p_(p), ring_(ring) {
+    if (warp_ == 0) {
+      board_.zeros[lane_] = {};
+      if (lane_ < kMostStages) board_.arrived[lane_].prepare(blockDim.x + (kInBulk<F> ? kWarpRows : kWarp));
 #pragma unroll 1
-      for (int at = bulk + part * 16; at < wanted; at += blockDim.x)
-        copy_async(to + at, row + place_in_row<F>(offset + at), max(0, min(16, left - at)));
+      for (int at = 4 * lane_; at < ring.sum_count; at += 4 * kWarp)
+        store_vector(sums() + at, Vector<float>{});
     }
   }
 
-  // A warp copies its own panel. Lane i gives the `input_row` of route i.
-  __device__ void fetch_inputs(int panel, uint8_t* to, unsigned input_row, int count) const {
-    constexpr int kChunk = 16 / sizeof(T);
-    const unsigned columns = p.bank.columns;
+  __device__ void run(const Tile& tile, int first_row) {
+    count_ = kRoutes == 1 ? 1 : tile.count;
+    const int route = tile.route(p_, min(lane_, count_ - 1));
+    if (warp_ == 0 && lane_ < kWarpRows) board_.rows[lane_] = tile.row<F>(p_, first_row, lane_);
+    __syncthreads();
+
+    // Weights load while the previous kernel computes the input. Else the input goes first, or it would
+    // queue.
+    input_row_ = p_.routes_per_row == 1 ? route : unsigned(route) / p_.routes_per_row;
+    if (!waits()) fetch_inputs(0, 0, ring_.stages);
+#pragma unroll 1
+    for (int stage = 0; warp_ == 0 && stage < ring_.stages; ++stage) fetch_weights(stage, stage);
+    if (warp_ == ring_.warps - 1) {
+      const unsigned index = lane_ % kWarpRows;
+      prefetch_scales(p_, board_.rows[index], lane_ / kWarpRows, 2);
+      const Affine affine = index >= outputs_per_warp(p_)
+                                ? Affine::of(p_.up, tile.expert, first_row + index - 8)
+                                : Affine::of(p_.bank, tile.expert, first_row + index);
+      if (lane_ < kWarpRows) board_.affines[index] = affine;
+      if (lane_ < kRoutes) board_.routes[lane_] = route;
+    }
+    const LaneSums<F, T, kRoutes> mine = add_rounds();
+
 #pragma unroll
     for (int i = 0; i < kRoutes; ++i) {
-      if (i > 0 && i >= count) break;
-      const T* const from =
-          static_cast<const T*>(p.input) + uint64_t{__shfl_sync(kAllLanes, input_row, i)} * columns;
-#pragma unroll
-      for (int first = 0; first < kPanel; first += kWarp * kChunk) {
-        const unsigned at = first + threadIdx.x % kWarp * kChunk, column = panel * kPanel + at;
-        copy_async_cached(to + i * kInputPitch<T> + at * sizeof(T), from + column, column < columns ? 16 : 0);
-      }
+      if (i % 2 == 0 && i >= count_) break;
+      const bool lower = lane_ & 2;
+      float sum = (lower ? mine.sums[i][1] : mine.sums[i][0]) +
+                  __shfl_xor_sync(kAllLanes, lower ? mine.sums[i][0] : mine.sums[i][1], 2);
+      sum += __shfl_xor_sync(kAllLanes, sum, 1);
+      if (lane_ % 2 == 0) sums()[(i * kWarpRows + lane_ / 4 + 8 * lower) * ring_.sum_pitch + warp_] = sum;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int first = 2 * warp_; first < count_; first += 2 * ring_.warps) {
+      write(first_row, kRoutes == 1 ? 0 : first + lane_ / kWarpRows);
+      if (kRoutes == 1) break;
     }
   }
+
+ private:
+  using P = Panels<F>;
+
+  __device__ bool waits() const { return p_.pending == Product::Pending::input; }
+  __device__ uint8_t* stage_at(int stage) const {
+    return memory_ + sizeof board_ + stage * ring_.stage_bytes;
+  }
+  __device__ float* sums() const { return reinterpret_cast<float*>(stage_at(ring_.stages)); }
+  __device__ uint8_t* inputs_at(int stage) const {
+    return stage_at(stage) + kWarpRows * ring_.weight_pitch + warp_ * ring_.warp_input_bytes;
+  }
+
+  // One warp does this. A bulk copy takes a lane a row. Else two lanes take neighbouring chunks, which stay
+  // neighbours where rows are interleaved.
+  __device__ void fetch_weights(int round, int stage) const {
+    const int index = kInBulk<F> ? lane_ : lane_ / 2, first = round * ring_.warps;
+    if (index >= kWarpRows) return;
+    const uint8_t* const row = board_.rows[index].codes;
+    const int start = first * P::kBytes - P::skew(low_bits(row), first);
+    const int bytes = min((first + ring_.warps) * P::kBytes, P::row_bytes(p_)) - start;
+    uint8_t* const to = stage_at(stage) + index * ring_.weight_pitch;
+    if constexpr (kInBulk<F>) {
+      board_.arrived[stage].arrive_with_copy(to, row + start, (bytes + 15) & ~15);
+    } else {
+#pragma unroll 1
+      for (int at = lane_ % 2 * 16; at < bytes; at += 128) {
+        const uint8_t* const from = row + place_in_row<F>(start + at);
+#pragma unroll
+        for (int more = 0; more < 128; more += 32)
+          copy_async_if(at + more < bytes, to + at + more, from + place_in_row<F>(more));
+      }
+      board_.arrived[stage].arrive_after_copies();
+    }
+  }
+
+  // A warp copies its own panel of some rounds, with zeros past the end of the row.
+  __device__ void fetch_inputs(int round, int stage, int rounds) const {
+    constexpr int kChunk = 16 / sizeof(T);
+    const unsigned columns = p_.bank.columns;
+    const T* rows[kRoutes];
+#pragma unroll
+    for (int i = 0; i < kRoutes; ++i) {
+      rows[i] = static_cast<const T*>(p_.input) +
+                uint64_t{kRoutes == 1 ? input_row_ : __shfl_sync(kAllLanes, input_row_, i)} * columns;
+    }
+    unsigned column = (round * ring_.warps + warp_) * kPanel + lane_ * kChunk;
+    uint8_t* to = inputs_at(stage) + lane_ * 16;
+    if (round == 0 && waits()) await_previous();
+#pragma unroll 1
+    for (const int end = stage + rounds; stage < end;
+         ++stage, to += ring_.stage_bytes, column += ring_.warps * kPanel) {
+#pragma unroll
+      for (int i = 0; i < kRoutes; ++i) {
+        if (i > 0 && i % 2 == 0 && i >= count_) break;
+#pragma unroll
+        for (int at = 0; at < kPanel; at += kWarp * kChunk)
+          copy_async_cached(to + i * kInputPitch<T> + at * sizeof(T), rows[i] + column + at,
+                            column + at < columns ? 16 : 0);
+      }
+      board_.arrived[stage].arrive_after_copies();
+    }
+  }
+
+  __device__ LaneSums<F, T, kRoutes> add_rounds() const {
+    const WeightRow<F>* const rows = board_.rows + lane_ / 4;
+    const unsigned addresses[2] = {low_bits(rows[0].codes), low_bits(rows[8].codes)}, group = lane_ % 4 * 2;
+    const auto row_of = [&](int i) { return rows[i / 2 * 8]; };
+    const auto groups_of = [&](int panel) {
+      return [=](int i) { return int(panel * kPanelGroups + group + i % 2); };
+    };
+    StoredScales<F, 4> stored;
+    stored.load(p_.bank.scaling, row_of, groups_of(warp_));
+    uint8_t* weights = stage_at(0) + warp_ * P::kBytes + lane_ / 4 * ring_.weight_pitch;
+    PanelInputs<T, kRoutes> inputs(inputs_at(0), memory_, lane_, count_);
+    LaneSums<F, T, kRoutes> mine;
+    if (waits()) fetch_inputs(0, 0, ring_.stages);
+
+#pragma unroll 1
+    for (int round = 0, stage = 0, turn = 0;;) {
+      const int first = round * ring_.warps, panel = first + warp_;
+      const auto scales = stored.convert(p_.bank.scaling, row_of, groups_of(panel));
+      if (round + 1 < ring_.rounds) stored.load(p_.bank.scaling, row_of, groups_of(panel + ring_.warps));
+      board_.arrived[stage].wait(turn);
+      if (panel >= ring_.panels) break;
+      const auto staged = [&](int i) {
+        return weights + 8 * i * ring_.weight_pitch + P::skew(addresses[i], first);
+      };
+      if (P::is_ragged(p_, panel)) {
+        for (int i = 0; i < 2; ++i) P::clear_tail(p_, panel, staged(i), lane_ % 4, 4);
+      }
+      const auto unpack = [&](int i, int step) {
+        const auto codes = F::unpack(staged(i), group + step);
+        return step ? scales.complete(2 * i + 1, codes) : scales.complete(2 * i, codes);
+      };
+      mine.add_panel(unpack, inputs, p_.round_weights);
+      if (++round == ring_.rounds) break;
+      if (const int next = round - 1 + ring_.stages; next < ring_.rounds) {
+        __syncthreads();
+        if (warp_ == 0) fetch_weights(next, stage);
+        fetch_inputs(next, stage, 1);
+      }
+      int move = ring_.stage_bytes;
+      if (++stage == ring_.stages) move -= stage * move, stage = 0, ++turn;
+      weights += move, inputs.move(move);
+    }
+    return mine;
+  }
+
+  // Half a warp writes the rows of one route.
+  __device__ void write(int first_row, int place) const {
+    const int index = lane_ % kWarpRows, route = board_.routes[place];
+    const float* const parts = sums() + (place * kWarpRows + index) * ring_.sum_pitch;
+    float y = 0;
+#pragma unroll
+    for (int first = 0; first < kMostWarps; first += 4) {
+      const auto four = first == 0 || first < ring_.warps ? load_vector<4>(parts + first) : Vector<float>{};
+      y += (four.at[0] + four.at[1]) + (four.at[2] + four.at[3]);
+    }
+    if constexpr (kWeightsCanOverflow<F, T> && F::kCodeBits == 0) {
+      if (!isfinite(y) && place < count_) y = unrounded_sum<T>(p_, board_.rows[index], route);
+    }
+    y = board_.affines[index](y);
+    const int64_t at = int64_t{route} * p_.bank.rows + first_row + index;
+    const bool exists = (kRoutes == 1 ? lane_ < kWarpRows : place < count_) &&
+                        index < min(outputs_per_warp(p_), p_.bank.rows - first_row);
+    if (is_gated(p_) || activates(p_)) {
+      float up = __shfl_xor_sync(kAllLanes, y, 8);
+      if (p_.epilogue == Product::Epilogue::gate_stored && exists) up = p_.stored_up[at];
+      y = !is_gated(p_)                  ? p_.activation(float(T(y)))
+          : is_plain_silu(p_.activation) ? plain_silu(y, up)
+                                         : p_.activation(y, up);
+    }
+    if (exists && p_.epilogue == Product::Epilogue::raw) static_cast<float*>(p_.output)[at] = y;
+    if (exists && p_.epilogue != Product::Epilogue::raw) static_cast<T*>(p_.output)[at] = T(y);
+  }
+
+  const Product& p_;
+  const Ring& ring_;
+  const unsigned lane_ = kept(threadIdx.x % kWarp) % kWarp;
+  const int warp_ = uniform(threadIdx.x / kWarp);
+  uint8_t* const memory_ = shared_memory<128>();
+  Board<F>& board_ = *reinterpret_cast<Board<F>*>(memory_);
+  int count_;
+  unsigned input_row_;  // lane i has that of route i
 };
 
+// With 80 registers a multiprocessor holds 24 warps, enough for the blocks of an expert layer.
 template <class F, class T, int kRoutes>
-__device__ __forceinline__ void multiply_tile(const Product& p, const Ring& ring, Barrier* arrived,
-                                              const Tile& tile, int first_row) {
-  using P = Panels<F>;
-  extern __shared__ __align__(128) uint8_t memory[];
-  __shared__ int routes[kRoutes];
-  const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x / kWarp);
-  const int route = tile.route(p, min(lane, tile.count - 1));
-  const auto inputs_of = [&](int stage, int owner) {
-    return memory + stage * ring.stage_bytes + kWarpRows * ring.weight_pitch + owner * ring.warp_input_bytes;
-  };
-
-  // While the previous kernel computes the input, all stages get their weights. Else they fill in turn.
-  const bool waits = p.pending == Product::Pending::input;
-  const int early = waits ? ring.stages : 1;
-  const Feeder<F, T, kRoutes> feeder(p, ring, arrived, tile, first_row);
-#pragma unroll 1
-  for (int stage = 0; stage < early; ++stage) feeder.fetch_weights(stage, stage, memory);
-  if (threadIdx.x < tile.count) routes[threadIdx.x] = route;
-  const unsigned input_row = unsigned(route) / p.routes_per_row;
-  const WeightRow<F> rows[2] = {tile.row<F>(p, first_row, lane / 4), tile.row<F>(p, first_row, lane / 4 + 8)};
-  const auto prefetch_scales = [&](int round) {
-    for (const WeightRow<F>& row : rows)
-      row.prefetch_scales((round * ring.warps + warp) * kPanelGroups + P::group(0));
-  };
-#pragma unroll 1
-  for (int stage = 0; stage < ring.stages; ++stage) prefetch_scales(stage);
-  if (waits) await_previous();
-#pragma unroll 1
-  for (int stage = 0; stage < ring.stages; ++stage) {
-    if (stage >= early) feeder.fetch_weights(stage, stage, memory);
-    feeder.fetch_inputs(stage * ring.warps + warp, inputs_of(stage, warp), input_row, tile.count);
-    commit_copies();
-  }
-
-  const int skews[2] = {P::skew(rows[0].codes()), P::skew(rows[1].codes())};
-  // A lone route stands for both of its pair.
-  const int input_pitch = kRoutes > 2 || ring.routes > 1 ? kInputPitch<T> : 0;
-  LaneSums<F, T, kRoutes> mine;
-#pragma unroll 1
-  for (int round = 0, stage = 0, turn = 0; round < ring.rounds; ++round) {
-    const int first_group = (round * ring.warps + warp) * kPanelGroups;
-    await_oldest_of(ring.stages);
-    if constexpr (kHasBulkCopies) arrived[stage].wait(turn);
-    __syncthreads();
-    const uint8_t* const weights = memory + stage * ring.stage_bytes + warp * P::kBytes;
-    const auto unpack = [&](int i, int step) {
-      const int skew = P::kAlignment == 16 ? 0 : (skews[i] + round * ring.warps * P::kBytes) & 15;
-      return rows[i].scaled(P::unpack(weights + (lane / 4 + 8 * i) * ring.weight_pitch + skew, step),
-                            first_group + P::group(step));
-    };
-    if (round * ring.warps + warp < panel_count(p))
-      mine.add_panel(unpack, {inputs_of(stage, warp), input_pitch, tile.count}, p.round_weights);
-    if (const int next = round + ring.stages; next < ring.rounds) {
-      __syncthreads();
-      feeder.fetch_weights(next, stage, memory);
-      prefetch_scales(next);
-      feeder.fetch_inputs(next * ring.warps + warp, inputs_of(stage, warp), input_row, tile.count);
-    }
-    commit_copies();
-    if (++stage == ring.stages) stage = 0, ++turn;
-  }
-
-  // A warp leaves its sums in place of its activations.
-  __syncwarp();
-  mine.store(reinterpret_cast<float*>(inputs_of(0, warp)), tile.count);
-  __syncthreads();
-  if (warp * kWarp >= tile.count * kWarpRows) return;
-  write_outputs<T, 1>(p, tile, routes, first_row, 1, [&](int i, int row) {
-    float sum = 0;
-#pragma unroll 4
-    for (int w = 0; w < ring.warps; ++w)
-      sum += reinterpret_cast<const float*>(inputs_of(0, w))[i * kWarpRows + row];
-    if constexpr (kWeightsCanOverflow<F, T> && F::kCodeBits == 0) {
-      if (!isfinite(sum)) sum = unrounded_sum<T>(p, tile.row<F>(p, first_row, row), routes[i]);
-    }
-    return Floats<1>{sum};
-  });
-}
-
-// With 64 registers, two launches fit on the GPU side by side.
-template <class F, class T, int kRoutes>
-__global__ void __launch_bounds__(kMostWarps* kWarp, kRoutes == 2 && F::kCodeBits ? 2 : 1)
+__global__ void __maxnreg__(kRoutes == 1 && F::kCodeBits ? 80 : 128)
     few_rows_kernel(const __grid_constant__ Product p, const __grid_constant__ Ring ring) {
-  __shared__ Barrier arrived[kMostStages];
-  if constexpr (kHasBulkCopies) {
-    if (threadIdx.x < kMostStages) arrived[threadIdx.x].prepare(kWarpRows);
-    __syncthreads();
-  }
+  FewRows<F, T, kRoutes> block(p, ring);
   // Hits finish while the previous kernel waits for the misses.
   if (p.pending == Product::Pending::anything) await_previous();
   const Tile tile(p, kFewRows);
   const int first_row = blockIdx.x * outputs_per_warp(p);
   if (tile.count > 0 && first_row >= tile.cpu_rows) {
-    if (tile.missed) await_previous();
-    multiply_tile<F, T, kRoutes>(p, ring, arrived, tile, first_row);
+    if (tile.missed && p.pending == Product::Pending::missed_experts) await_previous();
+    block.run(tile, first_row);
   }
   // The next kernel takes the end of this one to mean that the previous one has ended too.
-  if (blockIdx.x == 0 && blockIdx.y == 0) await_previous();
+  if (p.tasks && blockIdx.x == 0 && blockIdx.y == 0) await_previous();
 }
 
 template <class F, class T>
 Ring ring_of(const Product& p, int warps) {
   const int routes = std::min(p.rows, kFewRows);
-  const int places = routes == 1 ? 1 : round_up(routes, 2);  // they are read in pairs
+  const int places = routes == 1 && sizeof(T) == 2 ? 1
+                     : routes <= 4                 ? round_up(routes, 2)
+                                                   : kFewRows;  // that are read
   Ring ring{.warps = warps,
-            .routes = routes,
+            .panels = panel_count(p),
             .rounds = ceil_div(panel_count(p), warps),
             .weight_pitch = Panels<F>::pitch(warps),
-            .warp_input_bytes = places * kInputPitch<T>};
-  ring.stage_bytes = kWarpRows * ring.weight_pitch + warps * ring.warp_input_bytes;
+            .warp_input_bytes = places * kInputPitch<T>,
+            .sum_pitch = round_up(warps, 4)};
+  ring.stage_bytes = round_up(kWarpRows * ring.weight_pitch + warps * ring.warp_input_bytes, 128);
+  ring.sum_count = places * kWarpRows * ring.sum_pitch;
   return ring;
 }
 
-// A launch aims at half of each multiprocessor, so that the next can load its weights meanwhile.
+template <class F>
+int shared_bytes(const Ring& ring, int stages) {
+  return sizeof(Board<F>) + stages * ring.stage_bytes + ring.sum_count * sizeof(float);
+}
+
 template <class F, class T>
 Ring plan_ring(const Product& p, int64_t blocks) {
   const Properties& gpu = properties();
   const int rivals = std::clamp<int64_t>(ceil_div(blocks, gpu.multiprocessors), 1, kMostWarps / 4);
   const int room = gpu.shared_bytes / (p.warps ? 1 : rivals) - 1024;
+  // For one route, a launch leaves two fifths of shared memory for the next to load its weights into.
+  const int aim =
+      p.rows > 1 ? 0
+                 : std::min<int64_t>(room, int64_t{gpu.shared_bytes} * gpu.multiprocessors * 3 / 5 / blocks);
+  const auto stages_within = [](int bytes, const Ring& ring) {
+    return (bytes - shared_bytes<F>(ring, 0)) / ring.stage_bytes;
+  };
+  const auto is_too_wide = [&](const Ring& ring) {
+    return stages_within(room, ring) < 1 ||
+           (aim > 0 && !p.warps && ring.warps > 4 && stages_within(aim, ring) < std::min(ring.rounds, 3));
+  };
   int warps = p.warps ? p.warps : kMostWarps / rivals;
-  while (warps > 1 && ring_of<F, T>(p, warps).stage_bytes > room) --warps;
+  while (warps > 1 && is_too_wide(ring_of<F, T>(p, warps))) --warps;
   Ring ring = ring_of<F, T>(p, ceil_div(panel_count(p), ring_of<F, T>(p, warps).rounds));
-  const int fit = std::max(room / ring.stage_bytes, 1);
-  ring.stages = std::min({p.stages ? p.stages : std::max(fit / 2, 2), fit, ring.rounds, kMostStages});
+  ring.stages = std::min({p.stages ? p.stages : std::max(stages_within(aim, ring), 2),
+                          stages_within(room, ring), ring.rounds, kMostStages});
   return ring;
 }
 
@@ -218,10 +311,10 @@ void multiply_few_rows(const Product& p, Stream stream) {
   const Ring ring = plan_ring<F, T>(p, int64_t{blocks.x} * (p.tasks ? p.usual_task_count : blocks.y));
   auto kernel = few_rows_kernel<F, T, kFewRows>;
   if constexpr (sizeof(T) == 2) {
-    if (ring.routes <= 2) kernel = few_rows_kernel<F, T, 2>;
+    if (p.rows == 1) kernel = few_rows_kernel<F, T, 1>;
   }
   note_variant("few_rows");
-  launch(kernel, {blocks, dim3(ring.warps * kWarp), ring.stages * ring.stage_bytes}, stream, p, ring);
+  launch(kernel, {blocks, dim3(ring.warps * kWarp), shared_bytes<F>(ring, ring.stages)}, stream, p, ring);
 }
 
 }  // namespace spillway::cuda

@@ -1,15 +1,17 @@
 // The product for many routes a task, on Tensor Cores. Weights go from global memory to registers, where
-// they are decoded and rounded; only activations pass through shared memory. Where there are warpgroup
+// they are decoded and rounded: lane 4g + t takes whole groups of rows g and g + 8, and reads activations in
+// the same order. Only activations pass through shared memory. Where there are warpgroup
 // instructions, this serves only float32.
 #pragma once
 
 #include <algorithm>
 
-#include "cuda/product/tile.cuh"
+#include "cuda/product/operands.cuh"
+#include "cuda/product/outputs.cuh"
 
 namespace spillway::cuda {
 
-template <class T>
+template <class F, class T>
 struct ManyRows {
   static constexpr int kWarps = 8, kThreads = kWarps * kWarp;
   static constexpr int kRoutes = many_rows(kTypeOf<T>);
@@ -17,7 +19,7 @@ struct ManyRows {
   static constexpr int kGroupChunks = kGroup * sizeof(T) / 16;  // chunks are 16 bytes
   static constexpr int kChunks = 4 * kGroupChunks;              // a step takes four groups of each route
   static constexpr int kStageChunks = kRoutes * kChunks;
-  static constexpr int kSharedBytes = std::max(2 * kStageChunks * 16, SumTable<kWarps>::bytes(kRoutes));
+  static constexpr int kSharedBytes = std::max(2 * kStageChunks * 16, SumTable<F, T, kWarps>::bytes(kRoutes));
 
   // Eight lanes read one chunk from each group of two routes; this spreads them over all banks.
   __device__ static int place(int route, int chunk) {
@@ -27,7 +29,7 @@ struct ManyRows {
 
 template <class F, class T>
 __device__ __forceinline__ void multiply_by_warps(const Product& p) {
-  using M = ManyRows<T>;
+  using M = ManyRows<F, T>;
   extern __shared__ __align__(16) uint4 stages[];
   __shared__ int routes[M::kRoutes];
   __shared__ const uint4* inputs[M::kRoutes];
@@ -61,10 +63,9 @@ __device__ __forceinline__ void multiply_by_warps(const Product& p) {
   float sums[M::kRoutes / 8][4] = {};
   for (int first = 0, stage = 0; first < groups; first += 4, stage ^= 1) {
     const int ahead = min(first + 8 + t, groups - 1) * kGroup / F::kElements * F::kBytes;
-    for (const WeightRow<F>& row : rows)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row.codes() + place_in_row<F>(ahead)));
+    for (const WeightRow<F>& row : rows) prefetch(row.codes + place_in_row<F>(ahead));
     const int group = min(first + t, groups - 1);
-    const auto upper = rows[0].group(group), lower = rows[1].group(group);
+    const auto upper = read_group(p, rows[0], group), lower = read_group(p, rows[1], group);
     await_copies<0>();
     __syncthreads();
     if (first + 4 < groups) fetch(first + 4, stages + (stage ^ 1) * M::kStageChunks);
@@ -83,18 +84,20 @@ __device__ __forceinline__ void multiply_by_warps(const Product& p) {
     }
   }
 
-  SumTable<M::kWarps>::template write<F, T>(p, tile, routes, first_row, sums, stages);
+  SumTable<F, T, M::kWarps> table(p, tile, routes, first_row, stages);
+  table.store(sums);
+  table.write();
 }
 
 template <class F, class T>
-__global__ void __launch_bounds__(ManyRows<T>::kThreads, F::kBytes == 4 ? 1 : 2)
+__global__ void __launch_bounds__(ManyRows<F, T>::kThreads, F::kBytes == 4 ? 1 : 2)
     many_rows_kernel(const __grid_constant__ Product p) {
   if constexpr (!kHasWarpgroups || sizeof(T) == 4) multiply_by_warps<F, T>(p);
 }
 
 template <class F, class T>
 void multiply_many_rows(const Product& p, Stream stream) {
-  using M = ManyRows<T>;
+  using M = ManyRows<F, T>;
   const dim3 blocks(ceil_div(p.bank.rows, M::kWarps * outputs_per_warp(p)),
                     p.tasks ? p.task_count : ceil_div(p.rows, M::kRoutes));
   note_variant("many_rows");

@@ -20,7 +20,7 @@ struct Product {
   // What the kernel before this one in the stream may still be writing.
   enum class Pending { anything, input, missed_experts };
 
-  Bank bank, up;  // their planes are not read
+  Bank bank, up;  // their planes are not read; a pair differ in `first`, bias and factor alone
   // Where their parts are: within a task's slot, or without tasks, in memory.
   uintptr_t places[kParts] = {}, up_places[kParts] = {};
   Projection projection = kGate;  // which one `bank` is
@@ -44,9 +44,13 @@ struct Product {
   DType type = DType::undefined;
   bool round_weights = false;
   Pending pending = Pending::anything;
+  int scale_bytes = 0;  // of one scale; `multiply` sets it
 };
 
-void multiply(const Product& product, Stream stream);
+// The most blocks that share the columns of one tile.
+inline constexpr int kMostSplits = 6;
+
+void multiply(Product product, Stream stream);
 
 // Defined in one unit a format.
 template <class F>

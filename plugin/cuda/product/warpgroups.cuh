@@ -1,225 +1,248 @@
 // The product for many routes a task with Hopper's warpgroup instructions, for the half types.
 //
-// Decoded weights are the operand in registers. Activations are the one in shared memory, where they are put
-// in the weights' order: each 16 bytes hold the same word of the step's four groups.
+// A block takes 128 weight rows in steps of 64 columns. While the Tensor Cores multiply one step from shared
+// memory, each lane decodes one group of the next.
 #pragma once
 
 #include <algorithm>
 
-#include "cuda/product/barrier.cuh"
-#include "cuda/product/tile.cuh"
+#include "cuda/product/operands.cuh"
+#include "cuda/product/outputs.cuh"
+#include "cuda/product/panels.cuh"
+#include "cuda/warpgroup_mma.cuh"
 
 namespace spillway::cuda {
 
-// Starts c[64, n] += a[64, 16] * b[16, n] across four warps, each laid out as n / 8 of `mma` side by side.
-// Column j of `b` is 32 bytes at 16 * address + 128 * j, with its chunks' numbers xor j % 8.
-template <class T, int n>
-__device__ __forceinline__ void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], uint32_t address) {
-  const uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address;
-#define SPILLWAY_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define SPILLWAY_16(i) SPILLWAY_4(i), SPILLWAY_4(i + 1), SPILLWAY_4(i + 2), SPILLWAY_4(i + 3)
-#define SPILLWAY_WGMMA(shape, type, more)                                                            \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type                           \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "            \
-               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31" more \
-               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                           \
-               : SPILLWAY_16(0), SPILLWAY_16(4), SPILLWAY_16(8), SPILLWAY_16(12)                     \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-#define SPILLWAY_REST                                                                \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-  constexpr bool kHalf = std::is_same_v<T, __half>;
-  if constexpr (n == 64 && kHalf) SPILLWAY_WGMMA("m64n64k16", "f16", "");
-  if constexpr (n == 64 && !kHalf) SPILLWAY_WGMMA("m64n64k16", "bf16", "");
-  if constexpr (n == 128 && kHalf) SPILLWAY_WGMMA("m64n128k16", "f16", SPILLWAY_REST);
-  if constexpr (n == 128 && !kHalf) SPILLWAY_WGMMA("m64n128k16", "bf16", SPILLWAY_REST);
-#undef SPILLWAY_REST
-#undef SPILLWAY_WGMMA
-#undef SPILLWAY_16
-#undef SPILLWAY_4
-}
+inline constexpr int kTileWarps = 8, kTileRows = kTileWarps * kWarpRows;
+inline constexpr int kStep = 2 * kGroup, kPanelSteps = kPanel / kStep;
 
-// A warp's 16 weight rows. Quantized ones pass through shared memory, a panel at a time.
+// A warp's 16 weight rows, of which lanes i and i + 16 decode row i. Quantized ones pass through shared
+// memory, a panel at a time.
 template <class F>
-struct WarpWeights {
+class WarpWeights {
+ public:
   using P = Panels<F>;
-  static constexpr int kPitch = P::pitch(1), kSharedBytes = F::kCodeBits ? kWarpRows * kPitch : 0;
+  static constexpr bool kStaged = F::kCodeBits > 0;
+  static constexpr int kPitch = P::pitch(1), kSharedBytes = kStaged ? kWarpRows * kPitch : 0;
 
-  WeightRow<F> weights[2];  // lane 4g + t copies and decodes rows g and g + 8
-  uint8_t* staged;          // row g
-  const uint8_t* rows[2] = {weights[0].codes(), weights[1].codes()};
+  __device__ WarpWeights(const Product& p, const Tile& tile, int first_row, uint8_t* staged)
+      : p_(p), row_(tile.row<F>(p, first_row, lane_ % kWarpRows)), staged_(staged) {
+    prefetch_scales(p, row_, lane_ / kWarpRows, 2);
+  }
 
-  // Zeros follow the end of a row.
-  __device__ void fetch(const Product& p, int panel) const {
-    if constexpr (F::kCodeBits > 0) {
-      constexpr int kReach = P::chunks(1) * 16;
-      const int mine = threadIdx.x % 4 * 16, left = P::row_bytes(p) - panel * P::kBytes;
+  // Starts copying a panel, as one batch. Four lanes copy a row.
+  __device__ void fetch(int panel, bool exists) const {
+    const int offset = panel * P::kBytes, left = exists ? P::row_bytes(p_) - offset : -16;
+    if constexpr (kStaged) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int start = mine - P::skew(rows[i] + panel * P::kBytes);
-        const auto from = [&](int at) { return rows[i] + place_in_row<F>(panel * P::kBytes + start + at); };
-        uint8_t* const to = staged + 8 * i * kPitch + mine;
-        if (left >= kReach || !P::kRagged) {
+        const int index = lane_ / 4 + 8 * i, mine = lane_ % 4 * 16;
+        const auto* row = reinterpret_cast<const uint8_t*>(
+            __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(row_.codes), index));
+        const int start = mine - P::skew(low_bits(row), panel), wanted = min(left, P::kBytes) - start;
+        const uint8_t* const from = row + place_in_row<F>(offset + start);
 #pragma unroll
-          for (int at = 0; at < kReach; at += 64) {
-            if (at + 64 <= P::kBytes || start + at < P::kBytes) copy_async(to + at, from(at));
-          }
-        } else {
-#pragma unroll 1
-          for (int at = 0; start + at < P::kBytes; at += 64)
-            copy_async(to + at, from(at), max(0, min(16, left - start - at)));
-        }
+        for (int at = 0; at < P::chunks(1) * 16; at += 64)
+          copy_async_if(at < wanted, staged_ + index * kPitch + mine + at, from + at * kBundle<F>);
       }
     }
-    for (const WeightRow<F>& row : weights) row.prefetch_scales(panel * kPanelGroups + P::group(0));
     commit_copies();
   }
 
-  __device__ auto unpack(const Product& p, int i, int panel, int step) const {
-    const uint8_t* const from = rows[i] + panel * P::kBytes;
-    const int group = panel * kPanelGroups + P::group(step);
-    if constexpr (F::kCodeBits > 0) {
-      return weights[i].scaled(P::unpack(staged + 8 * i * kPitch + P::skew(from), step), group);
-    } else {
-      return group * kGroup < p.bank.columns ? weights[i].scaled(P::unpack(from, step), group)
-                                             : decltype(P::unpack(from, step)){};
-    }
-  }
-};
-
-// The block's activations, on their way through registers into a ring of steps. Four threads move a route,
-// thread t chunk t of each group. A stage is two planes [route, 128 bytes], for the chunks' two halves.
-struct InputRing {
-  static constexpr int kRoutes = many_rows(DType::f16), kStages = 4;
-  static constexpr int kPlaneBytes = kRoutes * 128, kStageBytes = 2 * kPlaneBytes;
-
-  const uint4* input;
-  bool moves;  // spare places hold anything
-  uint4 x[4];
-
-  // Past the end this repeats the last group, which meets weights of zero.
-  __device__ void load(const Product& p, unsigned step) {
-    const unsigned first = step / 2 * kPanelGroups + step % 2, last = unsigned(p.bank.columns) / kGroup - 1;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = __ldcg(input + 4 * min(first + 2 * i, last));
-  }
-
-  __device__ void store(uint8_t* memory, unsigned step, Barrier& stored) const {
-    if (moves) {
-      const int place = threadIdx.x / 4, even = threadIdx.x % 4 * 2 ^ place % 8, odd = even ^ 1;
-      uint4* const to = reinterpret_cast<uint4*>(memory + step % kStages * kStageBytes) + place * 8;
-      to[even] = {x[0].x, x[1].x, x[2].x, x[3].x};
-      to[odd] = {x[0].y, x[1].y, x[2].y, x[3].y};
-      to[kPlaneBytes / 16 + even] = {x[0].z, x[1].z, x[2].z, x[3].z};
-      to[kPlaneBytes / 16 + odd] = {x[0].w, x[1].w, x[2].w, x[3].w};
-    }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // shows the stores to the Tensor Cores
+  // Once the panel's copies are done.
+  __device__ void begin(int panel) const {
     __syncwarp();
-    if (threadIdx.x % kWarp == 0) stored.arrive();
+    if (kStaged && P::is_ragged(p_, panel)) P::clear_tail(p_, panel, mine(panel), lane_ / kWarpRows, 2);
   }
 
-  // For `warpgroup_mma`.
-  __device__ static uint32_t address(const uint8_t* memory, unsigned step, int chunk, int half) {
-    return shared_address(memory) / 16 + step % kStages * (kStageBytes / 16) +
-           (half * kPlaneBytes + chunk * 32) / 16;
+  __device__ void load_scales(int panel, int step) {
+    stored_.load(p_.bank.scaling, row(), group(panel, step));
   }
+
+  // It asks for the next step's scales.
+  __device__ auto unpack(int panel, int step) {
+    const auto scales = stored_.convert(p_.bank.scaling, row(), group(panel, step));
+    load_scales(panel, step + 1);
+    if constexpr (kStaged) {
+      return scales.complete(0, F::unpack(mine(panel), group(0, step)(0)));
+    } else {
+      using Group = decltype(F::unpack(nullptr, 0));
+      const int index = group(panel, step)(0);
+      return scales.complete(0, index * kGroup < p_.bank.columns ? F::unpack(row_.codes, index) : Group{});
+    }
+  }
+
+ private:
+  __device__ auto row() const {
+    return [this](int) { return row_; };
+  }
+  __device__ auto group(int panel, int step) const {
+    return [=, this](int) { return int(panel * kPanelGroups + 2 * step + lane_ / kWarpRows); };
+  }
+  __device__ uint8_t* mine(int panel) const {
+    return staged_ + lane_ % kWarpRows * kPitch + P::skew(low_bits(row_.codes), panel);
+  }
+
+  const Product& p_;
+  const unsigned lane_ = kept(threadIdx.x % kWarp) % kWarp;
+  const WeightRow<F> row_;
+  uint8_t* const staged_;
+  StoredScales<F, 1> stored_;
 };
 
-inline constexpr int kWarpgroupsWarps = 4 * InputRing::kRoutes / kWarp;
+// Shared memory holds a ring of activations, one of decoded weights, and then each warp's packed weights.
+// Two blocks of 128 routes share a multiprocessor and cover each other's waits. A block of 256 is alone, and
+// keeps one more step in flight. Two blocks of the widest formats have room for one step of decoded weights.
+template <class F, class T, int kRoutes>
+struct Steps {
+  using Table = SumTable<F, T, kTileWarps>;
+  static constexpr int kBlocks = 256 / kRoutes, kInFlight = 2 - kBlocks;
+  static constexpr int kInputStages = 3 + kInFlight, kInputBytes = kRoutes * kSwizzledRowBytes;
+  static constexpr int kWeightStages = kBlocks == 1 || WarpWeights<F>::kPitch <= 240 ? 2 : 1,
+                       kWeightBytes = kTileRows * kSwizzledRowBytes;
+  static constexpr int kDecodedAt = kInputStages * kInputBytes,
+                       kPackedAt = kDecodedAt + kWeightStages * kWeightBytes;
+  static constexpr int kSharedBytes =
+      kSwizzleAlignment +
+      std::max(kPackedAt + kTileWarps * WarpWeights<F>::kSharedBytes, Table::bytes(kRoutes));
+};
 
-// Multiplies by the first kRoutes places of the ring.
-template <int kRoutes, class F, class T>
-__device__ __forceinline__ void multiply_steps(const Product& p, const WarpWeights<F>& weights,
-                                               InputRing& inputs, uint8_t* memory, Barrier& stored,
-                                               float (*sums)[4]) {
-  const unsigned steps = 2 * panel_count(p);
+// Adds the panels [first, end) to `sums`.
+template <class F, class T, int kRoutes>
+__device__ __forceinline__ void multiply_panels(const Product& p, int count, WarpWeights<F>& weights,
+                                                const unsigned* input_rows, int first, int end,
+                                                uint8_t* memory, float (&sums)[kRoutes / 8][4]) {
+  using S = Steps<F, T, kRoutes>;
+  constexpr int kPass = kTileWarps * kWarp / 8, kPasses = kRoutes / kPass;  // eight threads copy a route
+  const int place = threadIdx.x / 8, chunk = threadIdx.x % 8, warp = uniform(threadIdx.x / kWarp);
+  const T* inputs[kPasses];  // this and `left` are from the current panel on
+  int left = p.bank.columns - first * kPanel - chunk * 8;
+#pragma unroll
+  for (int i = 0; i < kPasses; ++i)
+    inputs[i] =
+        static_cast<const T*>(p.input) + (input_rows[place + i * kPass] + 1ull) * p.bank.columns - left;
+  const unsigned input_at = kept(swizzled(place, chunk));
+  const unsigned decoded_at =
+      kept(swizzled(warp * kWarpRows + threadIdx.x % kWarpRows, threadIdx.x / kWarpRows % 2 * 4));
+  const auto fetch_inputs = [&](int step, int stage) {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      copy_async_if(i * kPass < count, memory + stage + input_at + i * kPass * kSwizzledRowBytes,
+                    inputs[i] + step * kStep, step * kStep < left ? 16 : 0);
+    }
+    commit_copies();
+  };
+
+  const uint32_t chunks = shared_address(memory) / 16 % (1 << 14),
+                 my_rows = chunks + (S::kDecodedAt + warp / 4 * 64 * kSwizzledRowBytes) / 16;
+  unsigned stage = 0;  // in bytes
+  fetch_inputs(0, stage);
 #pragma unroll 1
-  for (unsigned step = 0; step < steps; ++step) {
-    const unsigned panel = step / 2, odd = step % 2;
-    // Every warp has now begun the step before, so none reads the stage that comes next.
-    stored.wait(odd);
-    inputs.store(memory, step + 1, stored);
-    if (!odd) {
-      await_copies<0>();
-      __syncwarp();
-    }
-    const auto upper = weights.unpack(p, 0, panel, odd), lower = weights.unpack(p, 1, panel, odd);
-    if (odd && step + 1 < steps) {
-      __syncwarp();
-      weights.fetch(p, panel + 1);
-    }
+  for (int panel = first; panel < end; ++panel) {
+    await_copies<1>();
+    weights.begin(panel);
 #pragma unroll
-    for (int chunk = 0; chunk < 4; ++chunk) {
-      if (chunk == 3) inputs.load(p, step + 2);  // once decoding has freed the registers
-      const Operands operands = rounded_operands<F, T>(upper, lower, 4 * chunk);
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    for (int step = 0; step < kPanelSteps; ++step) {
+      const auto group = weights.unpack(panel, step);
+      const unsigned next = stage == (S::kInputStages - 1) * S::kInputBytes ? 0 : stage + S::kInputBytes;
+      if (step == kPanelSteps - 1) {
+        __syncwarp();
+        weights.fetch(panel + 1, panel + 1 < end);
+      }
+      fetch_inputs(step + 1, next);
+      Vector<uint32_t> words[4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        warpgroup_mma<T, kRoutes>(sums, operands.a[half], InputRing::address(memory, step, chunk, half));
-      // They read `operands` until they end, and the compiler reuses those registers without waiting.
-      asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+      for (int i = 0; i < kGroup / 2; ++i) words[i / 4].at[i % 4] = rounded_word<F, T>(group, i);
+
+      uint8_t* const decoded = memory + S::kDecodedAt + step % S::kWeightStages * S::kWeightBytes;
+      await_warpgroup_mma<S::kWeightStages - 1>();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        store_vector(reinterpret_cast<uint32_t*>(decoded + (decoded_at ^ 16 * i)), words[i]);
+      step == kPanelSteps - 1 ? await_copies<2>() : await_copies<1>();
+      show_to_warpgroup_mma();
+      await_warpgroup_mma<S::kInFlight>();
+      __syncthreads();
+      const uint32_t a = my_rows + step % S::kWeightStages * (S::kWeightBytes / 16), b = chunks + stage / 16;
+      if (kRoutes > 128 || count > 96) {
+        warpgroup_mma<T, kRoutes>(sums, a, b);
+      } else if (count > 64) {
+        warpgroup_mma<T, 96>(sums, a, b);
+      } else if (count > 32) {
+        warpgroup_mma<T, 64>(sums, a, b);
+      } else {
+        warpgroup_mma<T, 32>(sums, a, b);
+      }
+      stage = next;
     }
+    left -= kPanel;
+    for (const T*& input : inputs) input += kPanel;
   }
+  await_copies<0>();
+  finish_warpgroup_mma(sums);
 }
 
-// Shared memory holds the ring, and then each warp's weights.
-template <class F, class T>
-__device__ __forceinline__ void multiply_by_warpgroups(const Product& p) {
-  using Weights = WarpWeights<F>;
-  extern __shared__ __align__(1024) uint8_t ring[];
-  __shared__ int routes[InputRing::kRoutes];
-  __shared__ Barrier stored;
-  const int warp = uniform(threadIdx.x / kWarp), g = threadIdx.x % kWarp / 4, place = threadIdx.x / 4;
-  const int first_row = blockIdx.x * kWarpgroupsWarps * outputs_per_warp(p);
+// The blocks of a cluster divide the panels.
+template <class F, class T, int kRoutes>
+__global__ void __launch_bounds__(kHasWarpgroups ? kTileWarps * kWarp : kWarp, Steps<F, T, kRoutes>::kBlocks)
+    warpgroups_kernel(const __grid_constant__ Product p) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using S = Steps<F, T, kRoutes>;
+  __shared__ int routes[kRoutes];
+  __shared__ unsigned input_rows[kRoutes];
+  uint8_t* const memory = shared_memory<kSwizzleAlignment>();
+  const int warp = uniform(threadIdx.x / kWarp), first_row = blockIdx.x * kTileWarps * outputs_per_warp(p);
+  const int first = panel_count(p) * blockIdx.z / gridDim.z,
+            end = panel_count(p) * (blockIdx.z + 1) / gridDim.z;
 
-  if (threadIdx.x == 0) stored.prepare(kWarpgroupsWarps);
+  if (p.pending != Product::Pending::input) await_previous();
+  const Tile tile(p, kRoutes);
+  if (tile.count == 0) return await_previous();
+  const int route = tile.route(p, min(threadIdx.x, tile.count - 1));
+  WarpWeights<F> weights(p, tile, first_row + warp * outputs_per_warp(p),
+                         memory + S::kPackedAt + warp * WarpWeights<F>::kSharedBytes);
+  weights.fetch(first, true);
+  weights.load_scales(first, 0);
+  if (threadIdx.x < kRoutes)
+    routes[threadIdx.x] = route, input_rows[threadIdx.x] = unsigned(route) / p.routes_per_row;
   __syncthreads();
   await_previous();
-  const Tile tile(p, InputRing::kRoutes);
-  if (tile.count == 0) return;
-  const int route = tile.route(p, min(place, tile.count - 1)),
-            warp_row = first_row + warp * outputs_per_warp(p);
-  const Weights weights{{tile.row<F>(p, warp_row, g), tile.row<F>(p, warp_row, g + 8)},
-                        ring + InputRing::kStages * InputRing::kStageBytes + warp * Weights::kSharedBytes +
-                            g * Weights::kPitch};
-  weights.fetch(p, 0);
-  const T* const input = static_cast<const T*>(p.input) + int64_t{route / p.routes_per_row} * p.bank.columns;
-  InputRing inputs{reinterpret_cast<const uint4*>(input) + threadIdx.x % 4, place < tile.count};
-  inputs.load(p, 0);
-  if (threadIdx.x % 4 == 0) routes[place] = route;
-  InputRing first = inputs;
-  inputs.load(p, 1);
-  first.store(ring, 0, stored);
 
-  float sums[InputRing::kRoutes / 8][4] = {};
-  if (tile.count > 64) {
-    multiply_steps<128, F, T>(p, weights, inputs, ring, stored, sums);
-  } else {
-    multiply_steps<64, F, T>(p, weights, inputs, ring, stored, sums);
-  }
-  SumTable<kWarpgroupsWarps>::write<F, T>(p, tile, routes, first_row, sums, ring);
-}
-
-template <class F, class T>
-__global__ void __launch_bounds__(kHasWarpgroups ? kWarpgroupsWarps * kWarp : kWarp, 1)
-    warpgroups_kernel(const __grid_constant__ Product p) {
-  if constexpr (kHasWarpgroups) multiply_by_warpgroups<F, T>(p);
+  float sums[kRoutes / 8][4] = {};
+  multiply_panels<F, T, kRoutes>(p, tile.count, weights, input_rows, first, end, memory, sums);
+  typename S::Table table(p, tile, routes, first_row, memory);
+  table.store(sums);
+  if (kRoutes == 128 && gridDim.z > 1) table.add_across_cluster();
+  table.write();
+#endif
 }
 
 // Returns false where the kernel was compiled without the instructions, as its bound on threads tells.
 template <class F, class T>
 bool multiply_with_warpgroups(const Product& p, Stream stream) {
-  constexpr int kWarps = kWarpgroupsWarps;
-  constexpr int kSharedBytes =
-      std::max(InputRing::kStages * InputRing::kStageBytes + kWarps * WarpWeights<F>::kSharedBytes,
-               SumTable<kWarps>::bytes(InputRing::kRoutes));
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, warpgroups_kernel<F, T>), "loading a kernel");
-  if (attributes.maxThreadsPerBlock < kWarps * kWarp) return false;
-  const dim3 blocks(ceil_div(p.bank.rows, kWarps * outputs_per_warp(p)),
-                    p.tasks ? p.task_count : ceil_div(p.rows, InputRing::kRoutes));
+  check(cudaFuncGetAttributes(&attributes, warpgroups_kernel<F, T, 128>), "loading a kernel");
+  if (attributes.maxThreadsPerBlock < kTileWarps * kWarp) return false;
+  const int tiles = ceil_div(p.bank.rows, kTileWarps * outputs_per_warp(p));
+  const int multiprocessors = properties().multiprocessors;
+  const auto blocks = [&](int routes) { return int64_t{tiles} * ceil_div(p.rows, routes); };
+  const auto run = [&]<int kRoutes>(int splits) {
+    const dim3 grid(tiles, p.tasks ? p.task_count : ceil_div(p.rows, kRoutes), splits);
+    launch(warpgroups_kernel<F, T, kRoutes>,
+           {grid, dim3(kTileWarps * kWarp), Steps<F, T, kRoutes>::kSharedBytes, dim3(1, 1, splits)}, stream,
+           p);
+  };
   note_variant("warpgroups");
-  launch(warpgroups_kernel<F, T>, {blocks, dim3(kWarps * kWarp), kSharedBytes}, stream, p);
+  // A block of 256 routes takes about as long as 1.6 of 128.
+  const auto waves = [&](int routes) { return ceil_div(blocks(routes), multiprocessors); };
+  if (!p.tasks && 8 * waves(256) < 5 * waves(128)) {
+    run.template operator()<256>(1);
+  } else if (p.tasks || waves(128) > 1) {
+    run.template operator()<128>(1);
+  } else {  // clusters of an odd size, or that need all of the GPU, wait for room
+    const int pairs = std::clamp<int>(3 * multiprocessors / 4 / blocks(128), 1, kMostSplits / 2);
+    run.template operator()<128>(std::max(2 * std::min(pairs, panel_count(p) / 4), 1));
+  }
   return true;
 }
 

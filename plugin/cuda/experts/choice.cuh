@@ -1,0 +1,115 @@
+// How a warp chooses the experts of one row.
+#pragma once
+
+#include "cuda/experts/experts.h"
+#include "cuda/launch.cuh"
+
+namespace spillway::cuda {
+
+inline constexpr int kNoExpert = kMaxExperts;  // of a dropped route; it sorts last
+
+struct Choice {
+  int expert;
+  float value;
+};
+
+// A lane keeps every 32nd expert's score in registers, as an unsigned key that orders as the scores do.
+// NaN comes last, and 0 marks an expert as taken.
+template <int kKeys>
+class Chooser {
+ public:
+  // Lane i < top_k gets the expert and the weight of the row's i-th route.
+  __device__ Choice choose(const ExpertLayer& layer, const ExpertCall& call, int row) {
+    const Routing& routing = layer.routing;
+    const int64_t first = int64_t{row} * layer.experts;
+    load(call, first, layer.experts);
+    Choice mine{};
+#pragma unroll 1
+    for (int rank = 0; rank < routing.top_k; ++rank) {
+      const Choice best = take_best();
+      if (lane_ == rank) mine = best;
+    }
+
+    const float highest = __shfl_sync(kAllLanes, mine.value, 0);
+    float weight = lane_ < routing.top_k ? expf(mine.value - highest) : 0;
+    if (call.mixing && lane_ < routing.top_k)
+      weight = load_float(call.mixing, call.score_type, first + mine.expert);
+    float total = weight;
+    if (!routing.normalize) {
+      if (call.mixing) return {mine.expert, weight * routing.scale};
+      for (const uint32_t key : keys_) total += key ? expf(score_of(key) - highest) : 0;
+    }
+    total = warp_sum(total) + (routing.normalize ? routing.epsilon : 0);
+    return {mine.expert, total == 0 ? 0 : weight / total * routing.scale};
+  }
+
+  // Applies the shortcuts to the routes that `choose` gave.
+  __device__ Choice take_shortcuts(const PlacedLayer& placed, Choice route, const int* slots) {
+    const Shortcuts& rule = placed.shortcuts;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) keys_[i] = keys_[i] && slots[expert(i)] >= 0 ? keys_[i] : 0;
+    const bool wants_other = lane_ < placed.layer.routing.top_k && lane_ >= rule.substitution_rank &&
+                             rule.substitution_weight > 0 && route.value < rule.substitution_weight &&
+                             slots[route.expert] < 0;
+    for (unsigned lanes = __ballot_sync(kAllLanes, wants_other); lanes != 0; lanes &= lanes - 1) {
+      const int other = take_best().expert;
+      if (other >= 0 && lane_ == __ffs(lanes) - 1) route.expert = other;
+    }
+    const bool weak = lane_ > 0 && rule.pruning_weight > 0 && route.value < rule.pruning_weight;
+    return weak && (rule.prune_resident || slots[route.expert] < 0) ? Choice{kNoExpert, 0} : route;
+  }
+
+ private:
+  __device__ static uint32_t key_of(float score) {
+    const uint32_t bits = __float_as_uint(score + 0.f);  // the sum turns -0 into 0
+    return isnan(score) ? 1 : bits >> 31 ? ~bits : bits | 0x80000000;
+  }
+  __device__ static float score_of(uint32_t key) {
+    return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
+  }
+
+  __device__ int expert(int i) const { return i * kWarp + lane_; }
+
+  __device__ void load(const ExpertCall& call, int64_t first, int experts) {
+    float scores[kKeys];
+    const auto load_as = [&]<class T>(T) {
+      const T* const row = static_cast<const T*>(call.scores) + first;
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) scores[i] = row[min(expert(i), experts - 1)];
+    };
+    call.score_type == DType::f32   ? load_as(float{})
+    : call.score_type == DType::f16 ? load_as(__half{})
+                                    : load_as(__nv_bfloat16{});
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) keys_[i] = expert(i) < experts ? key_of(scores[i]) : 0;
+  }
+
+  // Takes the expert with the highest key, and gives its score. The expert is -1 if none is left.
+  __device__ Choice take_best() {
+    uint32_t best = 0;
+    int place = 0;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) best = max(best, keys_[i]);
+    const uint32_t top = __reduce_max_sync(kAllLanes, best);
+#pragma unroll
+    for (int i = kKeys - 1; i >= 0; --i) place = keys_[i] == best ? expert(i) : place;
+    const int winner = __reduce_min_sync(kAllLanes, best == top ? place : kNoExpert);
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) keys_[i] = expert(i) == winner ? 0 : keys_[i];
+    return {top ? winner : -1, score_of(top)};
+  }
+
+  const int lane_ = threadIdx.x % kWarp;
+  uint32_t keys_[kKeys];
+};
+
+// Calls `body` with the smallest chooser for a layer: visit_chooser(layer, []<int kKeys>() { ... }).
+template <int kKeys = 4, class Body>
+void visit_chooser(const ExpertLayer& layer, Body&& body) {
+  if constexpr (kKeys * kWarp < kMaxExperts) {
+    if (layer.experts > kKeys * kWarp) return visit_chooser<2 * kKeys>(layer, body);
+  }
+  body.template operator()<kKeys>();
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,58 @@
+// Decoded weights as Tensor Core operands.
+#pragma once
+
+#include "cuda/mma.cuh"
+#include "formats/formats.h"
+
+namespace spillway::cuda {
+
+// Word `i` of a group's weights once they are rounded to T.
+template <class F, class T, class Group>
+__device__ __forceinline__ uint32_t rounded_word(const Group& group, int i) {
+  if constexpr (std::is_same_v<T, float>) {
+    uint32_t word;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(group[i]));
+    return word;
+  } else if constexpr (std::is_same_v<Group, FloatGroup<kTypeOf<T>>>) {
+    return group.words[i];
+  } else if constexpr (F::kCodeBits > 0 && F::kCodeBits < 8) {
+    // A byte permutation makes 128 + code, which leaves one instruction a weight.
+    const float scale = group.scale[i / 8], offset = fmaf(-128, scale, group.offset[i / 8]);
+    const auto weight = [&](int byte) {
+      return fmaf(__uint_as_float(__byte_perm(group.codes[i / 2], 0x43, 0x4055 + (byte << 8))), scale,
+                  offset);
+    };
+    return pack<T>(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
+  } else {
+    return pack<T>(group[2 * i], group[2 * i + 1]);
+  }
+}
+
+// The operands of two mma instructions, which cover 16 bytes of each lane's activations.
+struct Operands {
+  uint32_t a[2][4];
+
+  template <class Upper, class Lower>
+  __device__ Operands(int first_word, Upper upper, Lower lower) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a[i / 2][i % 2 * 2] = upper(first_word + i);
+      a[i / 2][i % 2 * 2 + 1] = lower(first_word + i);
+    }
+  }
+
+  template <class T>
+  __device__ void accumulate(float (&sums)[4], uint4 x) const {
+    mma<T>(sums, a[0], x.x, x.y);
+    mma<T>(sums, a[1], x.z, x.w);
+  }
+};
+
+template <class F, class T, class Group>
+__device__ __forceinline__ Operands rounded_operands(const Group& upper, const Group& lower, int first_word) {
+  return Operands(
+      first_word, [&](int i) { return rounded_word<F, T>(upper, i); },
+      [&](int i) { return rounded_word<F, T>(lower, i); });
+}
+
+}  // namespace spillway::cuda
