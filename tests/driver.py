@@ -42,7 +42,7 @@ class Buffer:
 
     def __init__(self, array, copy=True):
         self.dtype, self.shape = array.dtype, array.shape
-        self.address = create("cuMemAlloc_v2", array.nbytes)
+        self.address = create("cuMemAlloc_v2", max(array.nbytes, 1))
         if copy:
             self.write(array)
 
