@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness import DEVICES, assert_close
+from harness import DEVICES, F16, assert_close
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
 from onnxruntime_ep_spillway._models import decoder
 from onnxruntime_ep_spillway._models.sampling import Sampler, _largest
@@ -152,11 +152,9 @@ def test_damaged_weights_give_an_error_and_not_text(device, tmp_path):
 
 @pytest.mark.gpu
 def test_a_cache_larger_than_the_gpu_leaves_the_process_usable(monkeypatch):
-    build = decoder.build_graph
+    build, caches = decoder.build_graph, {("blk.0.keys", "blk.0.keys.out"): ((1, 2, 2**33, 64), F16)}
     with monkeypatch.context() as patch:
-        patch.setattr(
-            decoder, "build_graph", lambda *given: replace(build(*given), cache_shape=(1, 2, 2**33, 64))
-        )
+        patch.setattr(decoder, "build_graph", lambda *given: replace(build(*given), caches=caches))
         with pytest.raises(SpillwayError, match="allocating the KV cache for a context of 512 failed"):
             Model(tiny("llama").gguf, device="gpu")
     tokens = random_tokens(9)

@@ -35,7 +35,10 @@ app = typer.Typer(
 
 Source = Annotated[
     str,
-    Argument(metavar="MODEL", help="A GGUF file, a safetensors folder, or a hub id with an optional :QUANT."),
+    Argument(
+        metavar="MODEL",
+        help="A GGUF file, a safetensors or onnxruntime-genai folder, or a hub id with an optional :QUANT.",
+    ),
 ]
 DeviceName = Annotated[str, Option(metavar="auto|gpu|cpu", help="auto takes a GPU if there is one.")]
 Dtype = Annotated[str, Option(metavar="auto|bf16|fp16", help="The type of activations on the GPU.")]
@@ -296,10 +299,10 @@ def bench(
 ) -> None:
     """Measure prefill, decode, the hit rate and this machine's ceilings."""
     offload, chosen = _offload(flags), _device(device)
-    from ._models.header import read_header
+    from ._models.exports import read_model
     from ._tools import bench as timing
 
-    result = timing.bench(read_header(source, context), chosen, offload, dtype, prompt_tokens, tokens, text)
+    result = timing.bench(read_model(source, context), chosen, offload, dtype, prompt_tokens, tokens, text)
     print(json.dumps(result, indent=2) if as_json else timing.tabulate(result))
 
 

@@ -19,7 +19,8 @@ from ..errors import SpillwayError
 from ..options import Attachment, OffloadOptions
 from ..provider import Device
 from .checks import blaming, require
-from .graph import build_graph
+from .exports import Export
+from .graph import Graph, build_graph
 from .header import Header
 from .nodes import Target
 from .placement import PREFILL_CHUNK, gpu_options
@@ -101,28 +102,29 @@ class _Step:
         self, decoder: "Decoder", length: int, rows: int, graph_id: int, new_turn: bool = False
     ) -> None:
         self._session = decoder.session
-        self._inputs: dict[str, NDArray[Any]] = {
+        inputs: dict[str, NDArray[Any]] = {
+            "rows": np.arange(length - rows, length, dtype=np.int64),  # the only one that never changes
             "tokens": np.zeros((1, length), np.int64),
             "last_position": np.zeros(1, np.int32),
-            "rows": np.arange(length - rows, length, dtype=np.int64),
         }
+        if decoder.positions is not None:
+            inputs["positions"] = np.zeros((*decoder.positions, length), np.int64)
+        self._inputs = inputs
         # Each run overwrites these.
-        self.outputs = {"logits": np.empty((1, rows, decoder.config.vocabulary), np.float32)}
-        if decoder.routers:
-            self.outputs["routers"] = np.empty(
-                (decoder.config.layers, length, decoder.config.experts), np.float32
-            )
+        self.outputs = {"logits": np.empty((1, rows, decoder.vocabulary), np.float32)}
+        if c := decoder.routed:
+            self.outputs["routers"] = np.empty((c.layers, length, c.experts), np.float32)
         self.logits = self.outputs["logits"][0]
-        arrays = [*self._inputs.values(), *self.outputs.values()]
+        arrays = [*inputs.values(), *self.outputs.values()]
         self._host = self._bound = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         if decoder.device.kind == "gpu":
             self._bound = [allocate(decoder.device, array.shape, array.dtype) for array in arrays]
-        self._copy(self._host[2:3], self._bound[2:3])
+        self._copy(self._host[:1], self._bound[:1])
 
         self._binding = self._session.io_binding()
-        for name, value in zip(self._inputs, self._bound, strict=False):
+        for name, value in zip(inputs, self._bound, strict=False):
             self._binding.bind_ortvalue_input(name, value)
-        for name, value in zip(self.outputs, self._bound[3:], strict=True):
+        for name, value in zip(self.outputs, self._bound[len(inputs) :], strict=True):
             self._binding.bind_ortvalue_output(name, value)
         for (past, present), value in (decoder.caches | decoder.states.values).items():
             self._binding.bind_ortvalue_input(past, value)
@@ -140,31 +142,62 @@ class _Step:
     def run(self, tokens: Sequence[int], position: int) -> None:
         self._inputs["tokens"][0] = tokens
         self._inputs["last_position"][0] = position + len(tokens) - 1
-        self._copy(self._host[:2], self._bound[:2])
+        if "positions" in self._inputs:
+            self._inputs["positions"][:] = np.arange(position, position + len(tokens))
+        count = len(self._inputs)
+        self._copy(self._host[1:count], self._bound[1:count])
         self._session.run_with_iobinding(self._binding, self._options)
-        self._copy(self._bound[3:], self._host[3:])
+        self._copy(self._bound[count:], self._host[count:])
+
+
+def _prepare_file(
+    header: Header, device: Device, offload: OffloadOptions, dtype: str, routers: bool
+) -> tuple[Graph, OffloadOptions]:
+    if header.config.delta_net:
+        _require_delta_net()
+    target = choose_target(device.kind, dtype)
+    graph = build_graph(header.config, header.tensors, target, header.context, routers)
+    if device.kind == "gpu":
+        offload = gpu_options(header, offload, memory(device.index).free_bytes)
+    return graph, offload
+
+
+def _prepare_export(
+    export: Export, device: Device, offload: OffloadOptions, dtype: str
+) -> tuple[Graph, OffloadOptions]:
+    require(dtype.lower() in ("auto", export.dtype), f"dtype is '{dtype}', but the export is {export.dtype}")
+    choices = _DTYPES["gpu"] if device.kind == "gpu" else ("fp32", "fp16")
+    require(
+        export.dtype in choices,
+        f"the export is {export.dtype}, but the {device.kind.upper()} runs {' or '.join(choices)}; "
+        "export it for this device, or choose another",
+    )
+    layout = {"ep.spillway.qmoe_prepacked": str(int(export.prepacked))}
+    return export.graph, replace(offload, extra={**layout, **offload.extra})
 
 
 class Decoder:
-    """With `routers`, it can also tell which experts the tokens choose."""
+    """With `routers`, it can also tell which experts the tokens of a GGUF model choose."""
 
     def __init__(
-        self, header: Header, device: Device, offload: OffloadOptions, dtype: str, routers: bool = False
+        self,
+        header: Header | Export,
+        device: Device,
+        offload: OffloadOptions,
+        dtype: str,
+        routers: bool = False,
     ) -> None:
-        self._path, self.config, self.context = header.path, header.config, header.context
-        self.device, self.routers = device, routers
+        self._path, self.context, self.device = header.path, header.context, device
+        self.routed = header.config if routers and isinstance(header, Header) else None
         with blaming(header.path):
-            if self.config.delta_net:
-                _require_delta_net()
-            target = choose_target(device.kind, dtype)
-            graph = build_graph(self.config, header.tensors, target, self.context, routers)
-            if device.kind == "gpu":
-                offload = gpu_options(header, offload, memory(device.index).free_bytes)
+            if isinstance(header, Header):
+                graph, offload = _prepare_file(header, device, offload, dtype, routers)
+            else:
+                graph, offload = _prepare_export(header, device, offload, dtype)
+            self.vocabulary, self.positions = graph.vocabulary, graph.positions
             # Before the session, whose expert cache takes the memory that is then free.
             with _runtime_errors(f"allocating the KV cache for a context of {self.context}"):
-                self.caches = {
-                    names: allocate(device, graph.cache_shape, target.dtype) for names in graph.caches
-                }
+                self.caches = {names: allocate(device, *layout) for names, layout in graph.caches.items()}
                 self.states = States(device, graph.states)
             with _runtime_errors("loading"):
                 self.session, self.attachment = open_session(graph.model, graph.folder, device, offload)
@@ -209,9 +242,10 @@ class Decoder:
 
     def routes(self, tokens: list[int]) -> NDArray[np.uint16]:
         """[tokens, layers, top_k]: the ids of the chosen experts, best first. Ties go to the lower id."""
+        assert self.routed
         self.forget()
         chosen = [
-            np.argsort(-step.outputs["routers"], kind="stable")[..., : self.config.experts_used].astype(
+            np.argsort(-step.outputs["routers"], kind="stable")[..., : self.routed.experts_used].astype(
                 np.uint16
             )
             for step, _ in self._run(tokens, 1, True)
@@ -229,8 +263,8 @@ class Decoder:
         while (position := len(self._cached)) < len(tokens):
             end = position + PREFILL_CHUNK[self.device.kind]
             chunk = tokens[position : min(end, keep) if position < keep else end]
-            known = min(chunk) >= 0 and max(chunk) < self.config.vocabulary
-            require(known, f"token ids must be 0 to {self.config.vocabulary - 1}")
+            known = min(chunk) >= 0 and max(chunk) < self.vocabulary
+            require(known, f"token ids must be 0 to {self.vocabulary - 1}")
             wanted = min(len(chunk), position + len(chunk) - (len(tokens) - rows))
             with _runtime_errors(f"{self._path}: a run"):
                 step = self._decode

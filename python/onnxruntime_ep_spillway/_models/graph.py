@@ -25,9 +25,10 @@ from .states import Layout
 class Graph:
     model: bytes
     folder: Path  # that the weights' locations are relative to
-    caches: list[tuple[str, str]]  # input and output names
-    cache_shape: Shape
-    states: dict[tuple[str, str], Layout]  # by input and output name
+    vocabulary: int
+    caches: dict[tuple[str, str], Layout]  # by input and output name
+    states: dict[tuple[str, str], Layout]
+    positions: Shape | None = None  # if there is an input `positions`, its axes before the tokens'
 
 
 def _attention(g: Nodes, c: Config, layer: int, value: str) -> str:
@@ -223,6 +224,7 @@ def build_graph(
     epsilon = c.epsilon / c.residual_scale**2
     residual = _embed(g, c.embedding_scale / c.residual_scale)
     value = g.norm(residual, "blk.0.attn_norm", epsilon)
+    caches: dict[tuple[str, str], Layout] = {}
     states: dict[tuple[str, str], Layout] = {}
     for layer in range(c.layers):
         block = f"blk.{layer}"
@@ -232,16 +234,14 @@ def build_graph(
             states[f"{block}.state", f"{block}.state.out"] = d.recurrent_state, np.dtype(np.float32)
         else:
             value = _attention(g, c, layer, value)
+            for name in (f"{block}.keys", f"{block}.values"):
+                caches[name, f"{name}.out"] = (1, c.kv_heads, context, c.head_size), target.dtype
         value, residual = g.skip_norm(value, residual, f"{block}.{c.architecture.ffn_norm}", epsilon)
         value = _mixture(g, c, block, value) if c.experts else _feed_forward(g, block, value)
         following = f"blk.{layer + 1}.attn_norm" if layer + 1 < c.layers else "output_norm"
         value, residual = g.skip_norm(value, residual, following, epsilon)
     _head(g, c, value)
 
-    caches = [
-        (f"blk.{n}.{part}", f"blk.{n}.{part}.out") for n in c.attention_layers for part in ("keys", "values")
-    ]
-    shape = (1, c.kv_heads, context, c.head_size)
     inputs: dict[str, tuple[int, Any]] = {
         "tokens": (TensorProto.INT64, [1, "tokens"]),
         "last_position": (TensorProto.INT32, [1]),
@@ -252,8 +252,6 @@ def build_graph(
         g.cast("routers.cast", g.add("Concat", "routers.joined", g.routers, axis=0), TensorProto.FLOAT)
         g.nodes[-1].output[0] = "routers"
         outputs["routers"] = (TensorProto.FLOAT, [c.layers, "tokens", c.experts])
-    for past, present in caches:
-        inputs[past] = outputs[present] = (g.element_type, shape)
-    for (past, present), (size, dtype) in states.items():
-        inputs[past] = outputs[present] = (helper.np_dtype_to_tensor_dtype(dtype), size)
-    return Graph(serialize(g, inputs, outputs), g.folder, caches, shape, states)
+    for (past, present), (shape, dtype) in (caches | states).items():
+        inputs[past] = outputs[present] = (helper.np_dtype_to_tensor_dtype(dtype), shape)
+    return Graph(serialize(g, inputs, outputs), g.folder, c.vocabulary, caches, states)

@@ -32,14 +32,19 @@ class Header:
         return tokenizer
 
 
+def choose_context(context: int | None, longest: int) -> int:
+    longest = min(longest, LONGEST_CONTEXT)
+    chosen = min(DEFAULT_CONTEXT, longest) if context is None else context
+    require(1 < chosen <= longest, f"context is {context}, but must be 2 to {longest}")
+    return chosen
+
+
 def read_header(source: str | os.PathLike[str], context: int | None = None) -> Header:
     path = find_gguf(source)
     file = read_gguf(path)
     with blaming(path):
         config = read_config(file.metadata, {name: tensor.shape for name, tensor in file.tensors.items()})
-        longest = min(config.rotary.longest_context, LONGEST_CONTEXT)
-        chosen = min(DEFAULT_CONTEXT, longest) if context is None else context
-        require(1 < chosen <= longest, f"context is {context}, but must be 2 to {longest}")
+        chosen = choose_context(context, config.rotary.longest_context)
         tensors = {name: tensor for name, tensor in file.tensors.items() if config.uses(name)}
         for tensor in tensors.values():
             check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")

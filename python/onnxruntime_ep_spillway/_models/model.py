@@ -15,8 +15,8 @@ from ..provider import Device, choose_device
 from .chat import Message, encode_chat
 from .checks import Fields, blaming, require
 from .decoder import Decoder
+from .exports import read_model
 from .harmony import speaks_harmony, stream_reply
-from .header import read_header
 from .perplexity import measure_perplexity
 from .sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
 
@@ -39,7 +39,8 @@ class Usage:
 class Model:
     """A language model on one device, with one KV cache. Use it from one thread at a time.
 
-    `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`.
+    `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`;
+    or a folder that onnxruntime-genai's builder wrote.
     `context` is the most tokens of prompt and reply together. `dtype` is "bf16" or "fp16" on the GPU.
     """
 
@@ -53,7 +54,7 @@ class Model:
         dtype: str = "auto",
     ) -> None:
         self.device = choose_device(device)
-        header = read_header(source, context)
+        header = read_model(source, context)
         self.context, self._tokenizer = header.context, header.tokenizer()
         with blaming(header.path):
             self._template = Fields(header.metadata).get("tokenizer.chat_template", str, "")

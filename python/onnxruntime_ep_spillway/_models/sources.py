@@ -10,6 +10,7 @@ from .convert import DEFAULT_TYPE, check_type, convert_cached
 from .gguf_file import SHARD_SUFFIX, shard_name
 from .settings import read_settings
 
+EXPORT_CONFIG = "genai_config.json"
 _CHECKPOINT_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja"
     r"|model[^/]*\.safetensors(\.index\.json)?"
@@ -34,6 +35,10 @@ def _choose_gguf(names: list[str], quant: str) -> list[str]:
     )
     if convertible and not (quant and matches):
         return []
+    require(
+        models or EXPORT_CONFIG not in names,
+        "is an onnxruntime-genai export, which only run, perplexity and bench take, as a local folder",
+    )
     require(models, "holds neither a GGUF file nor config.json with safetensors weights")
     require(matches, f"no GGUF file is {quant}; there are {', '.join(models)}")
     require(len(matches) == 1, f"add :QUANT with the end of one of these names: {', '.join(matches)}")
@@ -67,6 +72,12 @@ def _from_hub(repo: str, quant: str) -> Path:
     wanted = shards or [name for name in names if _CHECKPOINT_FILES.fullmatch(name)]
     files = [Path(hub.hf_hub_download(repo, name, revision=info.sha)) for name in wanted]
     return files[0] if shards else files[0].parent
+
+
+def is_export(source: str | os.PathLike[str]) -> bool:
+    """Whether it is a folder from onnxruntime-genai's builder."""
+    with blaming(source):
+        return bool(os.fspath(source)) and (Path(source).expanduser() / EXPORT_CONFIG).is_file()
 
 
 def locate(source: str | os.PathLike[str]) -> Located:

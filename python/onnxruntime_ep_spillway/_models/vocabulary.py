@@ -77,7 +77,9 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
     return Fields({"chat_template": template}).get("chat_template", str, "")
 
 
-def read_vocabulary(folder: Path, size: int) -> dict[str, Any]:
+def read_vocabulary(folder: Path, size: int, config: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`config` names special tokens in place of the folder's config.json."""
+
     def optional(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).exists() else {}
 
@@ -90,8 +92,8 @@ def read_vocabulary(folder: Path, size: int) -> dict[str, Any]:
         token = settings.get(f"{name}_token")
         found = [original.token_to_id(str(token.get("content") if isinstance(token, dict) else token))]
         found = found if token else []
-        for file in ("generation_config.json", "config.json"):
-            listed = optional(file).get(f"{name}_token_id")
+        for source in (optional("generation_config.json"), config or optional("config.json")):
+            listed = source.get(f"{name}_token_id")
             found += listed if isinstance(listed, list) else [listed]
         return list(dict.fromkeys(index for index in found if isinstance(index, int) and 0 <= index < size))
 

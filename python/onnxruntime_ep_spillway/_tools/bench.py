@@ -9,6 +9,7 @@ import numpy as np
 from .. import _binding
 from .._models.checks import require
 from .._models.decoder import Decoder
+from .._models.exports import Export
 from .._models.files import read_text
 from .._models.header import Header
 from ..options import OffloadOptions
@@ -24,7 +25,7 @@ _CEILINGS = {
 }
 
 
-def _read_tokens(header: Header, path: Path | None, count: int) -> list[int]:
+def _read_tokens(header: Header | Export, path: Path | None, count: int) -> list[int]:
     """The hit rate depends on the text. Python's own manual is prose and code that every user has."""
     from pydoc_data.topics import topics
 
@@ -50,7 +51,7 @@ def _time(decoder: Decoder, tokens: list[int], prompt: int) -> list[float]:
 
 
 def bench(
-    header: Header,
+    header: Header | Export,
     device: Device,
     offload: OffloadOptions,
     dtype: str,
