@@ -131,6 +131,12 @@ def test_dynamic_taps_round_every_step(dtype, fields):
 
 
 @gpu
+def test_no_tokens_leave_the_state_as_it_is():
+    call = conv(F16, 0)
+    np.testing.assert_array_equal(call.run()[1], call.inputs[3])
+
+
+@gpu
 def test_a_graph_replays_with_new_lengths():
     varlen(F16, (1, 29)).check_replays([{2: starts_of((first, 30 - first))} for first in (1, 29, 2, 15)])
 

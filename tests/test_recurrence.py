@@ -156,6 +156,12 @@ def test_sequences_of_one_length(length, fields):
 
 
 @gpu
+def test_no_tokens_leave_the_state_as_it_is():
+    call = delta_net(F16, (0, 0))
+    np.testing.assert_array_equal(call.run()[1], call.inputs[6])
+
+
+@gpu
 def test_final_state_is_optional():
     call = delta_net(F16, PROMPT)
     call.output_types.pop()

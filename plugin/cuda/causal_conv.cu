@@ -17,8 +17,9 @@ SPILLWAY_SHARED int lead_of(const CausalConv& p) {
   return reach > kWarps ? reach : kWarps;
 }
 
-// Tokens of a block past the lead. Lanes run along whichever axis is contiguous.
+// The tokens and channels of a block past the lead. Lanes run along whichever axis is contiguous.
 SPILLWAY_SHARED int piece_size(const CausalConv& p) { return kItems * (p.channels_last ? kWarps : kWarp); }
+SPILLWAY_SHARED int piece_width(const CausalConv& p) { return p.channels_last ? kWarp : kWarps; }
 
 __device__ __forceinline__ float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
@@ -118,60 +119,59 @@ __global__ void __launch_bounds__(kThreads) lead_kernel(const CausalConv p) {
   }
 }
 
-// kItems tokens, `step` apart. A whole set needs no checks of its end.
-template <bool kWhole, class T>
+// The first `count` of kCount tokens, `step` apart.
+template <int kCount, class T>
 __device__ __forceinline__ void convolve_items(const Line<T>& line, int first, int step, int count) {
   const CausalConv& p = line.p;
   const int input_step = step * line.input_step, output_step = step * line.output_step;
   const float bias = line.bias();
-  float sums[kItems];
+  float sums[kCount];
   for (float& sum : sums) sum = bias;
 #pragma unroll 1
   for (int tap = 0; tap < p.taps; ++tap) {
     const T* const input = line.input + int64_t{first - (p.taps - 1 - tap) * p.dilation} * line.input_step;
     const float weight = line.weight[tap];
-    T samples[kItems] = {};
-    for (int i = 0; i < kItems; ++i) {
-      if (kWhole || i < count) samples[i] = input[i * input_step];
+    T samples[kCount] = {};
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count) samples[i] = input[i * input_step];
     }
-    for (int i = 0; i < kItems; ++i) sums[i] += weight * float(samples[i]);
+    for (int i = 0; i < kCount; ++i) sums[i] += weight * float(samples[i]);
   }
   if (p.silu) {
     for (float& sum : sums) sum = silu(sum);
   }
   T* const output = line.output + int64_t{first} * line.output_step;
-  for (int i = 0; i < kItems; ++i) {
-    if (kWhole || i < count) output[i * output_step] = sums[i];
+  for (int i = 0; i < kCount; ++i) {
+    if (i < count) output[i * output_step] = sums[i];
   }
 }
 
-// Each piece has `groups` blocks of 32 channels.
+// Each piece has `groups` blocks, side by side along the channels.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4) rest_kernel(const CausalConv p, unsigned groups) {
-  const int number = blockIdx.x / groups, first_channel = blockIdx.x % groups * kWarp;
-  await_previous();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const Piece piece = find_piece(p.sequences, number, piece_size(p));
+  const int channel = blockIdx.x % groups * piece_width(p) + (p.channels_last ? lane : warp);
+  await_previous();
+  const Piece piece = find_piece(p.sequences, blockIdx.x / groups, piece_size(p));
   const int first = lead_of(p) + piece.offset + (p.channels_last ? warp * kItems : lane);
   const int step = p.channels_last ? 1 : kWarp, left = piece.sequence.length - first;
-  if (left <= 0) return;
+  if (left <= 0 || channel >= p.channels) return;
   const int count = min(p.channels_last ? left : ceil_div(left, kWarp), kItems);
-  const int end = min(first_channel + kWarp, p.channels);
-  for (int channel = first_channel + (p.channels_last ? lane : warp); channel < end;
-       channel += p.channels_last ? kWarp : kWarps) {
-    const Line<T> line(p, piece.sequence, channel);
-    if (p.dynamic.deltas) {
+  const Line<T> line(p, piece.sequence, channel);
+  if (p.dynamic.deltas) {
 #pragma unroll 1
-      for (int position = first; position < first + count; ++position) {
-        const T* const input = line.input + int64_t{position} * line.input_step;
-        line.output[int64_t{position} * line.output_step] =
-            line.with_dynamic_taps(position, input[-line.input_step], *input);
-      }
-    } else if (count == kItems) {
-      convolve_items<true>(line, first, step, count);
-    } else {
-      convolve_items<false>(line, first, step, count);
+    for (int position = first; position < first + count; ++position) {
+      const T* const input = line.input + int64_t{position} * line.input_step;
+      line.output[int64_t{position} * line.output_step] =
+          line.with_dynamic_taps(position, input[-line.input_step], *input);
     }
+  } else if (count == kItems) {
+    convolve_items<kItems>(line, first, step, kItems);
+  } else {
+    constexpr int kFew = 4;
+#pragma unroll 1
+    for (int done = 0; done < count; done += kFew)
+      convolve_items<kFew>(line, first + done * step, step, count - done);
   }
 }
 
@@ -179,11 +179,11 @@ __global__ void __launch_bounds__(kThreads, 4) rest_kernel(const CausalConv p, u
 
 void convolve(const CausalConv& p, Stream stream) {
   const Sequences& all = p.sequences;
-  const int longest = all.starts ? all.tokens : all.length, groups = ceil_div(p.channels, kWarp);
+  const int longest = all.starts ? all.tokens : all.length, groups = ceil_div(p.channels, piece_width(p));
   const int64_t pieces = longest > lead_of(p) ? count_pieces(all, piece_size(p)) : 0;
   const int blocks = narrow<int>(pieces * groups, "the number of thread blocks");
   visit_float(p.type, [&]<class T>(T) {
-    launch(lead_kernel<T>, {dim3(groups, all.count), kThreads}, stream, p);
+    launch(lead_kernel<T>, {dim3(ceil_div(p.channels, kWarp), all.count), kThreads}, stream, p);
     launch(rest_kernel<T>, {dim3(blocks), kThreads}, stream, p, groups);
   });
 }

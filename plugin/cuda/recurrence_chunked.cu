@@ -4,6 +4,8 @@
 // The factors do not depend on S, so one kernel finds them for all chunks at once, and a second walks along.
 // That one multiplies in TF32, which holds either half type exactly and has float's range. Whatever else goes
 // into the state is split into two terms, which together keep 21 bits.
+#include <algorithm>
+
 #include "cuda/recurrence_parts.cuh"
 #include "cuda/tiles.cuh"
 #include "cuda/vector.cuh"
@@ -172,110 +174,111 @@ __device__ __forceinline__ Tile transform(const SplitTile (&y)[2], const float (
   return sums[0];
 }
 
-// A warp holds 16 columns of the state, for one part of the keys.
-constexpr int kParts = 4, kPartKeys = kKeys / kParts;
+// A group of warps has 16 columns of the state. Each of its keepers holds them for one part of the keys.
+// Its two servers, off the path from chunk to chunk, fetch inputs and write an octet of outputs each.
 constexpr int kGroups = kSlab / 16;
-constexpr int kThreads = kGroups * kParts * kWarp;
+constexpr int kParts = 4, kPartKeys = kKeys / kParts;
+constexpr int kServerThreads = kGroups * 2 * kWarp, kThreads = kServerThreads + kGroups * kParts * kWarp;
 constexpr int kStages = 4;
+
+// Each part's share of K S and Q S, by octet.
+struct Terms {
+  using Shares = Tile[kParts][kWarp];
+
+  Shares recalled[2], read[2];
+
+  static __device__ Tile sum(const Shares& shares) {
+    Tile sums = shares[0][threadIdx.x % kWarp];
+    for (int part = 1; part < kParts; ++part) {
+      const Tile share = shares[part][threadIdx.x % kWarp];
+      for (int i = 0; i < 4; ++i) sums.at[i] += share.at[i];
+    }
+    return sums;
+  }
+};
+
+// A chunk in shared memory.
+template <class T>
+struct Stage {
+  T query_rows[kSpan * SharedTile<T, kKeys>::kPitch], key_rows[kSpan * SharedTile<T, kKeys>::kPitch];
+  T value_rows[kSpan * SharedTile<T, kSlab>::kPitch];
+  Factors factors;
+
+  __device__ SharedTile<T, kKeys> queries() { return {query_rows}; }
+  __device__ SharedTile<T, kKeys> keys() { return {key_rows}; }
+  __device__ SharedTile<T, kSlab> values() { return {value_rows}; }
+
+  __device__ void fetch(const Recurrence& p, const Heads& heads, int token, int rows, const Factors* from) {
+    copy_tile<kSpan, kServerThreads>(queries(), row_of<T>(p.query, token, heads.query, p.key_size),
+                                     p.query.stride, rows, p.key_size);
+    copy_tile<kSpan, kServerThreads>(keys(), row_of<T>(p.key, token, heads.key, p.key_size), p.key.stride,
+                                     rows, p.key_size);
+    if (constexpr int kCopies = kSpan * kSlab / kChunk; threadIdx.x < kCopies) {
+      const int slab = blockIdx.x * kSlab;
+      copy_tile<kSpan, kCopies>(values(), row_of<T>(p.value, token, heads.value, p.value_size) + slab,
+                                p.value.stride, rows, p.value_size - slab);
+    }
+    constexpr int kTiles = sizeof(Factors) / sizeof(Tile);
+    for (int first = 0; first < kTiles; first += kServerThreads) {
+      const int i = first + threadIdx.x;
+      copy_async_if(i < kTiles, reinterpret_cast<Tile*>(&factors) + i,
+                    reinterpret_cast<const Tile*>(from) + i);
+    }
+  }
+
+  // One octet of Y.
+  __device__ Tile residual(const Terms& terms, int group, int octet) {
+    uint32_t words[4];
+    values().load_b(words, 0, 16 * group);
+    const float2 top = widen<T>(words[octet]), bottom = widen<T>(words[2 + octet]);
+    const float* const recall = factors.recall + 8 * octet + threadIdx.x % 4 * 2;
+    const Tile recalled = Terms::sum(terms.recalled[octet]);
+    Tile y{top.x, top.y, bottom.x, bottom.y};
+    for (int i = 0; i < 4; ++i) y.at[i] -= recall[i % 2] * recalled.at[i];
+    return y;
+  }
+};
 
 template <class T>
 struct Walk {
-  using KeyTile = SharedTile<T, kKeys>;
-  using ValueTile = SharedTile<T, kSlab>;
-
-  struct Stage {
-    T queries[kSpan * KeyTile::kPitch], keys[kSpan * KeyTile::kPitch], values[kSpan * ValueTile::kPitch];
-    Factors factors;
-  } stages[kStages];
-
-  // Each part's terms of K S and Q S, for two chunks in turn, so that a chunk needs one barrier.
-  struct Terms {
-    Tile recalled[2][kParts][kWarp], read[2][kParts][kWarp];
-  } terms[2][kGroups];
+  Stage<T> stages[kStages];
+  Terms terms[2][kGroups];  // for chunks in turn, so that each needs one barrier
 };
 
-__device__ __forceinline__ Tile sum_parts(const Tile (&terms)[kParts][kWarp]) {
-  Tile sums = terms[0][threadIdx.x % kWarp];
-  for (int part = 1; part < kParts; ++part) {
-    const Tile term = terms[part][threadIdx.x % kWarp];
-    for (int i = 0; i < 4; ++i) sums.at[i] += term.at[i];
-  }
-  return sums;
-}
-
+// A keeper's registers.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    walk_kernel(const Recurrence p, int end, const Factors* factors, int pieces) {
-  extern __shared__ Tile memory[];
-  auto& shared = *reinterpret_cast<Walk<T>*>(memory);
-  using KeyTile = typename Walk<T>::KeyTile;
-  using ValueTile = typename Walk<T>::ValueTile;
-  const Heads heads(p);
-  const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
-  const int group = threadIdx.x / kWarp % kGroups, part = threadIdx.x / kWarp / kGroups;
-  const int slab = blockIdx.x * kSlab, column = slab + 16 * group + g;
-  await_previous();
-  const TokenRange range = tokens_of(p.sequences, blockIdx.z);
-  end = min(end, range.length);
+struct StatePart {
+  int part;
+  Tile tiles[kPartKeys / 8]{};
 
-  factors += int64_t{blockIdx.y} * pieces + first_piece(blockIdx.z, range.start, kSpan);
-  const auto fetch = [&](unsigned chunk) {
-    auto& stage = shared.stages[chunk % kStages];
-    const int token = range.start + chunk * kSpan, rows = end - chunk * kSpan;
-    if (rows > 0) {
-      copy_tile<kSpan, kThreads>(KeyTile{stage.queries}, row_of<T>(p.query, token, heads.query, p.key_size),
-                                 p.query.stride, rows, p.key_size);
-      copy_tile<kSpan, kThreads>(KeyTile{stage.keys}, row_of<T>(p.key, token, heads.key, p.key_size),
-                                 p.key.stride, rows, p.key_size);
-      if (constexpr int kCopies = kSpan * kSlab / kChunk; threadIdx.x < kCopies) {
-        copy_tile<kSpan, kCopies>(ValueTile{stage.values},
-                                  row_of<T>(p.value, token, heads.value, p.value_size) + slab, p.value.stride,
-                                  rows, p.value_size - slab);
-      }
-      // The last threads have the least else to do.
-      for (int i = 0; i < sizeof(Factors) / 16; i += kThreads) {
-        const int at = i + kThreads - 1 - threadIdx.x;
-        copy_async_if(at < sizeof(Factors) / 16, reinterpret_cast<Tile*>(&stage.factors) + at,
-                      reinterpret_cast<const Tile*>(factors + chunk) + at);
-      }
-    }
-    commit_copies();
-  };
-#pragma unroll 1
-  for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
-
-  Tile state[kPartKeys / 8] = {};
-  const auto visit_state = [&](Recurrence::State stored, auto move) {
-    const int64_t origin = state_origin(p, heads.value);
+  // Calls `move(registers, memory)` for each element that the state has.
+  template <class Move>
+  __device__ void visit(const Recurrence& p, Recurrence::State state, int head, int column, Move move) {
+    if (!state.data) return;
+    const int first_key = part * kPartKeys + threadIdx.x % 4 * 2;
+    visit_state_type(state, state_origin(p, head), [&]<class Stored>(Stored* data) {
+      Stored held[kPartKeys / 2];  // converted apart from the moves, so that no load waits for another
 #pragma unroll
-    for (int i = 0; i < kPartKeys / 2; ++i) {
-      const int key = part * kPartKeys + i / 4 * 8 + 2 * t + i % 2, at = column + (i & 2) * 4;
-      if (stored.data && key < p.key_size && at < p.value_size) {
-        move(state[i / 4].at[i % 4], origin + state_offset(p, stored.key_major, key, at));
+      for (int i = 0; i < kPartKeys / 2; ++i) {
+        const int key = first_key + i / 4 * 8 + i % 2, at = column + (i & 2) * 4;
+        held[i] = tiles[i / 4].at[i % 4];
+        if (key < p.key_size && at < p.value_size)
+          move(held[i], data[state_offset(p, state.key_major, key, at)]);
       }
-    }
-  };
-  visit_state(p.past, [&](float& x, int64_t index) { x = load_float(p.past.data, p.past.type, index); });
-  await_copies<kStages - 2>();
-  __syncthreads();
+      for (int i = 0; i < kPartKeys / 2; ++i) tiles[i / 4].at[i % 4] = held[i];
+    });
+  }
 
-  const int output_stride = p.output_heads() * p.value_size;
-  T* output = static_cast<T*>(p.output) + int64_t{range.start + 8 * part + 2 * t} * output_stride +
-              blockIdx.y * p.value_size + column;
-  for (unsigned chunk = 0; int(chunk * kSpan) < end; ++chunk, output += kSpan * output_stride) {
-    auto& stage = shared.stages[chunk % kStages];
-    auto& terms = shared.terms[chunk % 2][group];
-    const KeyTile keys = KeyTile{stage.keys}.from(0, part * kPartKeys);
-    const KeyTile queries = KeyTile{stage.queries}.from(0, part * kPartKeys);
-
+  // Q S only reaches the output, so the high term is enough for it.
+  __device__ void read(Stage<T>& stage, Terms& terms) const {
     Tile recalled[2] = {}, recalled_low[2] = {}, read[2] = {};
 #pragma unroll
     for (int key = 0; key < kPartKeys; key += 16) {
       uint32_t key_words[4], query_words[4];
-      keys.load_b_transposed(key_words, 0, key);
-      queries.load_b_transposed(query_words, 0, key);
+      stage.keys().load_b_transposed(key_words, 0, part * kPartKeys + key);
+      stage.queries().load_b_transposed(query_words, 0, part * kPartKeys + key);
       for (int half = 0; half < 2; ++half) {
-        const SplitTile a = state[key / 8 + half];
+        const SplitTile a = tiles[key / 8 + half];
         for (int octet = 0; octet < 2; ++octet) {
           const float2 b = widen<T>(key_words[2 * octet + half]);
           add_product(recalled[octet], a.high, b);
@@ -286,30 +289,19 @@ __global__ void __launch_bounds__(kThreads)
     }
     for (int octet = 0; octet < 2; ++octet) {
       for (int i = 0; i < 4; ++i) recalled[octet].at[i] += recalled_low[octet].at[i];
-      terms.recalled[octet][part][lane] = recalled[octet];
-      terms.read[octet][part][lane] = read[octet];
+      terms.recalled[octet][part][threadIdx.x % kWarp] = recalled[octet];
+      terms.read[octet][part][threadIdx.x % kWarp] = read[octet];
     }
-    await_copies<kStages - 3>();
-    __syncthreads();  // after which the next chunk has arrived, and the last one's stage is free
+  }
 
-    uint32_t value_words[4];
-    ValueTile{stage.values}.load_b(value_words, 0, 16 * group);
-    const auto residual = [&](int octet) {
-      Tile y = sum_parts(terms.recalled[octet]);
-      const float2 top = widen<T>(value_words[octet]), bottom = widen<T>(value_words[2 + octet]);
-      const float values[4] = {top.x, top.y, bottom.x, bottom.y};
-      for (int i = 0; i < 4; ++i)
-        y.at[i] = values[i] - stage.factors.recall[8 * octet + 2 * t + i % 2] * y.at[i];
-      return y;
-    };
-    const SplitTile y[2] = {residual(0), residual(1)};
+  __device__ void update(Stage<T>& stage, const SplitTile (&y)[2]) {
     const SplitTile updates[2] = {transform(y, stage.factors.update, 0),
                                   transform(y, stage.factors.update, 1)};
     const float decay = stage.factors.decay;
 #pragma unroll
     for (int key = 0; key < kPartKeys; key += 16) {
       uint32_t key_words[4];
-      keys.load_b(key_words, 0, key);
+      stage.keys().load_b(key_words, 0, part * kPartKeys + key);
       for (int half = 0; half < 2; ++half) {
         Tile sums = {};  // not the state itself: Tensor Cores round towards zero, which would add up
         for (int octet = 0; octet < 2; ++octet) {
@@ -317,26 +309,68 @@ __global__ void __launch_bounds__(kThreads)
           add_product(sums, updates[octet].low, b);
           add_product(sums, updates[octet].high, b);
         }
-        Tile& tile = state[key / 8 + half];
+        Tile& tile = tiles[key / 8 + half];
         for (int i = 0; i < 4; ++i) tile.at[i] = decay * tile.at[i] + sums.at[i];
       }
     }
+  }
+};
 
-    if (part < 2) {  // writes the outputs of one octet
-      const Tile mixed = transform(y, stage.factors.mix, part), from_state = sum_parts(terms.read[part]);
-      for (int i = 0; i < 4; ++i) {
-        const int row = 8 * part + 2 * t + i % 2;
-        if (int(chunk * kSpan) + row < end && column + i / 2 * 8 < p.value_size) {
-          output[i % 2 * output_stride + i / 2 * 8] =
-              stage.factors.read[row] * from_state.at[i] + mixed.at[i];
-        }
-      }
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    walk_kernel(const Recurrence p, int end, const Factors* factors, int pieces) {
+  extern __shared__ Tile memory[];
+  auto& shared = *reinterpret_cast<Walk<T>*>(memory);
+  const Heads heads(p);
+  const int warp = threadIdx.x / kWarp, group = warp % kGroups, octet = warp / kGroups;
+  const int column = blockIdx.x * kSlab + 16 * group + threadIdx.x % kWarp / 4;
+  const bool serves = threadIdx.x < kServerThreads;
+  StatePart<T> state{octet - 2};
+  await_previous();
+  const TokenRange range = tokens_of(p.sequences, blockIdx.z);
+  end = min(end, range.length);
+
+  factors += int64_t{blockIdx.y} * pieces + first_piece(blockIdx.z, range.start, kSpan);
+  const auto fetch = [&](unsigned chunk) {
+    if (const int first = chunk * kSpan; first < end) {
+      shared.stages[chunk % kStages].fetch(p, heads, range.start + first, end - first, factors + chunk);
+    }
+    commit_copies();
+  };
+  if (serves) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
+  } else {
+    state.visit(p, p.past, heads.value, column, [](auto& own, const auto& stored) { own = stored; });
+  }
+  await_copies<kStages - 2>();
+  __syncthreads();
+
+  const int output_stride = p.output_heads() * p.value_size, row = 8 * octet + threadIdx.x % 4 * 2;
+  T* output = static_cast<T*>(p.output) + int64_t{range.start + row} * output_stride +
+              blockIdx.y * p.value_size + column;
+  for (unsigned chunk = 0; int(chunk * kSpan) < end; ++chunk) {
+    Stage<T>& stage = shared.stages[chunk % kStages];
+    Terms& terms = shared.terms[chunk % 2][group];
+    serves ? await_copies<kStages - 3>() : state.read(stage, terms);
+    __syncthreads();  // after which the next chunk has arrived, and the last one's stage is free
+    const SplitTile y[2] = {stage.residual(terms, group, 0), stage.residual(terms, group, 1)};
+    if (!serves) {
+      state.update(stage, y);
+      continue;
     }
     fetch(chunk + kStages - 1);
+    const Tile mixed = transform(y, stage.factors.mix, octet), read = Terms::sum(terms.read[octet]);
+    for (int i = 0; i < 4; ++i) {
+      const float result = stage.factors.read[row + i % 2] * read.at[i] + mixed.at[i];
+      if (int(chunk * kSpan) + row + i % 2 < end && column + i / 2 * 8 < p.value_size) {
+        output[i % 2 * output_stride + i / 2 * 8] = result;
+      }
+    }
+    output += kSpan * output_stride;
   }
-  if (heads.owns_state) {
-    visit_state(p.present,
-                [&](float x, int64_t index) { store_float(p.present.data, p.present.type, index, x); });
+  if (!serves && heads.owns_state) {
+    state.visit(p, p.present, heads.value, column, [](const auto& own, auto& stored) { stored = own; });
   }
 }
 
@@ -354,9 +388,14 @@ int64_t chunked_workspace_bytes(const Recurrence& p) {
 void run_chunked(const Recurrence& p, int end, void* workspace, Stream stream) {
   const int pieces = count_pieces(p.sequences, kSpan);
   auto* const factors = static_cast<Factors*>(workspace);
+  // Where there are enough multiprocessors, over half the shared memory gives each block its own.
+  const dim3 blocks = slab_blocks(p);
+  const bool few = int64_t{blocks.x} * blocks.y * blocks.z <= properties().multiprocessors;
+  const int reserved = few ? properties().shared_bytes / 2 + 1024 : 0;
   visit_half(p.type, [&]<class T>(T) {
     launch(factors_kernel<T>, {dim3(pieces, p.output_heads()), kWarp}, stream, p, end, factors);
-    launch(walk_kernel<T>, {slab_blocks(p), kThreads, sizeof(Walk<T>)}, stream, p, end, factors, pieces);
+    launch(walk_kernel<T>, {blocks, kThreads, std::max<int>(sizeof(Walk<T>), reserved)}, stream, p, end,
+           factors, pieces);
   });
 }
 

@@ -42,6 +42,18 @@ __device__ __forceinline__ int state_offset(const Recurrence& p, bool key_major,
   return key_major ? key * p.value_size + column : column * p.key_size + key;
 }
 
+// Calls `body` with a pointer of the state's type to its element `origin`.
+template <class Body>
+__device__ __forceinline__ void visit_state_type(Recurrence::State state, int64_t origin, Body body) {
+  if (state.type == DType::f32) {
+    body(static_cast<float*>(state.data) + origin);
+  } else if (state.type == DType::f16) {
+    body(static_cast<__half*>(state.data) + origin);
+  } else {
+    body(static_cast<__nv_bfloat16*>(state.data) + origin);
+  }
+}
+
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 __device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 __device__ __forceinline__ float inverse_length(float squares) { return rsqrtf(squares + 1e-12f); }

@@ -16,7 +16,7 @@ template <int kQuads>
 struct Staging {
   struct {
     Quad query[kQuads][kLanes], key[kQuads][kLanes], decays[kQuads][kLanes];
-    float value[kSlab], decay, beta;
+    float value[kSlab], decay, beta, query_key;
   } tokens[kRound];
   Quad turned[kSlab][kQuads * kLanes + 1];
 };
@@ -59,18 +59,12 @@ struct Column {
       }
       for (int i = 0; i < 4 * kQuads; ++i) quads[i / 4].at[i % 4] = held[i / 4][i % 4];
     };
-    float* const floats = static_cast<float*>(state.data) + origin;
-    if (state.type == DType::f16) {
-      elements(static_cast<__half*>(state.data) + origin);
-    } else if (state.type == DType::bf16) {
-      elements(static_cast<__nv_bfloat16*>(state.data) + origin);
-    } else if (state.key_major || p.key_size % 4 != 0 || !vector_aligned(state.data)) {
-      elements(floats);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        if (i * kWarp < keys) move(quads[i], *reinterpret_cast<Quad*>(floats + i * kWarp));
-      }
+    if (state.type != DType::f32 || state.key_major || p.key_size % 4 != 0 || !vector_aligned(state.data)) {
+      return visit_state_type(state, origin, elements);
+    }
+    Quad* const stored = reinterpret_cast<Quad*>(static_cast<float*>(state.data) + origin);
+    for (int i = 0; i < kQuads; ++i) {
+      if (i * kWarp < keys) move(quads[i], stored[i * kLanes]);
     }
   }
 
@@ -177,13 +171,16 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
     const auto element = [&](Quad(&vector)[kQuads][kLanes], int i) -> float& {
       return vector[i][lane / 4].at[lane % 4];
     };
+    const auto dot = [](const T(&a)[kQuads], const T(&b)[kQuads]) {
+      float sum = 0;
+      for (int i = 0; i < kQuads; ++i) sum += float(a[i]) * float(b[i]);
+      return warp_sum(sum);
+    };
     float query_scale = p.scale, key_scale = 1;
+    const float query_key = dot(raw.query, raw.key);
     if (p.normalize) {
-      float query_squares = 0, key_squares = 0;
-      for (const float x : raw.query) query_squares += x * x;
-      for (const float x : raw.key) key_squares += x * x;
-      query_scale *= inverse_length(warp_sum(query_squares));
-      key_scale = inverse_length(warp_sum(key_squares));
+      query_scale *= inverse_length(dot(raw.query, raw.query));
+      key_scale = inverse_length(dot(raw.key, raw.key));
     }
     for (int i = 0; i < kQuads; ++i) {
       element(staged.query, i) = float(raw.query[i]) * query_scale;
@@ -191,7 +188,11 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
     }
     staged.value[lane] = raw.value;
     const float decay = decay_factor(p.gates, raw.gate(p, 0), a_log, bias[0]), beta = raw.gate(p, kQuads);
-    if (lane == 0) staged.decay = decay, staged.beta = p.gates.sigmoid_beta ? sigmoid(beta) : beta;
+    if (lane == 0) {
+      staged.decay = decay;
+      staged.beta = p.gates.sigmoid_beta ? sigmoid(beta) : beta;
+      staged.query_key = query_key * query_scale * key_scale;
+    }
     if (p.gates.decay_by_key) {
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
@@ -228,13 +229,13 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
         if (p.gates.decay_by_key) decay = token.decays[i][role.lane];
         for (int j = 0; j < 4; ++j) state.quads[i].at[j] *= decay.at[j];
       }
-      float delta = token.value[role.column];
-      if (p.gates.beta) delta = token.beta * (delta - state.dot(key));
+      // The query reads the state before the update, so that the two sums across lanes overlap.
+      const float recalled = state.dot(key), read = state.dot(query), value = token.value[role.column];
+      const float delta = p.gates.beta ? token.beta * (value - recalled) : value;
       for (int i = 0; i < kQuads; ++i) {
         for (int j = 0; j < 4; ++j) state.quads[i].at[j] += key[i].at[j] * delta;
       }
-      const float result = state.dot(query);
-      if (writes) *output = result;
+      if (writes) *output = read + token.query_key * delta;
       if (writes && position < captured) {
         captured_deltas[(position * p.value.heads + heads.value) * p.value_size + column] = delta;
       }
