@@ -5,18 +5,16 @@ import itertools
 import numpy as np
 import pytest
 
+from golden import check_golden, golden_cases
 from harness import BF16, F16, F32, assert_close
 from single_node import FLOATS, ROUNDING, normal, run_node, wide
+from targets import sigmoid
 
 pytestmark = pytest.mark.gpu
 
 I32, I64 = np.dtype(np.int32), np.dtype(np.int64)
 ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 SKIP_NORM = "com.microsoft::SkipSimplifiedLayerNormalization"
-
-
-def sigmoid(x):
-    return np.exp(-np.logaddexp(0, -x))
 
 
 def assert_rounded(actual, expected, dtype):
@@ -119,6 +117,11 @@ def test_standard_swiglu():
     gate, up = normal(99, F16, 1), normal(99, F16, 2)
     (y,) = run_node("SwiGLU", [gate, up], opset=28, alpha=2.0)
     assert_rounded(y, wide(gate) * sigmoid(2 * wide(gate)) * wide(up), F16)
+
+
+@pytest.mark.parametrize("name", golden_cases("fused"))
+def test_recorded_outputs_of_the_fused_operators(name):
+    check_golden("fused", name, bound=ROUNDING[BF16])
 
 
 def rms_norm(x, scale, epsilon):

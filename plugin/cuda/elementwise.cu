@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "cuda/elementwise.h"
+#include "cuda/swish.cuh"
 #include "cuda/vector.cuh"
 
 namespace spillway::cuda {
@@ -9,12 +10,6 @@ namespace {
 
 template <class T>
 using Arithmetic = std::conditional_t<std::is_integral_v<T>, T, float>;
-
-// The exponential never overflows, so the negative tail keeps its precision.
-__device__ float sigmoid(float x) {
-  const float small = expf(-fabsf(x));
-  return __fdividef(x < 0 ? small : 1.f, 1.f + small);
-}
 
 template <class T>
 __device__ T divide(T a, T b, Fault* fault) {
@@ -44,14 +39,11 @@ struct Convert {
   }
 };
 
-template <class T>
-struct Gate : Swish {
-  // Comparisons, since fminf would turn NaN into the limit.
+// Both forms avoid 1 + erf and 1 + tanh, which cancel in the negative tail.
+struct GeluOf : Gelu {
   __device__ float operator()(float a, float b) const {
-    const float gate = a > limit ? limit : a, linear = b > limit ? limit : b < -limit ? -limit : b;
-    float active = gate * sigmoid(alpha * gate);
-    if (round) active = static_cast<T>(active);
-    return gated ? active * (beta == 0 ? linear : linear + beta) : active;
+    const float x = biased ? a + b : a;
+    return x * (approximate ? precise_sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)) : normcdff(x));
   }
 };
 
@@ -127,8 +119,12 @@ void cast(const Elementwise& problem, DType to, Stream stream) {
   });
 }
 
+void gelu(const Gelu& form, const Elementwise& problem, Stream stream) {
+  visit_float(problem.type, [&]<class T>(T) { map<T>(problem, GeluOf{form}, stream); });
+}
+
 void swish(const Swish& constants, const Elementwise& problem, Stream stream) {
-  visit_float(problem.type, [&]<class T>(T) { map<T>(problem, Gate<T>{constants}, stream); });
+  visit_float(problem.type, [&]<class T>(T) { map<T>(problem, SwishOf<T>{constants}, stream); });
 }
 
 }  // namespace spillway::cuda

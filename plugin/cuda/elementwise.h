@@ -6,12 +6,18 @@
 #include "cuda/walk.h"
 
 // X(ONNX name, first opset, inputs, takes int32 and int64, formula of a and b). Half types compute in float.
-#define SPILLWAY_FORMULAS(X)              \
-  X(Add, 7, 2, true, a + b)               \
-  X(Sub, 7, 2, true, a - b)               \
-  X(Mul, 7, 2, true, a* b)                \
-  X(Div, 7, 2, true, divide(a, b, fault)) \
-  X(Sigmoid, 6, 1, false, sigmoid(a))
+#define SPILLWAY_FORMULAS(X)                  \
+  X(Add, 7, 2, true, a + b)                   \
+  X(Sub, 7, 2, true, a - b)                   \
+  X(Mul, 7, 2, true, a* b)                    \
+  X(Div, 7, 2, true, divide(a, b, fault))     \
+  X(Neg, 6, 1, true, -a)                      \
+  X(Relu, 6, 1, true, a < 0 ? 0 : a)          \
+  X(Exp, 6, 1, false, expf(a))                \
+  X(Sqrt, 6, 1, false, sqrtf(a))              \
+  X(Tanh, 6, 1, false, tanhf(a))              \
+  X(Sigmoid, 6, 1, false, precise_sigmoid(a)) \
+  X(Softplus, 1, 1, false, fmaxf(a, 0) + log1pf(expf(-fabsf(a))))
 
 namespace spillway::cuda {
 
@@ -33,6 +39,14 @@ void evaluate(Formula formula, const Elementwise& problem, Fault* fault, Stream 
 
 // Among the float types, int32 and int64.
 void cast(const Elementwise& problem, DType to, Stream stream);
+
+// Of a, or of a + b.
+struct Gelu {
+  bool approximate;  // the form with tanh
+  bool biased;
+};
+
+void gelu(const Gelu& form, const Elementwise& problem, Stream stream);
 
 // g * sigmoid(alpha * g) * (clamp(b, -limit, limit) + beta), where g = min(a, limit).
 struct Swish {

@@ -1,4 +1,4 @@
-// Arithmetic, Cast and the gated activations.
+// Arithmetic, Cast and the activations.
 #include "cuda/elementwise.h"
 
 #include <cmath>
@@ -41,6 +41,27 @@ class Cast : public Kernel {
 
  private:
   DType to_;
+};
+
+// ONNX's, and com.microsoft's Gelu, BiasGelu and FastGelu.
+class Gelu : public Kernel {
+ public:
+  explicit Gelu(const Node& node) {
+    check_types(node, is_float, {1});
+    const std::string form = node.string_attribute("approximate").value_or("none");
+    require(form == "none" || form == "tanh", "approximate must be none or tanh, got ", form);
+    gelu_ = {.approximate = form == "tanh" || node.type == "FastGelu", .biased = bool(node.input(1))};
+  }
+
+  void run(Context& context) override {
+    const Tensor input = context.input(0), bias = context.input(1);
+    require(!bias || (!input.shape.empty() && bias.shape == Shape{input.shape.back()}), "the bias is ",
+            bias.shape, " but the input is ", input.shape);
+    cuda::gelu(gelu_, bind_operands(context, input, bias ? bias : input), context.stream());
+  }
+
+ private:
+  cuda::Gelu gelu_;
 };
 
 class QuickGelu : public Kernel {
@@ -103,6 +124,9 @@ void add_elementwise_operators(std::vector<Operator>& list) {
   SPILLWAY_FORMULAS(SPILLWAY_ENTRY)
 #undef SPILLWAY_ENTRY
   list.push_back(with_kernel<Cast>({"", "Cast", 6}));
+  list.push_back(with_kernel<Gelu>({"", "Gelu", 20}));
+  for (const char* name : {"Gelu", "BiasGelu", "FastGelu"})
+    list.push_back(with_kernel<Gelu>({"com.microsoft", name}));
   list.push_back(with_kernel<QuickGelu>({"com.microsoft", "QuickGelu"}));
   list.push_back(with_kernel<SwiGlu>({"com.microsoft", "SwiGLU"}));
   list.push_back(with_kernel<SwiGlu>({"", "SwiGLU", 28}));
