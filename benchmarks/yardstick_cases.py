@@ -103,20 +103,36 @@ def build_matmul(b: Builder, small: bool, fmt: str, m: int, k: int, n: int, hot:
     return {"nodes": nodes, "node_bytes": size, "node_flop": 2 * m * k * n, "weight_bytes": b.size}
 
 
-def build_gqa(b: Builder, small: bool, tokens: int, context: int) -> Row:
+def build_gqa(b: Builder, small: bool, tokens: int, context: int, page: int = 0, int8: bool = False) -> Row:
+    """With a `page` size the operator is PagedAttention, and its pages are shuffled."""
     heads, kv_heads, width = 32, 4, 128
-    size = 2 * kv_heads * context * width * F16.itemsize
+    cache_type = np.dtype(np.int8) if int8 else F16
+    size = 2 * kv_heads * context * width * cache_type.itemsize
     nodes = 2 if small else max(16, math.ceil(COLD_BYTES / size)) if tokens == 1 else 16
-    last = b.input("seqlens_k", np.int32, 1)
-    total = b.constant("total", np.array([context], np.int32))
-    cache = (1, kv_heads, context, width)
+    attrs: Row = {"num_heads": heads, "kv_num_heads": kv_heads}
+    if page:
+        op, rows, cache = "PagedAttention", [tokens], (context // page, page, kv_heads, width)
+        lengths = {
+            "starts": [0, tokens],
+            "pasts": [context - tokens],
+            "table": b.rng.permutation(cache[0])[None],
+        }
+        rest = [b.constant(name, np.array(value, np.int32)) for name, value in lengths.items()]
+    else:
+        op, rows, cache = "GroupQueryAttention", [1, tokens], (1, kv_heads, context, width)
+        rest = [b.input("seqlens_k", np.int32, 1), b.constant("total", np.array([context], np.int32))]
+    if int8:
+        rest += [""] * (6 if page else 5) + [b.constant("scale", np.ones(1, np.float32))] * 2
+        attrs |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"} | (
+            {} if page else {"kv_cache_bit_width": 8}
+        )
     for i in range(nodes):
-        ins = [b.input(f"q{i}", F16, 1, tokens, heads * width)]
-        ins += [b.input(f"{x}{i}", F16, 1, tokens, kv_heads * width) for x in "kv"]
-        ins += [b.input(f"past_{x}{i}", F16, *cache) for x in "kv"]
-        outs = [b.output(f"y{i}", F16, 1, tokens, heads * width)]
-        outs += [b.output(f"present_{x}{i}", F16, *cache) for x in "kv"]
-        b.node("GroupQueryAttention", [*ins, last, total], outs, num_heads=heads, kv_num_heads=kv_heads)
+        ins = [b.input(f"q{i}", F16, *rows, heads * width)]
+        ins += [b.input(f"{x}{i}", F16, *rows, kv_heads * width) for x in "kv"]
+        ins += [b.input(f"past_{x}{i}", cache_type, *cache) for x in "kv"]
+        outs = [b.output(f"y{i}", F16, *rows, heads * width)]
+        outs += [b.output(f"present_{x}{i}", cache_type, *cache) for x in "kv"]
+        b.node(op, [*ins, *rest], outs, **attrs)
     visible = tokens * context - tokens * (tokens - 1) // 2  # causal query-key pairs
     return {"nodes": nodes, "node_bytes": size, "node_flop": 4 * visible * heads * width}
 
@@ -219,7 +235,10 @@ def all_cases(small: bool) -> list[Case]:
         cases.append(matmul("nbits", "int4", m, side - 96, side + 20))
     for tokens, context in ((1, side), (1, 8 * side), (prompt, prompt)):
         name = f"gqa/{'decode' if tokens == 1 else 'prefill'}/{context}"
-        cases.append(Case(name, build_gqa, {"tokens": tokens, "context": context}, "gqa", tokens == 1))
+        variants: dict[str, Row] = {"": {}, "/paged": {"page": 16}, "/int8": {"int8": True}}
+        for suffix, variant in variants.items():
+            params = {"tokens": tokens, "context": context, **variant}
+            cases.append(Case(name + suffix, build_gqa, params, "gqa", tokens == 1))
     for share, placement in ((1.0, ""), (0.25, "adaptive"), (0.5, "adaptive"), (0.25, "static")):
         cases += [moe("moe", "Q4_0", tokens, share, placement) for tokens in (1, prompt)]
         # ORT's own provider refuses Q4_K. Its cold experts have a SIMD kernel for IQ4_NL but none for Q4_0.

@@ -24,7 +24,7 @@ def golden_cases(archive_name):
 
 
 def load_golden(archive_name, name):
-    """The model, its entry in the manifest, and for each step its feeds, outputs and masks of what to ignore."""
+    """The model, its entry in the manifest, and each step's feeds, outputs and masks of what to ignore."""
     files = _files(archive_name)
     model = onnx.load_from_string(files[Path(name, "model.onnx")])
 

@@ -6,8 +6,9 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from attention import INPUTS, Problem
+from attention import CACHES, INPUTS, Problem
 from driver import Buffer, bind, free_bytes
+from golden import check_golden, golden_cases
 from harness import BF16, F16, F32, assert_close, open_session, relative_error, run
 from single_node import HALVES, ROUNDING, wide
 
@@ -36,9 +37,22 @@ FEATURES = {
     "smooth": {"attributes": {"smooth_softmax": 1}},
     "bidirectional": {"attributes": {"causal": 0}},
 }
+BIASES = {"bias": {"bias": (0, 0)}, "shared-bias": {"bias": (1, 1), "attributes": {"softcap": 1.5}}}
 NORMS = {
     "norm": {"norm": True, "attributes": {"qk_norm_epsilon": 0.5}},
     "norm-rotary": {"norm": True, "pairs": 32, "attributes": {"q_norm_epsilon": 0.5, "k_norm_epsilon": 2.0}},
+}
+SLIDING = {"sliding_window_cache": 1, "local_window_size": 20}
+CHUNKS = {
+    "idle": Problem(1, (21, 9, 4), 32, valid=(1, 0, 1), pairs=32),
+    "short": Problem(4, (70, 9, 2), 80, valid=(4, 0, 2), pairs=32),
+    "long": Problem(70, (200, 9, 33, 130), 210, valid=(70, 0, 33, 1), pairs=32),
+    "sliding": Problem(1, (1, 20, 21, 500), 20, pairs=32, sink=True, attributes=SLIDING),
+    "sliding-slack": Problem(1, (26, 27, 28, 34, 35), 27, pairs=32, attributes=SLIDING),
+    "sliding-step": Problem(5, (23,), 20, pairs=32, attributes=SLIDING),
+    "sliding-prompt": Problem(150, (150,), 20, pairs=32, attributes=SLIDING),
+    "sliding-chunks": Problem(70, (200, 31, 33, 130), 27, valid=(70, 0, 33, 1), pairs=32, attributes=SLIDING),
+    "sliding-bias": Problem(5, (43,), 20, bias=(1, 0), attributes=SLIDING),
 }
 every_step = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 
@@ -48,10 +62,14 @@ def verify(problem, x, output, keys, values):
     bound = ROUNDING[problem.dtype]
     for entry in range(len(problem.totals)):
         expected, k, v = problem.formula(x, entry)
-        assert_close(keys[entry, :, : k.shape[1]], k, bound)
-        np.testing.assert_array_equal(wide(values[entry, :, : v.shape[1]]), v)
+        stored = [
+            problem.check_stored(x, name, cache[entry, :, : k.shape[1]], exact)
+            for name, cache, exact in [("k", keys, k), ("v", values, v)]
+        ]
+        if problem.cache:
+            expected = problem.formula(x, entry, stored)[0]
         errors = [relative_error(*pair) for pair in zip(output[entry], expected, strict=False)]
-        assert np.max(errors) <= 4 * bound
+        assert np.max(errors, initial=0) <= 4 * bound
     assert np.isfinite(wide(output)).all()
 
 
@@ -99,7 +117,7 @@ def run_on_cpu(model, feeds):
 
 @pytest.mark.skipif(ort.__version__ < "1.32", reason="older CPU kernels lack some of these features")
 @every_step
-@pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
+@pytest.mark.parametrize("feature", (FEATURES | BIASES).values(), ids=FEATURES | BIASES)
 def test_the_formula_is_onnxruntimes(step, feature):
     problem = Problem(*step, dtype=F32, **feature)
     x = {name: np.nan_to_num(array) for name, array in problem.inputs().items()}
@@ -108,15 +126,51 @@ def test_the_formula_is_onnxruntimes(step, feature):
 
 @gpu
 @every_step
-@pytest.mark.parametrize("feature", (FEATURES | NORMS).values(), ids=FEATURES | NORMS)
+@pytest.mark.parametrize("feature", (FEATURES | BIASES | NORMS).values(), ids=FEATURES | BIASES | NORMS)
 def test_features(step, feature):
     check_shared(Problem(*step, **feature))
+
+
+@pytest.mark.skipif(ort.__version__ < "1.32", reason="older CPU kernels lack these features")
+@pytest.mark.parametrize("problem", CHUNKS.values(), ids=CHUNKS)
+def test_the_formula_for_chunks_is_onnxruntimes(problem):
+    problem = replace(problem, dtype=F32)
+    x = {name: np.nan_to_num(array) for name, array in problem.inputs().items()}
+    verify(problem, x, *map(np.nan_to_num, run_on_cpu(*problem.model(x))))  # it leaves padding unwritten
+
+
+@gpu
+@pytest.mark.parametrize("problem", CHUNKS.values(), ids=CHUNKS)
+def test_padded_chunks_and_sliding_caches(problem):
+    check_shared(problem)
+    check(problem)
+
+
+@gpu
+@every_step
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_quantized_caches(step, cache, dtype):
+    check_shared(Problem(*step, dtype=dtype, cache=cache, size=96, pairs=32, sink=True))
+    check_shared(Problem(*step, dtype=dtype, cache=cache, size=256, by_channel=True))
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_quantized_cache_grows(tokens):
+    check(Problem(tokens, (90,), cache="int4", by_channel=True))
+
+
+@gpu
+@pytest.mark.parametrize("name", [name for name in golden_cases("attention") if name.startswith("gqa")])
+def test_matches_recorded_outputs_of_the_cuda_provider(name):
+    check_golden("attention", name, 0.05 if "int" in name else 0.03)
 
 
 @gpu
 @every_step
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("size", [8, 40, 64, 72, 128, 136, 256])
+@pytest.mark.parametrize("size", [8, 40, 64, 72, 128, 136, 256, 264, 512])
 def test_head_sizes(step, dtype, size):
     check_shared(Problem(*step, size=size, dtype=dtype, pairs=size // 16 * 8, norm=True, sink=True))
 
@@ -190,9 +244,10 @@ def test_explicit_positions(step):
 
 @gpu
 @every_step
-def test_large_scores_do_not_overflow(step):
-    """Scores near 100,000. The queries are whole numbers and the keys sixteenths, so their sums are exact."""
-    problem = Problem(*step, size=256, attributes={"scale": 1.0})
+@pytest.mark.parametrize("size", [256, 512])
+def test_large_scores_do_not_overflow(step, size):
+    """Scores pass 100,000. The queries are whole numbers and the keys sixteenths, so sums are exact."""
+    problem = Problem(*step, size=size, attributes={"scale": 1.0})
     x = problem.inputs()
     x["q"] = np.full_like(x["q"], 12)
     for name in ("k", "past_k"):
@@ -219,7 +274,7 @@ def test_a_length_that_does_not_fit_is_an_error_and_writes_nothing(tokens, graph
     cache = SharedCache(problem, x, graph)
     before = cache.run()
     for last in (100, -1, 2**31 - 1, -(2**31)):
-        with pytest.raises(Exception, match=f"seqlens_k is {last}"):
+        with pytest.raises(Exception, match=f"sequence is {last},"):
             cache.run(last=np.int32([last]))
         np.testing.assert_array_equal(cache.inputs["past_k"].read(), before[1])
     verify(problem, x, *cache.run(last=x["last"]))
@@ -233,7 +288,11 @@ def test_bad_inputs_are_errors(tokens):
     for change, message in [
         ({"cos": x["cos"][:99], "sin": x["sin"][:99]}, "position 99 is outside"),
         ({"positions": np.full((1, tokens), -1)}, "position -1 is outside"),
-        ({"past_k": x["past_k"][:, :, :9], "past_v": x["past_v"][:, :, :9]}, "seqlens_k is 99"),
+        ({"past_k": x["past_k"][:, :, :9], "past_v": x["past_v"][:, :, :9]}, "sequence is 99,"),
+        ({"query_seqlens": np.int32([tokens + 1])}, f"sequence is {tokens + 1},"),
+        ({"query_seqlens": np.int32([-1])}, "sequence is -1,"),
+        ({"bias": np.zeros((1, 1, tokens, 99), F16)}, "sequence is 99,"),
+        ({"bias": np.zeros((1, 3, tokens, 100), F16)}, "attention_bias is"),
         ({"past_v": x["past_v"][:, :1]}, "past_value must be"),
         ({"k": x["k"][..., :64]}, "key must be"),
         ({"last": np.int32([99, 99])}, "seqlens_k must have 1 entries"),
@@ -246,11 +305,9 @@ def test_bad_inputs_are_errors(tokens):
 @pytest.mark.parametrize(
     ("fields", "more_inputs", "reason"),
     [
-        ({}, {"bias": F16.type([[[[0, -np.inf, 0]]]])}, "attention_bias"),
-        ({}, {"query_seqlens": np.int32([1])}, "query_seqlens"),
-        ({"attributes": {"k_quant_type": "PER_TENSOR"}}, {}, "quantized cache"),
-        ({"attributes": {"sliding_window_cache": 1, "local_window_size": 2}}, {}, "sliding_window_cache"),
-        ({"size": 512}, {}, "head size"),
+        ({"attributes": {"qk_output": 1}}, {}, "qk_output"),
+        ({"size": 520}, {}, "head size"),
+        ({"size": 24, "cache": "int8"}, {}, "multiple of 16"),
         ({"dtype": F32}, {}, "float32"),
     ],
 )

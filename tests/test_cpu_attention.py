@@ -89,6 +89,8 @@ def test_a_length_that_does_not_fit_is_an_error_and_writes_nothing():
         ({"dtype": F16}, {}),
         ({"size": 512}, {}),
         ({"size": 40}, {}),
+        ({"bias": (1, 1)}, {}),
+        ({"valid": (1,)}, {}),
         ({"pairs": 32}, {"positions": np.int64([[1]])}),
     ],
 )

@@ -8,7 +8,7 @@ namespace spillway::cpu {
 namespace {
 
 using cuda::Attention;
-static_assert(kMaxHeadSize == cuda::kMaxHeadSize);
+static_assert(kMaxHeadSize == kLargestHead);
 
 const float* floats(const void* data) { return static_cast<const float*>(data); }
 
@@ -21,7 +21,7 @@ class SharedHead {
         index_(index),
         entry_(index / p_.kv_heads),
         head_(index % p_.kv_heads),
-        total_(p_.last[entry_] + 1),
+        total_(p_.lengths.last[entry_] + 1),
         past_(std::max(total_ - p_.tokens, 0)) {}
 
   void append() const {
@@ -66,7 +66,8 @@ class SharedHead {
   // A head of a new token, normalized and perhaps rotated.
   void read(const cuda::Heads& heads, int token, int64_t head, bool rotated, float* to) const {
     const int size = p_.head_size;
-    std::copy_n(floats(heads.data) + (entry_ * p_.tokens + token) * heads.stride + head * size, size, to);
+    std::copy_n(floats(heads.data) + heads.strides(static_cast<int>(entry_), static_cast<int>(head), token),
+                size, to);
     if (heads.norm_weight) {
       double squares = 0;
       for (int i = 0; i < size; ++i) squares += double{to[i]} * to[i];
@@ -100,7 +101,7 @@ void attend(const Attention& p, Parallel& parallel) {
           kHeadSizeStep);
   int64_t longest = 0;
   for (int entry = 0; entry < p.batch; ++entry) {
-    const int last = p.last[entry];
+    const int last = p.lengths.last[entry];
     require(last >= 0 && last < p.present.capacity && last + 1 - p.tokens <= p.past.capacity, "seqlens_k is ",
             last, ", which does not fit the query and the cache");
     require(p.rotary.pairs == 0 || last < p.rotary.length, "position ", last,

@@ -1,19 +1,28 @@
 target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_sources(onnxruntime_ep_spillway PRIVATE
-  attention.cu
+  attention/attention.cu
+  attention/staging.cu
+  causal_conv.cu
+  devices.cc
   elementwise.cu
-  group_router.cu
-  matmul.cu
-  norm.cu
   experts/experts.cu
   experts/misses.cu
   experts/routing.cu
-  packed.cu
-  devices.cc
   graph.cc
+  group_router.cu
+  matmul.cu
   memory.cc
+  norm.cu
+  packed.cu
   rearrange.cu
+  recurrence.cu
+  recurrence_chunked.cu
+  recurrence_stepwise.cu
+  reduce.cu
+  rotary.cu
   runtime.cu
+  shared_expert.cu
+  top_k.cu
   tuner.cc
 )
 

@@ -145,10 +145,11 @@ std::string describe(const Fault& fault) {
       return concat("the host did not serve missed experts within ", fault.value,
                     " ms (ep.spillway.doorbell_deadline_ms)");
     case Fault::index_out_of_range:
-      return concat("Gather: index ", fault.value, " is out of range");
+      return concat("index ", fault.value,
+                    " is out of range (of Gather, of an embedding, or among pages, slots or tokens)");
     case Fault::sequence_length:
-      return concat("GroupQueryAttention: seqlens_k is ", fault.value,
-                    ", which does not fit the query and the cache");
+      return concat("a length or offset of a sequence is ", fault.value,
+                    ", which does not fit the tokens, the cache or the bias");
     case Fault::position:
       return concat("position ", fault.value, " is outside the rotary tables");
     case Fault::division_by_zero:

@@ -17,6 +17,13 @@ __device__ __forceinline__ void show_to_warpgroup_mma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+__device__ __forceinline__ void begin_warpgroup_batch() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void end_warpgroup_batch() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 #define SPILLWAY_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define SPILLWAY_16(i) SPILLWAY_4(i), SPILLWAY_4(i + 1), SPILLWAY_4(i + 2), SPILLWAY_4(i + 3)
 #define SPILLWAY_SUMS_32 SPILLWAY_16(0)
@@ -32,12 +39,12 @@ __device__ __forceinline__ void show_to_warpgroup_mma() {
   SPILLWAY_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SPILLWAY_NAMES_128 \
   SPILLWAY_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SPILLWAY_NAMES_256                                                                           \
-  SPILLWAY_NAMES_128                                                                                 \
-      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
-      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SPILLWAY_NAMES_256                                                                       \
+  SPILLWAY_NAMES_128                                                                             \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 // The upper word of a descriptor says that the operand is swizzled, and that 8 rows take 1024 bytes.
 #define SPILLWAY_WGMMA(width, type, first, second)                                             \
   asm volatile("{ .reg .b64 a, b; mov.b64 a, {%" #first ", 0x40000040}; mov.b64 b, {%" #second \
@@ -54,7 +61,7 @@ __device__ __forceinline__ void show_to_warpgroup_mma() {
 // The operands' addresses are in chunks.
 template <class T, int n>
 __device__ __forceinline__ void warpgroup_mma(float (*c)[4], uint32_t a, uint32_t b) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_warpgroup_batch();
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     SPILLWAY_WIDTH(32, 16, 17);
@@ -63,7 +70,33 @@ __device__ __forceinline__ void warpgroup_mma(float (*c)[4], uint32_t a, uint32_
     SPILLWAY_WIDTH(128, 64, 65);
     SPILLWAY_WIDTH(256, 128, 129);
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  end_warpgroup_batch();
+}
+
+// c[64, n] += a[64, 16] * b[16, n], with `a` in registers as for `mma`, and `b` as 16 rows of operands that
+// lie kSlabBytes apart.
+template <class T, int n, int kSlabBytes>
+__device__ __forceinline__ void warpgroup_mma_by_rows(float (*c)[4], const uint32_t (&a)[4], uint32_t b) {
+#define SPILLWAY_WGMMA_BY_ROWS(width, type, operands, last)                                                 \
+  asm volatile("{ .reg .b64 b; mov.b64 b, {" last ", 0x40000040}; wgmma.mma_async.sync.aligned.m64n" #width \
+               "k16.f32." type "." type " {" SPILLWAY_NAMES_##width "}, {" operands "}, b, 1, 1, 1, 1; }"   \
+               : SPILLWAY_SUMS_##width                                                                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b + (kSlabBytes / 16 << 16)))
+#define SPILLWAY_WIDTH_BY_ROWS(width, operands, last)     \
+  if constexpr (n == width && std::is_same_v<T, __half>)  \
+    SPILLWAY_WGMMA_BY_ROWS(width, "f16", operands, last); \
+  if constexpr (n == width && !std::is_same_v<T, __half>) \
+  SPILLWAY_WGMMA_BY_ROWS(width, "bf16", operands, last)
+  SPILLWAY_WIDTH_BY_ROWS(64, "%32, %33, %34, %35", "%36");
+  SPILLWAY_WIDTH_BY_ROWS(128, "%64, %65, %66, %67", "%68");
+  SPILLWAY_WIDTH_BY_ROWS(256, "%128, %129, %130, %131", "%132");
+}
+
+// Keeps the compiler from moving uses of `c` across the waits and batches around this.
+template <int kEighths>
+__device__ __forceinline__ void pin(float (&c)[kEighths][4]) {
+#pragma unroll
+  for (int i = 0; i < kEighths; ++i) asm volatile("" : SPILLWAY_4(i));
 }
 
 // Waits until at most `kPending` batches are unfinished.
@@ -76,8 +109,7 @@ __device__ __forceinline__ void await_warpgroup_mma() {
 template <int kEighths>
 __device__ __forceinline__ void finish_warpgroup_mma(float (&c)[kEighths][4]) {
   await_warpgroup_mma<0>();
-#pragma unroll
-  for (int i = 0; i < kEighths; ++i) asm volatile("" : SPILLWAY_4(i));
+  pin(c);
 }
 
 }  // namespace spillway::cuda

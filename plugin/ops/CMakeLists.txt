@@ -1,5 +1,6 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
-  attention.cc
+  attention/contract.cc
+  attention/group_query.cc
   block_quantized_moe.cc
   ceilings.cc
   decoder.cc
@@ -19,6 +20,11 @@ target_sources(onnxruntime_ep_spillway PRIVATE
 )
 if(SPILLWAY_CUDA)
   target_sources(onnxruntime_ep_spillway PRIVATE
+    attention/dense.cc
+    attention/packed.cc
+    attention/paged.cc
+    attention/sources.cc
+    causal_conv.cc
     elementwise.cc
     experts/cpu_batch.cc
     experts/gpu_experts.cc
@@ -31,7 +37,13 @@ if(SPILLWAY_CUDA)
     matmul.cc
     norm.cc
     rearrange.cc
+    recurrence.cc
+    reduce.cc
+    rotary.cc
     shape.cc
+    shared_expert.cc
+    stateful_contract.cc
     tactic_cache.cc
+    top_k.cc
   )
 endif()

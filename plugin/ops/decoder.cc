@@ -14,6 +14,24 @@ void check_types(const Node& node, bool (*supported)(DType), std::initializer_li
   }
 }
 
+void decline_extensions(const Node& node, size_t inputs, size_t outputs,
+                        std::initializer_list<std::string_view> attributes) {
+  for (const std::string& name : node.attribute_names()) {
+    decline_unless(std::ranges::count(attributes, name) > 0, "the attribute ", name, " is not supported");
+  }
+  for (size_t index = inputs; index < node.inputs.size(); ++index) {
+    decline_unless(!node.input(index), "input ", index, " is not supported");
+  }
+  for (size_t index = outputs; index < node.outputs.size(); ++index) {
+    decline_unless(!node.output(index), "output ", index, " is not supported");
+  }
+}
+
+void* data_of(const Tensor& tensor, const char* name, const Shape& shape) {
+  require(!tensor || tensor.shape == shape, name, " must be ", shape, ", got ", tensor.shape);
+  return tensor.data;
+}
+
 int resolve_axis(int64_t axis, int rank) {
   require(axis >= -rank && axis < rank, "axis ", axis, " is out of range for rank ", rank);
   return static_cast<int>(axis < 0 ? axis + rank : axis);

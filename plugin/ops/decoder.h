@@ -2,18 +2,28 @@
 #pragma once
 
 #include <initializer_list>
+#include <string_view>
 
 #include "cuda/walk.h"
 #include "ops/operator.h"
 
 namespace spillway::ops {
 
-void add_attention_operators(std::vector<Operator>& list);
+Operator group_query_attention();
+Operator paged_attention();
+Operator top_k();
+void add_causal_conv_operators(std::vector<Operator>& list);
+void add_dense_attention_operators(std::vector<Operator>& list);
 void add_elementwise_operators(std::vector<Operator>& list);
 void add_matmul_operators(std::vector<Operator>& list);
 void add_norm_operators(std::vector<Operator>& list);
+void add_packed_attention_operators(std::vector<Operator>& list);
 void add_rearranging_operators(std::vector<Operator>& list);
+void add_recurrence_operators(std::vector<Operator>& list);
+void add_reducing_operators(std::vector<Operator>& list);
+void add_rotary_operators(std::vector<Operator>& list);
 void add_shape_operators(std::vector<Operator>& list);
+void add_shared_expert_operators(std::vector<Operator>& list);
 
 // Completes `entry` for a kernel whose constructor applies the contract to the node.
 template <class K>
@@ -27,6 +37,14 @@ Operator with_kernel(Operator entry) {
 
 // Declines the node unless its first input's type is `supported` and the `others`, where present, share it.
 void check_types(const Node& node, bool (*supported)(DType), std::initializer_list<int> others = {});
+
+// Contributed operators grow with each release of the runtime. A node that uses more than we know is
+// declined.
+void decline_extensions(const Node& node, size_t inputs, size_t outputs,
+                        std::initializer_list<std::string_view> attributes);
+
+// Null for an absent tensor.
+void* data_of(const Tensor& tensor, const char* name, const Shape& shape);
 
 inline bool is_sized(DType type) { return size_of(type) > 0; }
 

@@ -9,14 +9,23 @@ std::span<const Operator> operators() {
     std::vector<Operator> list = {
         gather_packed(),          matmul_packed(), moe_packed(), block_quantized_moe(),
         gather_block_quantized(), matmul_nbits(),  moe(),        qmoe()};
-    add_attention_operators(list);
+    list.push_back(group_query_attention());
     if constexpr (kWithCuda) {
       list.push_back(group_router());
+      list.push_back(paged_attention());
+      list.push_back(top_k());
+      add_causal_conv_operators(list);
+      add_dense_attention_operators(list);
       add_elementwise_operators(list);
       add_matmul_operators(list);
       add_norm_operators(list);
+      add_packed_attention_operators(list);
       add_rearranging_operators(list);
+      add_recurrence_operators(list);
+      add_reducing_operators(list);
+      add_rotary_operators(list);
       add_shape_operators(list);
+      add_shared_expert_operators(list);
     }
     return list;
   }();

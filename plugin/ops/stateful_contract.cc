@@ -4,19 +4,6 @@
 
 namespace spillway::ops {
 
-void decline_extensions(const Node& node, size_t inputs, size_t outputs,
-                        std::initializer_list<std::string_view> attributes) {
-  for (const std::string& name : node.attribute_names()) {
-    decline_unless(std::ranges::count(attributes, name) > 0, "the attribute ", name, " is not supported");
-  }
-  for (size_t index = inputs; index < node.inputs.size(); ++index) {
-    decline_unless(!node.input(index), "input ", index, " is not supported");
-  }
-  for (size_t index = outputs; index < node.outputs.size(); ++index) {
-    decline_unless(!node.output(index), "output ", index, " is not supported");
-  }
-}
-
 int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most) {
   return limited(node.int_attribute(name).value_or(fallback), least, most, name);
 }

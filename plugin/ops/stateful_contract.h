@@ -8,10 +8,6 @@
 
 namespace spillway::ops {
 
-// These operators grow with each release of the runtime. A node that uses more than we know is declined.
-void decline_extensions(const Node& node, size_t inputs, size_t outputs,
-                        std::initializer_list<std::string_view> attributes);
-
 int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most);
 
 // The position in `words` of a string attribute, which defaults to the first.
@@ -20,9 +16,7 @@ int word_attribute(const Node& node, const char* name, std::initializer_list<std
 // Null for an absent input.
 template <class T = void>
 T* input_data(Context& context, int index, const char* name, const Shape& shape) {
-  const Tensor tensor = context.input(index);
-  require(!tensor || tensor.shape == shape, name, " must be ", shape, ", got ", tensor.shape);
-  return tensor.as<T>();
+  return static_cast<T*>(data_of(context.input(index), name, shape));
 }
 
 cuda::Sequences equal_sequences(int64_t count, int64_t length);

@@ -1,0 +1,207 @@
+// Chooses an attention kernel and its splits, and runs what comes before and after it.
+#include <algorithm>
+#include <bit>
+
+#include "base/variants.h"
+#include "cuda/attention/staging.h"
+#include "cuda/attention/warpgroups.cuh"
+#include "cuda/attention/warps.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+constexpr int kSplitsPerLane = 4, kMaxSplits = kSplitsPerLane * kWarp;
+constexpr int kMaxDecodeRows = 32, kMaxPrefillHeadSize = 256;
+
+// Neighbouring lanes, 2^`lane_bits` of them, join the splits of one chunk of the output.
+template <class T>
+__global__ void merge_kernel(const Partials partials, T* output, int chunks, int head_size, int lane_bits) {
+  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1), chunk = thread_item() >> lane_bits;
+  const int head = chunk / (head_size / kChunk), column = chunk * kChunk - head * head_size;
+  await_previous();
+
+  Softmax states[kSplitsPerLane];
+  Vector<float, kChunk> parts[kSplitsPerLane] = {};
+  const int first = head * partials.splits + lane;
+  float peak = kNoScore;
+#pragma unroll
+  for (int i = 0; i < kSplitsPerLane; ++i) {
+    const bool exists = chunk < chunks && lane + i * lanes < partials.splits;
+    states[i] = exists ? partials.softmax[first + i * lanes] : Softmax{kNoScore, 0};
+  }
+#pragma unroll
+  for (int i = 0; i < kSplitsPerLane; ++i) {
+    const float* from = partials.output + int64_t{first + i * lanes} * head_size + column;
+    if (states[i].sum != 0) parts[i] = load_vector<kChunk>(from);
+    peak = fmaxf(peak, states[i].peak);
+  }
+  for (int step = 1; step < lanes; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
+
+  float sum = 0, total[kChunk] = {};
+#pragma unroll
+  for (int i = 0; i < kSplitsPerLane; ++i) {
+    const float weight = fast_exp2(states[i].peak - peak);
+    sum += weight * states[i].sum;
+    for (int j = 0; j < kChunk; ++j) total[j] += weight * parts[i].at[j];
+  }
+  for (int step = 1; step < lanes; step *= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, step);
+    for (float& x : total) x += __shfl_xor_sync(kAllLanes, x, step);
+  }
+  if (lane != 0 || chunk >= chunks) return;
+  Vector<T> result;
+  for (int j = 0; j < kChunk; ++j) result.at[j] = sum == 0 ? 0 : __fdividef(total[j], sum);
+  store_vector(output + int64_t{chunk} * kChunk, result);
+}
+
+// Places `kv_heads` of each token's keys and values, and then `queries` of its query heads. A warp has one
+// token.
+template <class T, int kDim>
+__global__ void place_kernel(const __grid_constant__ Attention p, int kv_heads, int queries, unsigned heads) {
+  const unsigned item = thread_item() / kHeadLanes<kDim>;
+  const int token = item / heads, head = item % heads,
+            part = head < kv_heads       ? 0
+                   : head < 2 * kv_heads ? 1
+                                         : 2;
+  await_previous();
+  const Sequence sequence(
+      p, p.lengths.starts ? find_entry(p, [&](int, int start) { return start <= token; }) : blockIdx.y);
+  const int own = token - sequence.first;
+  place_head<T, kDim>(
+      p, sequence,
+      {part == 0   ? Part::key
+       : part == 1 ? Part::value
+                   : Part::query,
+       own, head - part * kv_heads, own >= 0 && own < sequence.tokens && head < 2 * kv_heads + queries});
+}
+
+int grid_entries(const Attention& p) { return p.lengths.starts ? 1 : p.batch; }
+int64_t count_heads(const Attention& p) { return int64_t{grid_entries(p)} * p.tokens * p.heads; }
+
+// Of an entry, on average.
+int entry_rows(const Attention& p) {
+  return ceil_div(p.tokens, p.lengths.starts ? p.batch : 1) * (p.heads / p.kv_heads);
+}
+
+bool has_warpgroups() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, attend_with_warpgroups_kernel<__half, WarpgroupTiles<64>>),
+        "loading a kernel");
+  return attributes.maxThreadsPerBlock > kWarp;
+}
+
+template <int kDim = 64, class Body>
+void visit_tiles(const Attention& p, Body&& body) {
+  if constexpr (kDim <= kMaxPrefillHeadSize) {
+    if (p.head_size > kDim) return visit_tiles<2 * kDim>(p, body);
+    if (entry_rows(p) > kMaxDecodeRows)
+      return has_warpgroups() ? body(WarpgroupTiles<kDim>{}) : body(WarpTiles<kDim, false>{});
+  }
+  body(WarpTiles<kDim, true>{});
+}
+
+// Enough splits to fill the device. The lengths are not known here, so the cache's capacity stands for them.
+template <class Tiles>
+dim3 attend_blocks(const Attention& p) {
+  const int tiles = ceil_div(entry_rows(p), Tiles::kRows);
+  const int64_t seen =
+      p.scoring.causal ? int64_t{p.scoring.window} + p.scoring.ahead + p.tokens - 1 : kMaxAttentionLength;
+  const int64_t useful =
+      ceil_div(std::min<int64_t>(p.present.capacity, seen), Tiles::kKeys * Tiles::kMinSplitTiles);
+  const int64_t wanted = Tiles::kBlocksPerMultiprocessor * properties().multiprocessors /
+                         (int64_t{tiles} * p.kv_heads * p.batch);
+  const int64_t all =
+      p.lengths.starts ? first_tile(p.batch, p.tokens, p.heads / p.kv_heads, Tiles::kRows) : tiles;
+  return dim3(narrow<int>(all * p.kv_heads, "the number of thread blocks"),
+              std::clamp<int64_t>(std::min(wanted, useful), 1, kMaxSplits), grid_entries(p));
+}
+
+// Queries that change wait in the output. A block reads its own before it, or the merge, overwrites them.
+template <class T, class Tiles>
+void place_tokens(Attention& p, Stream stream) {
+  const bool changes = p.rotary.pairs > 0 || p.query.norm_weight || p.quantization.type != CacheType::plain;
+  const int queries = changes && !Tiles::kDecode ? p.heads : 0;
+  const int kv_heads = p.key.data && (!Tiles::kDecode || p.pages.slots) ? p.kv_heads : 0;
+  const int heads = round_up(2 * kv_heads + queries, kWarp / kHeadLanes<Tiles::kDim>);
+  Grid grid = thread_per_item(int64_t{p.tokens} * heads * kHeadLanes<Tiles::kDim>);
+  grid.blocks.y = grid_entries(p);
+  launch(place_kernel<T, Tiles::kDim>, grid, stream, p, kv_heads, queries, heads);
+  if (queries > 0) p.query = {p.output, p.output_strides};
+  if (kv_heads > 0) p.key.data = nullptr;
+}
+
+template <class T, class Tiles>
+void attend_with(Attention p, void* workspace, Stream stream) {
+  place_tokens<T, Tiles>(p, stream);
+  const Grid grid{attend_blocks<Tiles>(p), Tiles::kThreads, Tiles::kSharedBytes};
+  Partials partials{.splits = static_cast<int>(grid.blocks.y)};
+  if (partials.splits > 1) {
+    partials.output = static_cast<float*>(workspace);
+    partials.softmax =
+        reinterpret_cast<Softmax*>(partials.output + count_heads(p) * partials.splits * p.head_size);
+  }
+  if constexpr (std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>>) {
+    note_variant("warpgroups");
+    launch(attend_with_warpgroups_kernel<T, Tiles>, grid, stream, p, partials);
+  } else {
+    note_variant(Tiles::kDecode ? "few_rows" : "many_rows");
+    launch(attend_kernel<T, Tiles>, grid, stream, p, partials);
+  }
+  if (partials.splits == 1) return;
+  const int chunks = count_heads(p) * p.head_size / kChunk;  // few, or there would be no splits
+  const int lane_bits = std::bit_width(unsigned(partials.splits - 1) / kSplitsPerLane);
+  launch(merge_kernel<T>, thread_per_item(int64_t{chunks} << lane_bits), stream, partials,
+         static_cast<T*>(p.output), chunks, p.head_size, lane_bits);
+}
+
+// A sliding cache takes its step in a copy with room for it, at the start of the workspace.
+int64_t make_room(Attention& p, void* workspace) {
+  if (!p.lengths.sliding) return 0;
+  const int capacity = p.lengths.sliding + p.tokens;
+  const Strides strides = Strides::by_head(p.kv_heads, capacity, p.head_size);
+  const int64_t bytes = round_up(p.batch * strides.entry * p.quantization.bits / 8, 256);
+  p.present = {workspace, reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(workspace) + bytes), capacity,
+               strides};
+  return 2 * bytes;
+}
+
+void fill_present(const Attention& p, Stream stream) {
+  const auto copy = [&](const void* past, void* present) {
+    if (past == present) return HeadCopy{};
+    const int cleared = p.lengths.sliding ? 0 : p.present.capacity - p.past.capacity;
+    return HeadCopy{past,    present,    p.past.strides,  p.present.strides,
+                    nullptr, p.kv_heads, p.past.capacity, cleared};
+  };
+  const HeadCopy both[] = {copy(p.past.keys, p.present.keys), copy(p.past.values, p.present.values)};
+  copy_heads(both, p.type, p.quantization.bits, p.batch, p.head_size, stream);
+}
+
+}  // namespace
+
+int64_t workspace_bytes(const Attention& problem) {
+  Attention p = problem;
+  const int64_t room = make_room(p, nullptr);
+  int splits = 1;
+  visit_tiles(p, [&]<class Tiles>(Tiles) { splits = attend_blocks<Tiles>(p).y; });
+  return room + (splits == 1 ? 0 : count_heads(p) * splits * (p.head_size * sizeof(float) + sizeof(Softmax)));
+}
+
+void attend(const Attention& problem, void* workspace, Stream stream) {
+  Attention p = problem;
+  require(vector_aligned(p.query.data, p.key.data, p.value.data, p.query.norm_weight, p.key.norm_weight,
+                         p.rotary.cos, p.rotary.sin, p.past.keys, p.past.values, p.present.keys,
+                         p.present.values, p.output),
+          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  if (p.pages.table) {  // exact for places under 2^30
+    p.pages.shift = 30 + std::bit_width(unsigned(p.pages.size - 1));
+    p.pages.multiplier = (uint64_t{1} << p.pages.shift) / p.pages.size + 1;
+  }
+  void* const partials = static_cast<uint8_t*>(workspace) + make_room(p, workspace);
+  if (p.lengths.last) fill_present(p, stream);
+  visit_half(p.type, [&]<class T>(T) {
+    visit_tiles(p, [&]<class Tiles>(Tiles) { attend_with<T, Tiles>(p, partials, stream); });
+  });
+  if (p.lengths.sliding) slide_cache(p, problem.present, stream);
+}
+
+}  // namespace spillway::cuda

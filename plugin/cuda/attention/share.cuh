@@ -1,0 +1,221 @@
+// One block's share of an attention, and all that it does besides the two products.
+//
+// The query heads that share a key-value head are the rows of one matrix, ordered by token and then by head.
+// A block takes some of those rows and a split of their keys.
+#pragma once
+
+#include "cuda/attention/core.cuh"
+#include "cuda/attention/inputs.cuh"
+
+namespace spillway::cuda {
+
+// For each head of the output, and then each split. A split with a sum of zero leaves its output unwritten.
+struct Partials {
+  Softmax* softmax;
+  float* output;  // [head_size] each
+  int splits;
+};
+
+// In a packed batch, an entry's tiles of `rows` rows are numbered from here. That leaves a gap of at most
+// one.
+SPILLWAY_SHARED int first_tile(int entry, int start, int group, int rows) {
+  return start * group / rows + entry;
+}
+
+// The last entry that has begun, where `begun(entry, start)` is true for the first few. A warp makes the
+// call.
+template <class Begun>
+__device__ int find_entry(const Attention& p, Begun begun) {
+  int count = 0;
+  for (int entry = threadIdx.x % kWarp; entry < p.batch; entry += kWarp)
+    count += begun(entry, min(unsigned(__ldcg(p.lengths.starts + entry)), unsigned(p.tokens)));
+  return max(__reduce_add_sync(kAllLanes, count) - 1, 0);
+}
+
+// `Tiles` gives kDim, kRows, kKeys, kThreads and kMinSplitTiles.
+template <class T, class Tiles>
+class Share {
+  const Attention& p;
+  const int group_ = p.heads / p.kv_heads;
+  const int tile_ = (gridDim.x - 1 - blockIdx.x) / p.kv_heads;  // those with the most keys start first
+
+ public:
+  using Copy = TileCopy<T, Tiles::kDim, Tiles::kKeys, Tiles::kThreads>;
+
+  const Sequence sequence{p, !p.lengths.starts ? int(blockIdx.z) : find_entry(p, [&](int entry, int start) {
+                            return first_tile(entry, start, group_, Tiles::kRows) <= tile_;
+                          })};
+  const int kv_head = blockIdx.x % p.kv_heads;
+  int rows;  // none if not positive
+  KeyRange keys;
+
+  __device__ explicit Share(const Attention& problem) : p(problem) {
+    const int own_tile =
+        tile_ - (p.lengths.starts ? first_tile(sequence.entry, sequence.first, group_, Tiles::kRows) : 0);
+    first_row_ = own_tile * Tiles::kRows;
+    rows = own_tile < 0 ? 0 : min(sequence.tokens * group_ - first_row_, Tiles::kRows);
+    const KeyRange first = sequence.visible(p.scoring, token(0)),
+                   last = sequence.visible(p.scoring, token(rows - 1));
+    const int tiles = ceil_div(last.end - first.begin, Tiles::kKeys);
+    const int length = max(ceil_div(unsigned(tiles), gridDim.y), Tiles::kMinSplitTiles) * Tiles::kKeys;
+    const int begin = min(first.begin + int(blockIdx.y) * length, last.end);
+    keys = {begin, begin + min(length, last.end - begin)};
+    unmasked_ = {last.begin, first.end};
+  }
+
+  // A packed batch may have entries that no block finds, so one block looks at all.
+  __device__ void report_misfits() const {
+    if (blockIdx.x > 0 || blockIdx.y > 0) return;
+    if (!p.lengths.starts) return sequence.report_misfit(p);
+    for (int entry = threadIdx.x; entry < p.batch; entry += Tiles::kThreads)
+      Sequence(p, entry).report_misfit(p);
+  }
+
+  __device__ int token(int row) const { return unsigned(first_row_ + row) / group_; }
+  __device__ int head(int row) const { return kv_head * group_ + unsigned(first_row_ + row) % group_; }
+
+  // Starts copying a tile of keys or values, if the share has any from there on.
+  template <class Tile>
+  __device__ void fetch(Tile tile, int first_key, bool values) const {
+    if (first_key < keys.end) Copy::start(p, sequence, kv_head, values, first_key, keys.end, tile);
+  }
+
+  // Starts copying queries that need no preparing. Rows of a product are independent, so the tile's other
+  // rows may hold anything.
+  template <class Tile>
+  __device__ void fetch_queries(Tile tile) const {
+    constexpr int kChunks = Tiles::kDim / kChunk;
+    const int column = threadIdx.x % kChunks * kChunk;
+#pragma unroll 1
+    for (int row = threadIdx.x / kChunks; row < rows; row += Tiles::kThreads / kChunks) {
+      const int64_t offset = p.query.strides(sequence.entry, head(row), sequence.first + token(row));
+      copy_async(tile.at(row, column), static_cast<const T*>(p.query.data) + offset + column,
+                 column < p.head_size ? 16 : 0);
+    }
+  }
+
+  // `mine` are a warp's rows, from `warp_row` of the share on.
+  template <class Rows>
+  __device__ void start(Rows& mine, int warp_row) const {
+#pragma unroll
+    for (int i = 0; i < Rows::kRows; ++i) {
+      mine.start(i, {kNoScore, 0});
+      if (!p.scoring.has_sink || blockIdx.y > 0) continue;
+      const T* const sinks = static_cast<const T*>(p.scoring.sink);
+      mine.start(i, {fmaxf(sinks ? float(sinks[head(warp_row + mine.row(i))]) * kLog2E : 0, kNoScore), 1});
+    }
+  }
+
+  // Caps, biases and masks a tile's scores. Returns the factor that takes them to base 2.
+  template <class Rows>
+  __device__ __forceinline__ float adjust(Rows& mine, int warp_row, int first_key) const {
+    const Scoring& scoring = p.scoring;
+    float scale = scoring.scale * (p.quantization.type == CacheType::plain ? kLog2E : kLog2E / kQueryGain);
+    const auto each_row = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < Rows::kRows; ++i) body(i, min(warp_row + mine.row(i), rows - 1));
+    };
+    if (scoring.softcap > 0) {
+      const float rate = __fdividef(2 * scale, scoring.softcap);
+      each_row([&](int i, int) {
+        mine.each_score(
+            i, [&](float& score, int) { score = 1 - __fdividef(2, fast_exp2(score * rate) + 1); });  // tanh
+      });
+      scale = kLog2E * scoring.softcap;
+    }
+    if (scoring.bias.data) {
+      const int first = sequence.dropped + first_key, width = scoring.bias.width - first;
+      each_row([&](int i, int row) {
+        const T* const bias = static_cast<const T*>(scoring.bias.data) + first +
+                              scoring.bias.strides(sequence.entry, head(row), token(row));
+        mine.each_score(i, [&](float& score, int key) {
+          const float added = key < width ? float(bias[key]) : -INFINITY;
+          score = fmaf(score, scale,
+                       added == -INFINITY   ? added
+                       : added < kLeastBias ? kLeastBias
+                                            : added * kLog2E);
+        });
+      });
+      scale = 1;
+    }
+    if (first_key < unmasked_.begin || first_key + Tiles::kKeys > unmasked_.end) {
+      each_row([&](int i, int row) {
+        const KeyRange seen = sequence.visible(scoring, token(row));
+        mine.each_score(i, [&](float& score, int key) {
+          if (unsigned(first_key - seen.begin + key) >= unsigned(seen.end - seen.begin)) score = -INFINITY;
+        });
+      });
+    }
+    if (p.pages.table) mask_unmapped(mine, first_key);
+    return scale;
+  }
+
+  // `mine` hold the output from `warp_column` on.
+  template <class Rows>
+  __device__ __forceinline__ void write(Rows& mine, int warp_row, int warp_column,
+                                        const Partials& partials) const {
+    mine.finish();
+    const int columns = p.head_size - warp_column;
+#pragma unroll
+    for (int i = 0; i < Rows::kRows; ++i) {
+      const int row = warp_row + mine.row(i);
+      if (row >= rows) continue;
+      if (p.quantization.type != CacheType::plain) {
+        const auto scale = [&](int column) {
+          return column < columns ? scale_of(p, true, kv_head, warp_column + column) : 0;
+        };
+        mine.each_output(i,
+                         [&](float& x, float& y, int column) { x *= scale(column), y *= scale(column + 1); });
+      }
+      const int64_t offset = p.output_strides(sequence.entry, head(row), sequence.first + token(row));
+      const Softmax state = mine.softmax[i];
+      if (partials.splits == 1) {
+        T* to = static_cast<T*>(p.output) + offset + warp_column;
+        const float factor = state.sum == 0 ? 0 : __fdividef(1, state.sum);
+        mine.each_output(i, [&](float x, float y, int column) {
+          if (column < columns) *reinterpret_cast<uint32_t*>(to + column) = pack<T>(x * factor, y * factor);
+        });
+        continue;
+      }
+      const int index =
+          unsigned(offset) / p.head_size * partials.splits + blockIdx.y;  // few, or there were no splits
+      if (warp_column + mine.first_column() == 0) partials.softmax[index] = state;
+      if (state.sum == 0) continue;
+      float* to = partials.output + int64_t{index} * p.head_size + warp_column;
+      mine.each_output(i, [&](float x, float y, int column) {
+        if (column < columns) *reinterpret_cast<float2*>(to + column) = {x, y};
+      });
+    }
+  }
+
+ private:
+  static constexpr float kLeastBias =
+      kNoScore / 10;  // so that a row of the least finite biases still has weights
+
+  template <class Rows>
+  __device__ __forceinline__ void mask_unmapped(Rows& mine, int first_key) const {
+    constexpr int kWords = ceil_div(Tiles::kKeys, kWarp);
+    int pages[kWords];
+    uint32_t unmapped[kWords], any = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      pages[i] = page_of(p, sequence, min(first_key + i * kWarp + int(threadIdx.x % kWarp), keys.end - 1));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      any |= unmapped[i] = __ballot_sync(kAllLanes, unsigned(pages[i]) >= unsigned(p.pages.count));
+    if (any == 0) return;
+    for (const int page : pages) check_index(p, page, p.pages.count);
+#pragma unroll
+    for (int i = 0; i < Rows::kRows; ++i) {
+      mine.each_score(i, [&](float& score, int key) {
+        const int eighth = key - mine.first_column();  // which the compiler knows
+        if (unmapped[eighth / kWarp] >> key % kWarp & 1) score = -INFINITY;
+      });
+    }
+  }
+
+  int first_row_;
+  KeyRange unmasked_;  // every row sees these
+};
+
+}  // namespace spillway::cuda

@@ -1,0 +1,137 @@
+// The attention kernel in which each warp multiplies for itself: decode, and prefill without warpgroups.
+#pragma once
+
+#include "cuda/attention/share.cuh"
+
+namespace spillway::cuda {
+
+// In decode the warps share 16 rows and divide the output's columns, and the kernel prepares the new tokens
+// itself. In prefill they divide the rows, and place_kernel has run. Heads are padded with zeros to kDim.
+template <int kHeadDim, bool kIsDecode>
+struct WarpTiles {
+  static constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBlocksPerMultiprocessor = 2;
+  static constexpr int kDim = kHeadDim;
+  static constexpr bool kDecode = kIsDecode;
+  static constexpr int kStack = kDecode || kDim > 128 ? 1 : 2;
+  static constexpr int kRows = kDecode ? 16 : kWarps * kStack * 16;
+  static constexpr int kColumns = kDecode ? kDim / kWarps : kDim;
+  static constexpr int kKeys = std::min(64, 8192 / kDim);
+  static constexpr int kMinSplitTiles = kDecode ? 1 : 4;
+  static constexpr int kSlots = kDecode ? 5 : 2;  // a ring, through which tiles of keys and values alternate
+  static constexpr int kSharedBytes =
+      (kRows + kSlots * kKeys) * SharedTile<__half, kDim>::kPitch * sizeof(__half);
+  static_assert(kSharedBytes <= 99 << 10);
+};
+
+// Decode is short enough for the cache's latency to matter, so its first tiles are fetched while the previous
+// kernel runs. The lengths may be stale here; nothing but these hints depends on them.
+template <class T, class Tiles>
+__device__ void prefetch_cache(const Attention& p) {
+  const Share<T, Tiles> share(p);
+  const int keys = share.rows > 0 ? min(share.keys.end - share.keys.begin, 2 * Tiles::kKeys) : 0;
+  if (threadIdx.x < keys) {
+    const Sequence& sequence = share.sequence;
+    const int place = share.keys.begin + threadIdx.x, index = page_index(p.pages, place);
+    const int64_t offset =
+        !p.pages.table
+            ? cache_offset(p, sequence, share.kv_head, place)
+            : offset_in_pages(p, __ldcg(p.pages.table + int64_t{sequence.entry} * p.pages.per_entry + index),
+                              share.kv_head, place - index * p.pages.size);
+    for (int column = 0; offset >= 0 && column < p.head_size; column += 1024 / p.quantization.bits)
+      prefetch(cache_address(p, false, offset + column)), prefetch(cache_address(p, true, offset + column));
+  }
+  for (const void* weight : {p.query.norm_weight, p.key.norm_weight}) {
+    if (weight && threadIdx.x * 64 < p.head_size) prefetch(static_cast<const T*>(weight) + threadIdx.x * 64);
+  }
+}
+
+// Appends the new tokens among a block's keys. Blocks that share a key all write the same bits.
+template <class T, class Tiles>
+__device__ void append_share(const Attention& p, const Share<T, Tiles>& share) {
+  constexpr int kLanes = kHeadLanes<Tiles::kDim>;
+  const int past = share.sequence.past, first = max(share.keys.begin - past, 0);
+  const int count = 2 * (share.keys.end - past - first);
+  for (int done = 0; done < count; done += Tiles::kThreads / kLanes) {
+    const int i = done + threadIdx.x / kLanes;
+    place_head<T, Tiles::kDim>(p, share.sequence,
+                               {i % 2 ? Part::value : Part::key, first + i / 2, share.kv_head, i < count});
+  }
+  __syncthreads();
+}
+
+template <class T, class Tiles>
+__device__ void prepare_queries(const Attention& p, const Share<T, Tiles>& share,
+                                SharedTile<T, Tiles::kDim> tile) {
+  constexpr int kLanes = kHeadLanes<Tiles::kDim>;
+#pragma unroll 1
+  for (int done = 0; done < share.rows; done += Tiles::kThreads / kLanes) {
+    const int row = done + threadIdx.x / kLanes;
+    read_head<T, Tiles::kDim>(
+        p, share.sequence, {Part::query, share.token(row), share.head(row), row < share.rows},
+        [&](int column, const Vector<T>& chunk) { store_vector(tile.at(row, column), chunk); });
+  }
+}
+
+template <class T, class Tiles>
+__device__ __forceinline__ void attend_by_warps(const Attention& p, const Partials& partials) {
+  constexpr int kKeys = Tiles::kKeys, kSlots = Tiles::kSlots;
+  extern __shared__ uint4 shared[];
+  const SharedTile<T, Tiles::kDim> queries{reinterpret_cast<T*>(shared)}, ring = queries.from(Tiles::kRows);
+  const int warp = threadIdx.x / kWarp;
+  const int warp_row = Tiles::kDecode ? 0 : warp * Tiles::kStack * 16;
+  const int warp_column = Tiles::kDecode ? warp * Tiles::kColumns : 0;
+
+  if constexpr (Tiles::kDecode) prefetch_cache<T, Tiles>(p);
+  await_previous();
+  const Share<T, Tiles> share(p);
+  share.report_misfits();
+  if (share.rows <= 0) return;
+  const int begin = share.keys.begin, end = share.keys.end;
+
+  // Step 2i of the ring is the i-th tile of keys, and step 2i + 1 its values.
+  const auto fetch = [&](int slot, int first_key, int step) {
+    share.fetch(ring.from(slot * kKeys), first_key + step / 2 * kKeys, step % 2);
+    commit_copies();
+  };
+  // Waits for a step, and refills the slot of the one before.
+  int slot = kSlots - 1;
+  const auto next_tile = [&](int first_key, bool values) {
+    const int before = slot;
+    slot = slot == kSlots - 1 ? 0 : slot + 1;
+    await_copies<kSlots - 2>();
+    Share<T, Tiles>::Copy::widen(p, ring.from(slot * kKeys));
+    __syncthreads();
+    fetch(before, first_key, values + kSlots - 1);
+    return ring.from(slot * kKeys);
+  };
+
+  if (begin < end) {
+    if (Tiles::kDecode && p.key.data && end > share.sequence.past) append_share(p, share);
+    if constexpr (!Tiles::kDecode) share.fetch_queries(queries);
+#pragma unroll 1
+    for (int step = 0; step < kSlots - 1; ++step) fetch(step, begin, step);
+    if constexpr (Tiles::kDecode) prepare_queries(p, share, queries);
+  }
+
+  AttentionRows<T, Tiles::kDim, Tiles::kStack, kKeys, Tiles::kColumns> rows;
+  share.start(rows, warp_row);
+#pragma unroll 1
+  for (int first_key = begin; first_key < end; first_key += kKeys) {
+    rows.score(queries.from(warp_row), next_tile(first_key, false));
+    rows.weigh(share.adjust(rows, warp_row, first_key));
+    rows.decay();
+    rows.accumulate(next_tile(first_key, true).from(0, warp_column));
+  }
+  share.write(rows, warp_row, warp_column, partials);
+}
+
+template <class T, class Tiles>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocksPerMultiprocessor)
+    attend_kernel(const __grid_constant__ Attention p, const __grid_constant__ Partials partials) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if constexpr (Tiles::kDecode)
+#endif
+    attend_by_warps<T, Tiles>(p, partials);
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,269 @@
+// Attention over a padded batch with masks: MultiHeadAttention, and com.microsoft's and ONNX's Attention.
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/attention/staging.h"
+#include "ops/attention/sources.h"
+
+namespace spillway::ops {
+namespace {
+
+using cuda::KeyMask;
+using cuda::Strides;
+
+void bind_batch(cuda::Attention& p, int64_t batch, int64_t tokens) {
+  p.batch = limited(batch, 0, cuda::kMaxAttentionBatch, "the batch size");
+  p.tokens = limited(tokens, 0, cuda::kMaxAttentionLength / p.heads, "the number of tokens");
+}
+
+void bind_output_by_token(Context& context, cuda::Attention& p) {
+  const int width = p.heads * p.head_size;
+  p.output = context.output(0, {p.batch, p.tokens, width}).data;
+  p.output_strides = Strides::by_token(p.tokens, width, p.head_size);
+}
+
+// Keys and values that are both [batch, keys, width], or both [batch, heads, keys, head size].
+void bind_keys(Context& context, const cuda::Attention& p, Sources& sources) {
+  const Tensor key = context.input(1);
+  const bool by_head = key.shape.rank() == 4;
+  require(by_head || key.shape.rank() == 3, "key must have 3 or 4 dimensions, got ", key.shape);
+  const int keys = sources.keys =
+      limited(key.shape[1 + by_head], 0, cuda::kMaxAttentionLength, "the number of keys");
+  const int width = p.kv_heads * p.head_size;
+  const Shape shape = by_head ? Shape{p.batch, p.kv_heads, keys, p.head_size} : Shape{p.batch, keys, width};
+  const Strides strides =
+      by_head ? Strides::by_head(p.kv_heads, keys, p.head_size) : Strides::by_token(keys, width, p.head_size);
+  sources.key = {data_of(key, "key", shape), strides};
+  sources.value = {data_of(context.input(2), "value", shape), strides};
+}
+
+// Past keys and values in two inputs, and the present ones in outputs 1 and 2.
+void bind_history(Context& context, cuda::Attention& p, int past_input, int keys) {
+  const Tensor past = context.input(past_input);
+  require(!past || past.shape.rank() == 4, "past_key must have 4 dimensions, got ", past.shape);
+  const int held = p.lengths.offset =
+      limited(past ? past.shape[2] : 0, 0, cuda::kMaxAttentionLength, "the past's length");
+  Shape shape{p.batch, p.kv_heads, held, p.head_size};
+  p.past = {data_of(past, "past_key", shape), data_of(context.input(past_input + 1), "past_value", shape),
+            held};
+  shape[2] += keys;
+  p.present = {context.output(1, shape).data, context.output(2, shape).data};
+}
+
+// Makes one bias of `p`'s and the mask, which is `width` keys wide.
+void join_mask(const KeyMask& mask, int width, cuda::Attention& p, Context& context) {
+  cuda::Bias& bias = p.scoring.bias;
+  const bool by_entry = mask.kind == KeyMask::Kind::ends || mask.kind == KeyMask::Kind::ranges;
+  const int batch = by_entry || mask.strides.entry || bias.strides.entry ? p.batch : 1;
+  const int heads = mask.strides.head || bias.strides.head ? p.heads : 1;
+  const int tokens = mask.strides.token || bias.strides.token ? p.tokens : 1;
+  Tensor sum{nullptr, p.type, {batch, heads, tokens, width}};
+  if (sum.bytes() == 0) return;
+  sum.data = context.scratch(sum.bytes());
+  cuda::add_mask(mask, bias, p.type, batch, heads, tokens, width, sum.data, context.stream());
+  bias = bind_bias(sum, "the mask", p, p.tokens);
+}
+
+// What MultiHeadAttention and com.microsoft's Attention share.
+class Masked : public Kernel {
+ protected:
+  explicit Masked(const Node& node)
+      : fixed_(read_attention(node)), fill_(node.float_attribute("mask_filter_value").value_or(-10000)) {
+    fixed_.scoring.causal = flag(node, "unidirectional", 0);
+  }
+
+  void finish(const Sources& sources, cuda::Attention& p, Context& context, int mask_input) const {
+    bind_sources(sources, p, context);
+    const int total = p.present.capacity;
+    p.scoring.bias = bind_bias(context.input(5), "attention_bias", p, p.tokens);
+    require(!p.scoring.bias.data || p.scoring.bias.width == total, "attention_bias must span ", total,
+            " keys, got ", p.scoring.bias.width);
+    if (const Tensor mask = context.input(mask_input)) join_mask(read_mask(mask, p), total, p, context);
+    run_attention(p, context);
+  }
+
+  cuda::Attention fixed_;
+
+ private:
+  KeyMask read_mask(const Tensor& mask, const cuda::Attention& p) const {
+    const int64_t batch = p.batch, total = p.present.capacity;
+    if (mask.shape == Shape{batch} || mask.shape == Shape{3 * batch + 2})
+      return {KeyMask::Kind::ends, mask.data, {}, fill_};
+    if (mask.shape == Shape{2 * batch}) return {KeyMask::Kind::ranges, mask.data, {}, fill_};
+    if (mask.shape == Shape{batch, total}) return {KeyMask::Kind::flags, mask.data, {total}, fill_};
+    require(mask.shape == Shape{batch, p.tokens, total}, "a mask of ", mask.shape, " does not fit ", batch,
+            " entries of ", p.tokens, " queries and ", total, " keys");
+    return {KeyMask::Kind::flags, mask.data, {p.tokens * total, 0, total}, fill_};
+  }
+
+  float fill_;
+};
+
+class MultiHeadAttention : public Masked {
+ public:
+  explicit MultiHeadAttention(const Node& node) : Masked(node) {
+    decline_extensions(node, 10, 3, {"mask_filter_value", "num_heads", "scale", "unidirectional"});
+    check_types(node, is_half, {1, 2, 3, 5, 6, 7});
+    require_pairs(node, {6});
+    require(node.input(1) || !node.input(2), "there is a value but no key");
+    decline_unless(!node.input(8) && !node.input(9),
+                   "past_sequence_length and cache_indirection are not supported");
+    const auto size_of_heads = [&](int input) {
+      const std::optional<Shape>& shape = node.input(input).shape;
+      return !shape || shape->empty() ? -1 : shape->back() / (shape->rank() == 3 ? fixed_.heads : 1);
+    };
+    check_declared_sizes(size_of_heads(0), size_of_heads(node.input(2) ? 2 : 0), fixed_);
+    fixed_.head_size = static_cast<int>(size_of_heads(0));
+  }
+
+  void run(Context& context) override {
+    cuda::Attention p = fixed_;
+    const Tensor query = context.input(0), key = context.input(1);
+    require(query.shape.rank() == (key ? 3 : 5), "query must have ", key ? 3 : 5, " dimensions, got ",
+            query.shape);
+    bind_batch(p, query.shape[0], query.shape[1]);
+    bind_output_by_token(context, p);
+    Sources sources{};
+    if (!key) {
+      sources = split_three(data_of(query, "query", {p.batch, p.tokens, p.heads, 3, p.head_size}), p, true);
+    } else {
+      sources.query = {data_of(query, "query", {p.batch, p.tokens, p.heads * p.head_size}), p.output_strides};
+      context.input(2) ? bind_keys(context, p, sources) : bind_packed_keys(key, p, sources);
+    }
+    bind_projection_bias(context.input(3), p, sources);
+    if (key.shape.rank() == 4)
+      sources.key.bias = sources.value.bias = nullptr;  // these were a present before
+    bind_history(context, p, 6, sources.keys);
+    finish(sources, p, context, 4);
+  }
+
+ private:
+  static void bind_packed_keys(const Tensor& both, const cuda::Attention& p, Sources& sources) {
+    require(both.shape.rank() == 5, "without value, key must have 5 dimensions, got ", both.shape);
+    sources.keys = limited(both.shape[1], 0, cuda::kMaxAttentionLength, "the number of keys");
+    const Strides strides = Strides::by_token(sources.keys, 2 * p.heads * p.head_size, 2 * p.head_size);
+    sources.key = {data_of(both, "key", {p.batch, sources.keys, p.heads, 2, p.head_size}), strides};
+    sources.value = {both.as<uint16_t>() + p.head_size, strides};
+  }
+};
+
+class ProjectingAttention : public Masked {
+ public:
+  explicit ProjectingAttention(const Node& node) : Masked(node) {
+    decline_extensions(node, 7, 2,
+                       {"do_rotary", "mask_filter_value", "num_heads", "past_present_share_buffer",
+                        "qkv_hidden_sizes", "rotary_embedding_dim", "scale", "unidirectional"});
+    for (const char* name : {"do_rotary", "past_present_share_buffer"})
+      decline_unless(!flag(node, name, 0), name, " is not supported");
+    check_types(node, is_half, {1, 2, 4, 5});
+    const std::optional<Shape>& mask = node.input(3).shape;
+    decline_unless(!node.input(3) || (mask && mask->rank() < 4),
+                   "mask_index must declare at most 3 dimensions");
+    fixed_.head_size = projected_head_size(node, fixed_);
+  }
+
+  void run(Context& context) override {
+    cuda::Attention p = fixed_;
+    const Tensor input = context.input(0), past = context.input(4);
+    require(input.shape.rank() == 3, "input must have 3 dimensions, got ", input.shape);
+    require(!past || past.shape.rank() == 5, "past must have 5 dimensions, got ", past.shape);
+    bind_batch(p, input.shape[0], input.shape[1]);
+    bind_output_by_token(context, p);
+    const int held = p.lengths.offset =
+        limited(past ? past.shape[3] : 0, 0, cuda::kMaxAttentionLength, "the past's length");
+    Shape shape{2, p.batch, p.heads, held, p.head_size};
+    const auto halves = [&](void* both) {
+      return cuda::Cache{both, both ? static_cast<uint16_t*>(both) + shape.elements() / 2 : nullptr, held};
+    };
+    p.past = halves(data_of(past, "past", shape));
+    shape[3] += p.tokens;
+    p.present = halves(context.output(1, shape).data);
+    finish(project(context, p), p, context, 3);
+  }
+};
+
+// ONNX's.
+class StandardAttention : public Kernel {
+ public:
+  explicit StandardAttention(const Node& node) {
+    decline_extensions(
+        node, 7, 3,
+        {"is_causal", "kv_num_heads", "left_window_size", "q_num_heads", "qk_matmul_output_mode",
+         "right_window_size", "scale", "softcap", "softmax_precision"});
+    check_types(node, is_half, {1, 2, 4, 5});
+    require_pairs(node, {4});
+    require(!node.input(4) || !node.input(6), "nonpad_kv_seqlen cannot come with a past");
+    const DType mask = node.input(3).type;
+    decline_unless(!node.input(3) || mask == DType::boolean || mask == node.input(0).type,
+                   "attn_mask cannot be ", mask);
+    decline_unless(node.float_attribute("scale") != 0, "scale must be positive");
+    decline_unless(node.int_attribute("softmax_precision") != int64_t(DType::f64),
+                   "softmax is computed in float32");
+
+    const std::optional<Shape>&query = node.input(0).shape, &value = node.input(2).shape;
+    decline_unless(query && value && query->rank() == value->rank() && query->rank() >= 3,
+                   "the shapes of Q and V are not declared");
+    by_head_ = query->rank() == 4;
+    fixed_ = read_attention(node, by_head_ ? nullptr : "q_num_heads");
+    const int64_t size = query->back() / (by_head_ ? 1 : fixed_.heads);
+    check_declared_sizes(size, value->back() / (by_head_ ? 1 : fixed_.kv_heads), fixed_);
+    fixed_.head_size = static_cast<int>(size);
+
+    const auto window = [&](const char* name) {
+      const int64_t keys = node.int_attribute(name).value_or(-1);
+      require(keys >= -1, name, " must be -1 or more, got ", keys);
+      return static_cast<int>(std::min<int64_t>(keys, cuda::kMaxAttentionLength - 1));
+    };
+    const int left = window("left_window_size"),
+              right = flag(node, "is_causal", 0) ? 0 : window("right_window_size");
+    if (left >= 0) fixed_.scoring.window = left + 1;
+    fixed_.scoring.causal = right >= 0, fixed_.scoring.ahead = std::max(right, 0);
+  }
+
+  void run(Context& context) override {
+    cuda::Attention p = fixed_;
+    const Tensor query = context.input(0), key = context.input(1), mask = context.input(3);
+    require(query.shape.rank() == 3 + by_head_ && key.shape.rank() == 3 + by_head_, "Q and K must have ",
+            3 + by_head_, " dimensions, got ", query.shape, " and ", key.shape);
+    if (by_head_) {
+      p.heads = limited(query.shape[1], 1, 1 << 16, "the number of heads");
+      p.kv_heads = limited(key.shape[1], 1, p.heads, "the number of key heads");
+      require(p.heads % p.kv_heads == 0, p.heads, " heads cannot share ", p.kv_heads, " of keys");
+    }
+    bind_batch(p, query.shape[0], query.shape[1 + by_head_]);
+    const Shape shape = by_head_ ? Shape{p.batch, p.heads, p.tokens, p.head_size}
+                                 : Shape{p.batch, p.tokens, p.heads * p.head_size};
+    p.output = context.output(0, shape).data;
+    p.output_strides = by_head_ ? Strides::by_head(p.heads, p.tokens, p.head_size)
+                                : Strides::by_token(p.tokens, shape[2], p.head_size);
+    Sources sources{{data_of(query, "Q", shape), p.output_strides}};
+    bind_keys(context, p, sources);
+    bind_history(context, p, 4, sources.keys);
+    bind_sources(sources, p, context);
+    p.lengths.keys = static_cast<int64_t*>(data_of(context.input(6), "nonpad_kv_seqlen", {p.batch}));
+
+    const cuda::Bias given = bind_bias(mask, "attn_mask", p, p.tokens);
+    require(given.width <= p.present.capacity, "attn_mask is ", mask.shape, " but there are ",
+            p.present.capacity, " keys");
+    if (mask.type == DType::boolean) {
+      join_mask({KeyMask::Kind::bools, mask.data, given.strides, -INFINITY}, given.width, p, context);
+    } else {
+      p.scoring.bias = given;
+    }
+    run_attention(p, context);
+  }
+
+ private:
+  bool by_head_;
+  cuda::Attention fixed_;
+};
+
+}  // namespace
+
+void add_dense_attention_operators(std::vector<Operator>& list) {
+  list.push_back(with_kernel<MultiHeadAttention>({"com.microsoft", "MultiHeadAttention"}));
+  list.push_back(with_kernel<ProjectingAttention>({"com.microsoft", "Attention"}));
+  list.push_back(with_kernel<StandardAttention>({"", "Attention", 23}));
+}
+
+}  // namespace spillway::ops

@@ -1,0 +1,50 @@
+"""The GPU's TopK against a stable sort."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from harness import F32, make_model, open_session, run
+from single_node import FLOATS, normal, wide
+
+pytestmark = pytest.mark.gpu
+
+
+def top_k(x, count, **attributes):
+    node = helper.make_node("TopK", ["x", "k"], ["values", "indices"], **attributes)
+    outputs = {"values": (x.dtype, None), "indices": (np.int64, None)}
+    model = make_model([node], {"x": (x.dtype, x.shape)}, outputs, {"k": np.int64([count])}, opset=24)
+    return run(open_session(model, "gpu"), {"x": x})
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(
+    ("width", "count"), [(1, 1), (40, 40), (2048, 256), (2049, 7), (4100, 256), (151_936, 64), (300_001, 256)]
+)
+def test_the_best_come_in_order_and_ties_go_to_the_lower_index(dtype, largest, width, count):
+    rows = [
+        normal(width, F32),
+        np.zeros(width),
+        np.arange(width) % 256,
+        np.linspace(-9, 9, width),
+        np.full(width, -np.inf),
+    ]
+    x = np.stack(rows).astype(dtype)[None]
+    expected = np.argsort(-wide(x) if largest else wide(x), kind="stable")[..., :count]
+    values, indices = top_k(x, count, largest=largest)
+    np.testing.assert_array_equal(indices, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(x, expected, -1))
+
+
+def test_nan_is_the_largest():
+    x = normal(5000, F32)
+    x[[4321, 17]] = np.nan, np.inf
+    assert top_k(x, 2)[1].tolist() == [4321, 17]
+
+
+@pytest.mark.parametrize(("count", "axis"), [(257, -1), (2, 0)])
+def test_other_forms_are_declined(count, axis, capfd):
+    with pytest.raises(Exception, match="fallback"):
+        top_k(normal((3, 300), F32), count, axis=axis)
+    assert "along the last axis" in capfd.readouterr().err
