@@ -37,6 +37,11 @@ struct CodeGroup {
   SPILLWAY_SHARED void set(float step, float zero) { set(0, step, zero), set(1, step, zero); }
 };
 
+// A group whose codes were a stream of nibbles, which the GPU can also read as they are.
+struct NibbleGroup : CodeGroup {
+  uint32_t nibbles[kGroup / 8];
+};
+
 // Weights stored as plain floating-point numbers.
 template <DType kType>
 struct FloatGroup {
@@ -100,6 +105,7 @@ SPILLWAY_SHARED uint32_t load_word(const uint8_t* from) {
 SPILLWAY_SHARED float load_f16(const uint8_t* from) { return f16_to_float(load_bits<uint16_t>(from)); }
 
 // Byte i of the result is the byte of `low` (0 to 3) or `high` (4 to 7) that nibble i of `choice` names.
+// On the device, adding 8 to a nibble fills the byte with the named one's top bit.
 SPILLWAY_SHARED uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choice) {
 #ifdef __CUDA_ARCH__
   uint32_t chosen;  // __byte_perm would mask `choice` first

@@ -34,6 +34,12 @@ struct INT3 : Integers<3> {
 
 struct INT4 : Integers<4> {
   static constexpr const char* kName = "int4";
+
+  SPILLWAY_SHARED static NibbleGroup unpack(const uint8_t* row, int group) {
+    NibbleGroup out{Integers::unpack(row, group)};
+    load_words<4, 16>(row + group * kBytes, out.nibbles);
+    return out;
+  }
 };
 
 struct INT8 : Integers<8> {

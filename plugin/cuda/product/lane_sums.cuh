@@ -32,6 +32,15 @@ struct ExactCodes {
         : "r"(pair), "r"(0xbf00bf00), "r"(0x43004300), "r"(0x3f003f00));
     return sum;
   }
+
+  // In float16 this saves putting the bytes in order first. A selector's top bit gives a byte's sign, which
+  // is 0.
+  __device__ static uint32_t word(const NibbleGroup& group, int i) {
+    const uint32_t word = group.nibbles[i / 4];
+    if constexpr (kHalf)
+      return choose_bytes(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, 0x8480 + i % 4 * 0x101);
+    return ExactCodes::word(static_cast<const CodeGroup&>(group), i);
+  }
 };
 
 // The padding puts the two routes of a pair in different banks.
@@ -133,7 +142,7 @@ struct LaneSums {
     float offsets[2][4];  // of the upper and the lower row, by half and then step
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      const CodeGroup groups[2] = {unpack(0, step), unpack(1, step)};
+      const decltype(unpack(0, 0)) groups[2] = {unpack(0, step), unpack(1, step)};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float scale = groups[i / 2].scale[i % 2], offset = groups[i / 2].offset[i % 2];
