@@ -49,13 +49,13 @@ def runs(monkeypatch):
     """The position and the length of each run, and whether it was marked as a new turn."""
     seen, run = [], decoder._Step.run
 
-    def spy(step, tokens, position):
+    def spy(step, tokens, position, wanted):
         try:
             marked = step._options.get_run_config_entry("ep.cuda.qmoe_prefill_new_turn") == "1"
         except RuntimeError:
             marked = False
         seen.append((position, len(tokens), marked))
-        run(step, tokens, position)
+        run(step, tokens, position, wanted)
 
     monkeypatch.setattr(decoder._Step, "run", spy)
     return seen

@@ -24,6 +24,7 @@ from .graph import Graph, build_graph
 from .header import Header
 from .nodes import Target
 from .placement import PREFILL_CHUNK, gpu_options
+from .sampling import Sampler
 from .states import States, allocate
 
 _DTYPES = {"gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}, "cpu": {"fp32": np.float32}}
@@ -60,6 +61,7 @@ def choose_target(kind: str, dtype: str = "auto") -> Target:
         fused_gate_projection=name == "bf16"
         and "GatedAdd" in schemas
         and len(schemas["GatedAdd"].inputs) > 3,
+        shortlist=True,
     )
 
 
@@ -111,10 +113,14 @@ class _Step:
             inputs["positions"] = np.zeros((*decoder.positions, length), np.int64)
         self._inputs = inputs
         # Each run overwrites these.
-        self.outputs = {"logits": np.empty((1, rows, decoder.vocabulary), np.float32)}
+        self.outputs: dict[str, NDArray[Any]] = {
+            "logits": np.empty((1, rows, decoder.vocabulary), np.float32)
+        }
+        if decoder.shortlist:
+            self.outputs["best_logits"] = np.empty((1, rows, decoder.shortlist), np.float32)
+            self.outputs["best_tokens"] = np.empty((1, rows, decoder.shortlist), np.int64)
         if c := decoder.routed:
             self.outputs["routers"] = np.empty((c.layers, length, c.experts), np.float32)
-        self.logits = self.outputs["logits"][0]
         arrays = [*inputs.values(), *self.outputs.values()]
         self._host = self._bound = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         if decoder.device.kind == "gpu":
@@ -139,7 +145,8 @@ class _Step:
         if self._bound is not self._host:
             ort.copy_tensors(sources, targets)
 
-    def run(self, tokens: Sequence[int], position: int) -> None:
+    def run(self, tokens: Sequence[int], position: int, wanted: Sequence[str]) -> None:
+        """Only the `wanted` outputs come to the host."""
         self._inputs["tokens"][0] = tokens
         self._inputs["last_position"][0] = position + len(tokens) - 1
         if "positions" in self._inputs:
@@ -147,7 +154,8 @@ class _Step:
         count = len(self._inputs)
         self._copy(self._host[1:count], self._bound[1:count])
         self._session.run_with_iobinding(self._binding, self._options)
-        self._copy(self._bound[count:], self._host[count:])
+        places = [count + index for index, name in enumerate(self.outputs) if name in wanted]
+        self._copy([self._bound[place] for place in places], [self._host[place] for place in places])
 
 
 def _prepare_file(
@@ -194,7 +202,11 @@ class Decoder:
                 graph, offload = _prepare_file(header, device, offload, dtype, routers)
             else:
                 graph, offload = _prepare_export(header, device, offload, dtype)
-            self.vocabulary, self.positions = graph.vocabulary, graph.positions
+            self.vocabulary, self.positions, self.shortlist = (
+                graph.vocabulary,
+                graph.positions,
+                graph.shortlist,
+            )
             # Before the session, whose expert cache takes the memory that is then free.
             with _runtime_errors(f"allocating the KV cache for a context of {self.context}"):
                 self.caches = {names: allocate(device, *layout) for names, layout in graph.caches.items()}
@@ -237,8 +249,16 @@ class Decoder:
         `new_turn` marks a prompt, after which the expert cache counts earlier use for less.
         `keep` says how many of the first tokens a later call is likely to share, if it does not share all.
         """
-        steps = self._run(tokens, rows, new_turn, keep if self.states.values else 0)
-        return np.concatenate([step.logits for step, wanted in steps if wanted])
+        steps = self._run(tokens, rows, ["logits"], new_turn, keep)
+        return np.concatenate([step.outputs["logits"][0] for step, wanted in steps if wanted])
+
+    def sample(self, tokens: list[int], sampler: Sampler, new_turn: bool = False, keep: int = 0) -> int:
+        """The token that follows. The other arguments are those of `logits`."""
+        if not 0 < sampler.reach <= self.shortlist:
+            return sampler(self.logits(tokens, 1, new_turn, keep)[0])
+        steps = self._run(tokens, 1, ["best_logits", "best_tokens"], new_turn, keep)
+        (step,) = (step for step, wanted in steps if wanted)
+        return int(step.outputs["best_tokens"][0, 0, sampler(step.outputs["best_logits"][0, 0])])
 
     def routes(self, tokens: list[int]) -> NDArray[np.uint16]:
         """[tokens, layers, top_k]: the ids of the chosen experts, best first. Ties go to the lower id."""
@@ -248,18 +268,22 @@ class Decoder:
             np.argsort(-step.outputs["routers"], kind="stable")[..., : self.routed.experts_used].astype(
                 np.uint16
             )
-            for step, _ in self._run(tokens, 1, True)
+            for step, _ in self._run(tokens, 1, ["logits", "routers"], True)
         ]
         return np.concatenate(chosen, axis=1).swapaxes(0, 1)
 
     def _run(
-        self, tokens: list[int], rows: int, new_turn: bool, keep: int = 0
+        self, tokens: list[int], rows: int, outputs: list[str], new_turn: bool, keep: int = 0
     ) -> Iterator[tuple[_Step, bool]]:
-        """Yields each chunk's step once it has run, and whether its logits are among the last `rows`."""
+        """Yields each chunk's step once it has run, and whether its logits are among the last `rows`.
+
+        The first of `outputs` holds logits.
+        """
         require(1 <= rows <= len(tokens), f"cannot give {rows} rows of logits for {len(tokens)} tokens")
         require(len(tokens) <= self.context, f"{len(tokens)} tokens do not fit the context of {self.context}")
         del self._cached[self.reusable(tokens, rows) :]
         new_turn &= self.device.kind == "gpu"
+        keep = keep if self.states.values else 0
         while (position := len(self._cached)) < len(tokens):
             end = position + PREFILL_CHUNK[self.device.kind]
             chunk = tokens[position : min(end, keep) if position < keep else end]
@@ -274,8 +298,8 @@ class Decoder:
                 if keep and position == keep:
                     self.states.save()
                 self.states.position = None  # in case the run stops halfway
-                step.run(chunk, position)
-            finite = np.isfinite(step.logits).all()
+                step.run(chunk, position, outputs)
+            finite = np.isfinite(step.outputs[outputs[0]]).all()
             require(finite, f"{self._path}: the logits are not finite: damaged weights, or an overflow")
             self._cached += chunk
             self.states.position = len(self._cached)

@@ -2,7 +2,7 @@
 
 Inputs: `tokens` [1, S]; `last_position` [1]; `rows` [R], the tokens whose logits are wanted.
 Outputs: `logits` [1, R, vocabulary] in float32; on request `routers` [layers, S, experts] in float32, the
-scores by which experts were chosen.
+scores by which experts were chosen. With a shortlist, `best_logits` and `best_tokens` [1, R, shortlist].
 The KV cache and the recurrent states are both inputs and outputs, to be bound to the same buffers.
 """
 
@@ -20,6 +20,8 @@ from .gguf_file import Tensor
 from .nodes import Nodes, Target, serialize
 from .states import Layout
 
+_SHORTLIST = 64  # covers the usual values of top-k
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -29,6 +31,7 @@ class Graph:
     caches: dict[tuple[str, str], Layout]  # by input and output name
     states: dict[tuple[str, str], Layout]
     positions: Shape | None = None  # if there is an input `positions`, its axes before the tokens'
+    shortlist: int = 0
 
 
 def _attention(g: Nodes, c: Config, layer: int, value: str) -> str:
@@ -248,10 +251,17 @@ def build_graph(
         "rows": (TensorProto.INT64, ["rows"]),
     }
     outputs: dict[str, tuple[int, Any]] = {"logits": (TensorProto.FLOAT, [1, "rows", c.vocabulary])}
+    shortlist = min(_SHORTLIST, c.vocabulary) if target.shortlist else 0
+    if shortlist:
+        g.add(
+            "TopK", "best_logits", ["logits", g.constant("shortlist", [shortlist], np.int64)], "best_tokens"
+        )
+        outputs["best_logits"] = (TensorProto.FLOAT, [1, "rows", shortlist])
+        outputs["best_tokens"] = (TensorProto.INT64, [1, "rows", shortlist])
     if routers:
         g.cast("routers.cast", g.add("Concat", "routers.joined", g.routers, axis=0), TensorProto.FLOAT)
         g.nodes[-1].output[0] = "routers"
         outputs["routers"] = (TensorProto.FLOAT, [c.layers, "tokens", c.experts])
     for (past, present), (shape, dtype) in (caches | states).items():
         inputs[past] = outputs[present] = (helper.np_dtype_to_tensor_dtype(dtype), shape)
-    return Graph(serialize(g, inputs, outputs), g.folder, c.vocabulary, caches, states)
+    return Graph(serialize(g, inputs, outputs), g.folder, c.vocabulary, caches, states, shortlist=shortlist)

@@ -127,7 +127,7 @@ class Model:
         usage.reused_tokens, prompt_length = self._decoder.reusable(tokens), len(tokens)
         while usage.stop is None:
             started = time.perf_counter()
-            token = sampler(self._decoder.logits(tokens, new_turn=len(tokens) == prompt_length, keep=keep)[0])
+            token = self._decoder.sample(tokens, sampler, len(tokens) == prompt_length, keep)
             seconds = time.perf_counter() - started
             if len(tokens) == prompt_length:
                 usage.prefill_tokens, usage.prefill_seconds = prompt_length - usage.reused_tokens, seconds

@@ -26,6 +26,7 @@ class Target:
     fused_qk_norm: bool = False
     fused_swiglu: bool = False
     fused_gate_projection: bool = False  # GatedAdd takes `gate_weight`
+    shortlist: bool = False  # the graph also gives the best few logits, to spare the copy of all
 
 
 class Nodes:

@@ -29,6 +29,7 @@ class Sampler:
         require(seed is None or seed >= 0, f"seed is {seed}, but must be 0 or more")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._random = np.random.default_rng(seed)
+        self.reach = 1 if temperature < 1e-6 else top_k  # how many of the best logits matter; 0 for all
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
         if self._temperature < 1e-6:

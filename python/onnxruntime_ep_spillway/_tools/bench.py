@@ -12,6 +12,7 @@ from .._models.decoder import Decoder
 from .._models.exports import Export
 from .._models.files import read_text
 from .._models.header import Header
+from .._models.sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
 from ..options import OffloadOptions
 from ..provider import Device
 
@@ -40,12 +41,12 @@ def _read_tokens(header: Header | Export, path: Path | None, count: int) -> list
 
 
 def _time(decoder: Decoder, tokens: list[int], prompt: int) -> list[float]:
-    """The seconds of the prompt, then of each later token."""
+    """The seconds of the prompt, then of each later token. A token is sampled, but the text's own follows."""
     decoder.forget()
-    seconds = []
+    seconds, sampler = [], Sampler(TEMPERATURE, TOP_K, TOP_P, 0)
     for end in range(prompt, len(tokens) + 1):
         sequence, started = tokens[:end], time.perf_counter()
-        decoder.logits(sequence, new_turn=end == prompt)
+        decoder.sample(sequence, sampler, new_turn=end == prompt)
         seconds.append(time.perf_counter() - started)
     return seconds
 
