@@ -61,13 +61,13 @@ def test_the_profile_ranks_by_use_and_the_plugin_reads_it(folder):
     layers = ExpertLayers(16, 8, 32, 32, [(0, 0, 0)] * 8)
     extra = {KEY + "popularity_file": "expert-profile.bin"}
     options = OffloadOptions(placement="static", device_expert_bytes="25%", extra=extra)
-    assert layers.simulate(options._entries(), trace).hits == np.sort(uses, axis=None)[-32:].sum()
+    assert layers.simulate(options.entries(), trace).hits == np.sort(uses, axis=None)[-32:].sum()
 
 
 def test_the_picture_and_the_summary_show_the_simulated_rates(folder):
     trace, output = record(small_model(), folder, "--output", "mine.bin")
     options = OffloadOptions(device_expert_bytes="50%")
-    rate = hit_rate(expert_layers(read_header(small_model())).simulate(options._entries(), trace))
+    rate = hit_rate(expert_layers(read_header(small_model())).simulate(options.entries(), trace))
     assert f"{rate:.1%}" in next(line for line in output.splitlines() if line.startswith("  adaptive  "))
 
     svg = ElementTree.parse(folder / "mine.svg").getroot()
@@ -141,7 +141,7 @@ def test_a_session_hits_what_the_simulator_does(placement, flags, folder):
     measured = json.loads(command("bench", small_model(), "--device", "gpu", "--json", *sizes, *settings))
     extra = {KEY + "popularity_file": "expert-profile.bin"} if flags else {}
     options = OffloadOptions(placement=placement, device_expert_bytes="40%", extra=extra)
-    simulated = hit_rate(expert_layers(read_header(small_model())).simulate(options._entries(), trace))
+    simulated = hit_rate(expert_layers(read_header(small_model())).simulate(options.entries(), trace))
     print(placement, measured["experts"], simulated)
     assert measured["experts"]["hit_rate"] == pytest.approx(simulated, abs=0.01)
     assert simulated > 0.45  # the first fill alone has about 0.4

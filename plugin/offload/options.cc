@@ -191,6 +191,10 @@ const Option kOptions[] = {
     {{OFFLOAD "derived_cache_dir", "a path", "", "No effect: nothing is derived from the weights."},
      [](Options&, Text) {},
      Option::inert},
+    {{"ep.spillway.offload_required", "0, 1", "0",
+      "Means `mode=required`. Under the name CUDAExecutionProvider, the runtime refuses that mode for most "
+      "`QMoE` nodes."},
+     [](Options& o, Text v) { o.offload_required = flag(v); }},
     {{"ep.spillway.deterministic", "0, 1", "0",
       "Equal inputs give equal bits whatever the cache holds: the CPU computes no misses, and the lossy "
       "options "
@@ -223,6 +227,10 @@ const Option kOptions[] = {
     {{"ep.spillway.quantize_activations", "0, 1", "1",
       "Whether CPU kernels may quantize activations to blocks of int16, which is faster."},
      [](Options& o, Text v) { o.quantize_activations = flag(v); }},
+    {{"session.paged_attention.skip_input_sanitizer", "0, 1", "0",
+      "No effect: the attention kernel checks lengths and pages as it reads them."},
+     [](Options&, Text v) { flag(v); },
+     Option::inert},
     {{"ep.cuda.matmul_packed_allow_unrounded_gemv", "0, 1", "1",
       "0 rounds every decoded weight to the activation type on every path, as ONNX Runtime's CUDA provider "
       "does."},
@@ -267,6 +275,7 @@ void apply(const Option& option, Text value, Options& options) {
 }
 
 void reconcile(Options& options, const Log& log) {
+  if (options.offload_required) options.mode = Options::Mode::required;
   require(!options.device_expert_bytes || !options.device_expert_share,
           OFFLOAD "device_expert_bytes and ep.spillway.device_expert_share are both set");
   if (options.deterministic) {

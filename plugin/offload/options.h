@@ -34,7 +34,7 @@ struct Options {
   int cpu_threads{};
   int async_max_tokens{}, prefill_wave_experts{};
   int doorbell_deadline_ms{};
-  bool deterministic{};
+  bool deterministic{}, offload_required{};
 
   std::optional<int64_t> device_expert_bytes, reserve_device_bytes, device_working_bytes;
   std::optional<double> device_expert_share;

@@ -5,7 +5,7 @@
 
 namespace spillway::ort {
 
-Api::Api(const OrtApiBase& base) {
+Api::Api(const OrtApiBase& base, Text provider_name) : provider_name_(provider_name) {
   const Text text = base.GetVersionString();
   uint32_t major = 0, minor = 0;
   std::sscanf(text, "%u.%u", &major, &minor);

@@ -12,7 +12,8 @@
 
 namespace spillway::ort {
 
-inline constexpr Text kProviderName = "SpillwayExecutionProvider";
+// The provider takes the second if its library is registered under that name.
+inline constexpr Text kOwnName = "SpillwayExecutionProvider", kCudaName = "CUDAExecutionProvider";
 
 using Entries = std::map<std::string, std::string>;
 
@@ -22,7 +23,9 @@ using Handle = std::unique_ptr<T, void (*)(T*)>;
 // One runtime's functions. A process may hold several runtimes, so every object carries its own copy.
 class Api {
  public:
-  explicit Api(const OrtApiBase& base);
+  Api(const OrtApiBase& base, Text provider_name);
+
+  Text provider_name() const { return provider_name_; }
 
   // The minor version whose ABI both sides know.
   uint32_t version() const { return version_; }
@@ -95,6 +98,7 @@ class Api {
 
   [[noreturn]] void raise(Status status) const;
 
+  Text provider_name_;
   uint32_t version_;
   const Address *core_, *ep_;
 };

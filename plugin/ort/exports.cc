@@ -113,15 +113,17 @@ using namespace spillway::ort;
 
 extern "C" {
 
-SPILLWAY_EXPORT Status CreateEpFactories(Text, const OrtApiBase* base, const OrtLogger* logger,
+SPILLWAY_EXPORT Status CreateEpFactories(Text name, const OrtApiBase* base, const OrtLogger* logger,
                                          OrtEpFactory** result, size_t room, size_t* count) noexcept {
   const Text error = message_on_failure([&] {
-    const Api api(*base);
+    const bool as_cuda = name && std::string_view(name) == kCudaName;
+    const Api api(*base, as_cuda ? kCudaName : kOwnName);
     std::vector<std::unique_ptr<Factory>> factories;  // GPUs first: that is the order of preference
     if constexpr (kWithCuda) {
       if (auto factory = make_gpu_factory(api, api.log_to(logger))) factories.push_back(std::move(factory));
     }
-    factories.push_back(make_cpu_factory(api));
+    require(!as_cuda || !factories.empty(), "no GPU is usable, so Spillway cannot stand in for ", kCudaName);
+    if (!as_cuda) factories.push_back(make_cpu_factory(api));
     *count = std::min(room, factories.size());
     for (size_t i = 0; i < *count; ++i) result[i] = factories[i].release();
   });

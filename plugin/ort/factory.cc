@@ -36,7 +36,7 @@ Status create_nothing(OrtEpFactory*, Parameters...) {
 }  // namespace
 
 Factory::Factory(const Api& runtime) : OrtEpFactory{kNewestVersion}, api(runtime), schemas_(api) {
-  GetName = [](const OrtEpFactory*) { return kProviderName; };
+  GetName = [](const OrtEpFactory* self) { return static_cast<const Factory*>(self)->api.provider_name(); };
   GetVendor = [](const OrtEpFactory*) { return "Spillway"; };
   GetVendorId = [](const OrtEpFactory*) { return uint32_t{0}; };
   GetVersion = [](const OrtEpFactory*) { return SPILLWAY_VERSION; };

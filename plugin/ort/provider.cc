@@ -18,6 +18,18 @@ std::vector<bool> presence(const std::vector<ops::Value>& values) {
   return present;
 }
 
+// Runtimes file the options of a provider named CUDAExecutionProvider under either of two prefixes.
+void adopt_provider_options(Entries& entries) {
+  const auto adopt = [&](const std::string& key, const std::string& name) {
+    if (auto entry = entries.extract(key)) entries[kOptionPrefix + name] = entry.mapped();
+  };
+  for (const OptionInfo& option : option_table()) adopt(concat("ep.cuda.", option.key), option.key);
+  constexpr std::string_view kPrefix = "ep.cudaexecutionprovider.";
+  for (const auto& [key, value] : Entries(entries)) {
+    if (key.starts_with(kPrefix)) adopt(key, key.substr(kPrefix.size()));
+  }
+}
+
 }  // namespace
 
 std::string Settings::entry(Text key) const {
@@ -30,6 +42,7 @@ Settings read_settings(const Api& api, const OrtSessionOptions* options, const O
   const auto pairs = api.make(fn::GetSessionOptionsConfigEntries, fn::ReleaseKeyValuePairs, options);
   Settings settings{api.read(pairs.get()), api.log_to(logger)};
   try {
+    if (api.provider_name() == std::string_view(kCudaName)) adopt_provider_options(settings.entries);
     add_environment(settings.entries, settings.log);
     settings.options = parse_options(settings.entries, kOptionPrefix, settings.log);
   } catch (const Error& error) {
@@ -106,7 +119,7 @@ Provider::Provider(const Api& runtime, ops::Device device, const Settings& setti
              settings.options.source_root),
       partitioner_(*session_, settings.entry("session.disable_cpu_ep_fallback") != "1"),
       registry_(api.make(fn::CreateKernelRegistry, fn::ReleaseKernelRegistry)) {
-  GetName = [](const OrtEp*) { return kProviderName; };
+  GetName = [](const OrtEp* self) { return static_cast<const Provider*>(self)->api.provider_name(); };
   connect<&Provider::get_capability>(GetCapability);
   connect<&Provider::compile>(Compile);
   ReleaseNodeComputeInfos = [](OrtEp*, void**, size_t) {};
@@ -134,7 +147,7 @@ void Provider::add_kernel(const ops::Operator& op) {
   api(fn::KernelDefBuilder_SetDomain, builder, op.domain);
   api(fn::KernelDefBuilder_SetSinceVersion, builder, op.first_version,
       op.last_version ? op.last_version : kOpenVersion);
-  api(fn::KernelDefBuilder_SetExecutionProvider, builder, kProviderName);
+  api(fn::KernelDefBuilder_SetExecutionProvider, builder, api.provider_name());
   if (session_->device() == ops::Device::gpu) {
     for (int i : op.host_inputs) api(fn::KernelDefBuilder_SetInputMemType, builder, i, Placement::host_input);
     for (int i : op.host_outputs)
@@ -155,7 +168,7 @@ void Provider::get_capability(const OrtGraph* graph, OrtEpGraphSupportInfo* supp
   auto nodes = api.list<const OrtNode*>(fn::Graph_GetNumNodes, fn::Graph_GetNodes, graph);
   std::erase_if(nodes, [&](const OrtNode* node) {
     const Text owner = api.get(fn::Node_GetEpName, node);
-    return owner && *owner && owner != std::string_view(kProviderName);
+    return owner && *owner && owner != std::string_view(api.provider_name());
   });
   std::vector<const OrtNode*> claimed;
   try {

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ._binding import get_library_path
 from .errors import SpillwayError
 from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_table
-from .provider import Device, devices, get_ep_name, register
+from .provider import Device, devices, get_ep_name, register, register_as_cuda
 
 if TYPE_CHECKING:
     from ._models.model import Model
@@ -23,6 +23,7 @@ __all__ = [
     "get_library_path",
     "option_table",
     "register",
+    "register_as_cuda",
 ]
 
 

@@ -94,7 +94,7 @@ class OffloadOptions:
     extra: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._entries()
+        self.entries()
 
     def apply(
         self,
@@ -107,13 +107,14 @@ class OffloadOptions:
         `device` is "gpu", "cpu", "auto" (a GPU if there is one) or one of `devices()`.
         """
         chosen = choose_device(device)
-        entries = {_SESSION_ID: uuid.uuid4().hex} | self._entries()
+        entries = {_SESSION_ID: uuid.uuid4().hex} | self.entries()
         for key, value in entries.items():
             session_options.add_session_config_entry(key, value)
         session_options.add_provider_for_devices([chosen.ep_device], dict(provider_options or {}))
         return Attachment(chosen, entries[_SESSION_ID])
 
-    def _entries(self) -> dict[str, str]:
+    def entries(self) -> dict[str, str]:
+        """The options as session entries, for libraries that create the session themselves."""
         entries = _budget_entries(self.device_expert_bytes)
         for name, choices in _CHOICES.items():
             value = getattr(self, name)

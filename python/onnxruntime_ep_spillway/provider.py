@@ -32,6 +32,22 @@ def register() -> None:
     _ep_devices()
 
 
+def register_as_cuda() -> None:
+    """Offers the GPUs under the name CUDAExecutionProvider, for programs that ask for that provider."""
+    onnxruntime, name = _runtime(), "CUDAExecutionProvider"
+    with _registration:
+        taken = [device for device in onnxruntime.get_ep_devices() if device.ep_name == name]
+        if any(device.ep_vendor != "Spillway" for device in taken):
+            raise SpillwayError(
+                f"this ONNX Runtime has a {name} of its own; install the `onnxruntime` wheel instead"
+            )
+        try:
+            if not taken:
+                onnxruntime.register_execution_provider_library(name, _binding.get_library_path())
+        except Exception as error:  # the runtime's exceptions share no other base
+            raise SpillwayError(str(error)) from error
+
+
 def devices() -> list[Device]:
     """The usable GPUs, then the CPU. Reading a GPU's free memory creates its CUDA context."""
     return [_describe(ep_device) for ep_device in _ep_devices()]
@@ -52,7 +68,7 @@ def choose_device(wanted: str | Device) -> Device:
     )
 
 
-def _ep_devices() -> list[Any]:
+def _runtime() -> Any:
     try:
         import onnxruntime
     except ModuleNotFoundError as error:
@@ -60,6 +76,11 @@ def _ep_devices() -> list[Any]:
             "onnxruntime is not installed: install onnxruntime-ep-spillway with the extra `cpu` "
             "(onnxruntime, which is enough to drive a GPU) or `gpu` (onnxruntime-gpu)"
         ) from error
+    return onnxruntime
+
+
+def _ep_devices() -> list[Any]:
+    onnxruntime = _runtime()
 
     def ours() -> list[Any]:
         return [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]

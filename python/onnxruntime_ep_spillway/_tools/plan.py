@@ -154,7 +154,7 @@ def forecast_session(
     )
     if not header.config.experts:
         return Forecast(available_bytes=free_bytes - cache - dense)
-    entries = gpu_options(header, offload, free_bytes)._entries()
+    entries = gpu_options(header, offload, free_bytes).entries()
     return expert_layers(header).simulate(entries, trace, free_bytes - cache, dense)
 
 
@@ -184,7 +184,7 @@ def plan(
     routes = _read_trace(header, trace) if trace else None
     forecast = forecast_session(header, offload, memory_bytes - context_bytes, routes)
 
-    c, entries = header.config, offload._entries()
+    c, entries = header.config, offload.entries()
     experts = f"{c.experts_used} of {c.experts} experts a token" if c.experts else "no experts"
     lines = [f"{header.path.name}: {c.layers} layers, {experts}", ""]
     lines.append(f"GPU, {memory_bytes / 2**20:,.0f} MiB" + ("" if context_bytes else " free"))

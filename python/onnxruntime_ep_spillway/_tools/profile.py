@@ -50,7 +50,7 @@ def _curves(layers: ExpertLayers, trace: Trace, profile: Path) -> dict[str, dict
 
     def rate(percent: int, extra: dict[str, str]) -> float:
         options = OffloadOptions(device_expert_bytes=f"{percent}%", extra=extra)
-        return hit_rate(layers.simulate(options._entries(), trace))
+        return hit_rate(layers.simulate(options.entries(), trace))
 
     return {way: {percent: rate(percent, extra) for percent in percents} for way, extra in ways.items()}
 
