@@ -9,6 +9,8 @@ namespace {
 constexpr double kDecay = 0.8;
 // In steps of PCIe alone. A CPU in good standing is forgiven two stalls in a row, and one on trial none.
 constexpr double kMostCredit = 2, kMostDebt = 1, kMostLoss = 1.5;
+// Sharing a step has costs that `waited` does not see, so a CPU that saves less than this is losing time.
+constexpr double kLeastGain = 0.05;
 constexpr int kShortestRest = 32, kLongestRest = 2048;
 
 // Reading and decoding an expert costs the CPU about as much as this many routes through it.
@@ -44,7 +46,7 @@ void MissSplit::observe(const Step& step) {
 
   // On a busy host a worker stalls for as long whatever its share, so only leaving the CPU out helps.
   const double alone = (step.cpu.bytes + step.pcie.bytes) / pcie_rate;
-  credit_ = std::min(kMostCredit, credit_ - std::min(kMostLoss, step.waited / alone - 1));
+  credit_ = std::min(kMostCredit, credit_ - std::min(kMostLoss, step.waited / alone - 1 + kLeastGain));
   if (credit_ == kMostCredit) next_rest_ = kShortestRest;
   if (may_rest_ && credit_ < -kMostDebt) {
     resting_ = next_rest_;

@@ -49,6 +49,16 @@ void one_stall_does_not_cost_the_cpu_its_share() {
   require(split.cpu_share() > 0, "the CPU was left out");
 }
 
+void a_cpu_that_saves_next_to_nothing_is_left_out() {
+  MissSplit split(std::nullopt, true);
+  int used = 0;
+  for (int i = 0; i < 10000; ++i) {
+    used += split.cpu_share() > 0;
+    run(split, 1, 0.051 * kLink);
+  }
+  require(used < 1000, "the CPU took part in ", used, " steps");
+}
+
 void the_option_is_obeyed() {
   MissSplit never(false, true), always(true, true);
   run(never, 10, 500e9);
@@ -90,6 +100,7 @@ void a_batch_ends_on_both_sides_together() {
 int main() {
   using namespace spillway::offload;
   return spillway::run_tests({the_two_rates_add_up, a_host_that_turns_busy_costs_little_and_is_used_again,
-                              one_stall_does_not_cost_the_cpu_its_share, the_option_is_obeyed,
+                              one_stall_does_not_cost_the_cpu_its_share,
+                              a_cpu_that_saves_next_to_nothing_is_left_out, the_option_is_obeyed,
                               a_batch_ends_on_both_sides_together});
 }
