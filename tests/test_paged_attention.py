@@ -203,7 +203,7 @@ def test_the_latent_layout_is_declined(capfd):
     model, _ = case.model(case.inputs())
     model.graph.node[0].input[2] = model.graph.node[0].input[4] = ""
     del model.graph.node[0].output[2], model.graph.output[2]
-    with pytest.raises(Exception, match="fallback"):
+    with pytest.raises(Exception, match="PagedAttention"):  # the runtime has no CPU kernel to fall back on
         open_session(model, "gpu")
     assert "kv_cache_layout" in capfd.readouterr().err
 
