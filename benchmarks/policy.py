@@ -44,7 +44,7 @@ def judge(path, percent):
     tokens, depth, top_k = trace.shape
     layers = ExpertLayers(experts, top_k, 32, 32, [(GGMLQuantizationType.F32,) * 3] * depth)
     ours, static = (
-        layers.simulate(OffloadOptions(placement=way, device_expert_bytes=f"{percent}%")._entries(), trace)
+        layers.simulate(OffloadOptions(placement=way, device_expert_bytes=f"{percent}%").entries(), trace)
         for way in ("adaptive", "static")
     )
     lru = least_recently_used(trace, experts, ours.cached_experts)

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from onnxruntime_ep_spillway import Model
-from onnxruntime_ep_spillway._models import model
 from tiny_models import load_gguf, save_gguf, tiny
 
 MARKS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]
@@ -28,7 +27,7 @@ def script(monkeypatch, speaker, text):
     for part in re.split(r"(<\|\w+\|>)", text):
         tokens += [596 + MARKS.index(part)] if part in MARKS else speaker.encode(part)
     replies = iter(tokens)
-    monkeypatch.setattr(model, "Sampler", lambda *_: lambda _: next(replies))
+    monkeypatch.setattr(speaker._decoder, "sample", lambda *_: next(replies))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ POLICY = benchmark_script("policy")
 
 
 def replay(experts, layers=LAYERS, **settings):
-    entries = OffloadOptions(**{"device_expert_bytes": "25%"} | settings)._entries()
+    entries = OffloadOptions(**{"device_expert_bytes": "25%"} | settings).entries()
     result = layers.simulate(entries, np.reshape(experts, (-1, 1, 1)))
     return result.hits, result.misses, result.promotions
 
