@@ -78,3 +78,12 @@ def test_the_policy_holds_on_traffic_that_it_was_not_tuned_on(percent, lead):
     assert np.mean([rates["ours"] - rates["LRU"] for rates, _ in judged.values()]) > lead
     shifting, _ = judged["shift"]
     assert shifting["ours"] > shifting["best static"] + 0.03
+
+
+def test_offload_required_stands_for_that_mode():
+    def forecast(entries):
+        return bytes(LAYERS.simulate(entries, None, 2**34, 0))
+
+    required = forecast({KEY + "mode": "required"})
+    assert forecast({"ep.spillway.offload_required": "1"}) == required
+    assert forecast({"ep.spillway.offload_required": "0"}) != required
