@@ -18,11 +18,15 @@ enum class DType : int {
   f32 = 1,
   u8 = 2,
   i8 = 3,
+  u16 = 4,
+  i16 = 5,
   i32 = 6,
   i64 = 7,
   boolean = 9,
   f16 = 10,
   f64 = 11,
+  u32 = 12,
+  u64 = 13,
   bf16 = 16,
   e4m3 = 17,
   u4 = 21,
@@ -43,6 +47,14 @@ constexpr DTypeInfo describe(DType type) {
       return {"uint8", 1};
     case DType::i8:
       return {"int8", 1};
+    case DType::u16:
+      return {"uint16", 2};
+    case DType::i16:
+      return {"int16", 2};
+    case DType::u32:
+      return {"uint32", 4};
+    case DType::u64:
+      return {"uint64", 8};
     case DType::i32:
       return {"int32", 4};
     case DType::i64:
