@@ -36,6 +36,7 @@ constexpr Core<373, 23, Text(const OrtRunOptions*, Text)> GetRunConfigEntry;
 constexpr Core<379, 23, Status(const OrtSessionOptions*, OrtKeyValuePairs**)> GetSessionOptionsConfigEntries;
 
 // Devices and memory.
+constexpr Core<78, 1, Status(OrtAllocator**)> GetAllocatorWithDefaultOptions;
 constexpr Core<94, 1, void(OrtMemoryInfo*)> ReleaseMemoryInfo;
 constexpr Core<307, 22, DeviceType(const OrtHardwareDevice*)> HardwareDevice_Type;
 constexpr Core<311, 22, const OrtKeyValuePairs*(const OrtHardwareDevice*)> HardwareDevice_Metadata;
@@ -55,6 +56,7 @@ constexpr Core<60, 1, Status(const OrtTensorInfo*, int*)> GetTensorElementType;
 constexpr Core<61, 1, Status(const OrtTensorInfo*, size_t*)> GetDimensionsCount;
 constexpr Core<62, 1, Status(const OrtTensorInfo*, int64_t*, size_t)> GetDimensions;
 constexpr Core<63, 1, Status(const OrtTensorInfo*, Text*, size_t)> GetSymbolicDimensions;
+constexpr Core<96, 1, void(OrtValue*)> ReleaseValue;
 constexpr Core<98, 1, void(OrtTypeInfo*)> ReleaseTypeInfo;
 constexpr Core<99, 1, void(OrtTensorInfo*)> ReleaseTensorTypeAndShapeInfo;
 constexpr Core<271, 17, Status(OrtTensorInfo*, Text*, size_t)> SetSymbolicDimensions;
@@ -96,6 +98,7 @@ constexpr Core<355, 23, Status(const OrtNode*, size_t*)> Node_GetNumOutputs;
 constexpr Core<356, 23, Status(const OrtNode*, const OrtValueInfo**, size_t)> Node_GetOutputs;
 constexpr Core<359, 23, Status(const OrtNode*, size_t*)> Node_GetNumAttributes;
 constexpr Core<360, 23, Status(const OrtNode*, const OrtOpAttr**, size_t)> Node_GetAttributes;
+constexpr Core<362, 23, Status(const OrtOpAttr*, OrtValue**)> OpAttr_GetTensorAttributeAsOrtValue;
 constexpr Core<363, 23, Status(const OrtOpAttr*, AttributeType*)> OpAttr_GetType;
 constexpr Core<364, 23, Status(const OrtOpAttr*, Text*)> OpAttr_GetName;
 constexpr Core<368, 23, Status(const OrtNode*, Text*)> Node_GetEpName;
@@ -107,6 +110,7 @@ constexpr Core<371, 23, int64_t(const OrtExternalInfo*)> ExternalInitializerInfo
 constexpr Core<85, 1, Status(const OrtKernelInfo*, Text, float*)> KernelInfoGetAttribute_float;
 constexpr Core<86, 1, Status(const OrtKernelInfo*, Text, int64_t*)> KernelInfoGetAttribute_int64;
 constexpr Core<87, 1, Status(const OrtKernelInfo*, Text, char*, size_t*)> KernelInfoGetAttribute_string;
+constexpr Core<162, 1, Status(const OrtKernelInfo*, Text, float*, size_t*)> KernelInfoGetAttributeArray_float;
 constexpr Core<163, 1, Status(const OrtKernelInfo*, Text, int64_t*, size_t*)>
     KernelInfoGetAttributeArray_int64;
 constexpr Core<230, 14, Status(const OrtKernelInfo*, size_t*)> KernelInfo_GetInputCount;
@@ -115,10 +119,14 @@ constexpr Core<232, 14, Status(const OrtKernelInfo*, size_t, char*, size_t*)> Ke
 constexpr Core<233, 14, Status(const OrtKernelInfo*, size_t, char*, size_t*)> KernelInfo_GetOutputName;
 constexpr Core<234, 14, Status(const OrtKernelInfo*, size_t, OrtTypeInfo**)> KernelInfo_GetInputTypeInfo;
 constexpr Core<235, 14, Status(const OrtKernelInfo*, size_t, OrtTypeInfo**)> KernelInfo_GetOutputTypeInfo;
+constexpr Core<236, 1, Status(const OrtKernelInfo*, Text, OrtAllocator*, OrtValue**)>
+    KernelInfoGetAttribute_tensor;
 constexpr Core<244, 15, Status(const OrtKernelInfo*, char*, size_t*)> KernelInfo_GetNodeName;
 constexpr Core<249, 15, Status(const OrtKernelInfo*, size_t, int* is_constant, const OrtValue**)>
     KernelInfoGetConstantInput_tensor;
 constexpr Core<394, 24, Status(const OrtKernelInfo*, int*)> KernelInfo_GetOperatorSinceVersion;
+constexpr Core<417, 25, Status(const OrtKernelInfo*, Text, OrtAllocator*, char***, size_t*)>
+    KernelInfoGetAttributeArray_string;
 
 // Running a kernel.
 constexpr Core<90, 1, Status(const OrtKernelContext*, size_t, const OrtValue**)> KernelContext_GetInput;

@@ -43,7 +43,7 @@ enum class ErrorCode { fail = 1, not_implemented = 9 };
 enum class DeviceType { cpu, gpu };  // of hardware and of memory
 enum class MemoryType { standard = 0, host_accessible = 5 };
 enum class Placement { host_input = -2, host_output = -1, standard = 0 };
-enum class AttributeType { integer = 1, integers = 2, real = 3, string = 5 };
+enum class AttributeType { integer = 1, integers = 2, real = 3, reals = 4, string = 5, strings = 6 };
 enum class Presence { required, optional };
 enum class CapturePolicy { all_nodes_on_provider, allow_cpu_for_shapes };
 

@@ -4,3 +4,4 @@ target_sources(spillway_host PRIVATE
   os.cc
   tactic_file.cc
 )
+target_link_libraries(spillway_host PUBLIC ${CMAKE_DL_LIBS})

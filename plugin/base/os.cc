@@ -1,5 +1,6 @@
 #include "base/os.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -97,6 +98,22 @@ void replace_file(const std::string& path, std::string_view content) {
   if (done) return;
   unlink(draft.c_str());
   fail("cannot write ", path, ": ", cause);
+}
+
+Library::Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+  if (!handle_) fail(dlerror());
+}
+
+void* Library::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (!address) fail("a shared library lacks the function ", name);
+  return address;
+}
+
+std::string own_folder() {
+  Dl_info info{};
+  require(dladdr(reinterpret_cast<void*>(&own_folder), &info) != 0, "cannot find the plugin's own file");
+  return std::filesystem::absolute(info.dli_fname).parent_path();
 }
 
 File::File(std::string path)

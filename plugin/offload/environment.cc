@@ -13,6 +13,7 @@ const std::map<std::string_view, const char*> kCounterparts = {
     {"ORT_CUDA_GEMM_TACTIC_CACHE_PREFIX", "ep.cuda.gemm_tactic_cache_prefix"},
     {"ORT_CUDA_GEMM_TACTIC_CACHE_TO_MODEL", "ep.cuda.gemm_tactic_cache_to_model"},
     {"ORT_CUDA_GEMM_TACTIC_CACHE_MODE", "ep.cuda.gemm_tactic_cache_mode"},
+    {"ORT_CUDA_GEMM_AUTO_TUNE", "ep.cuda.enable_gemm_auto_tune"},
     {"ORT_FORCE_DETERMINISTIC_MOE", "ep.spillway.deterministic"},
 };
 

@@ -252,6 +252,9 @@ const Option kOptions[] = {
        std::tie(o.tactic_cache.loads, o.tactic_cache.saves) = word<std::pair<bool, bool>>(
            v, {{"load_save", {true, true}}, {"load", {true, false}}, {"save", {false, true}}});
      }},
+    {{"ep.cuda.enable_gemm_auto_tune", "0, 1", "0",
+      "Times cuBLASLt's candidates for each new shape of a dense product, and keeps the fastest."},
+     [](Options& o, Text v) { o.gemm_auto_tune = flag(v); }},
     {{"ep.spillway.session_id", "text", "", "The name under which the session's statistics are found."},
      [](Options& o, Text v) { o.session_id = v; }},
     {{"enable_cuda_graph", "0, 1", "0",
@@ -264,6 +267,19 @@ const Option kOptions[] = {
     {{"has_user_compute_stream", "0, 1", "0",
       "Provider option. Accepted; `user_compute_stream` alone decides."},
      [](Options&, Text v) { flag(v); }},
+    {{"use_tf32", "0, 1", "1",
+      "Provider option. Lets FP32 products and convolutions round their inputs to TF32."},
+     [](Options& o, Text v) { o.use_tf32 = flag(v); }},
+    {{"cudnn_conv_algo_search", "EXHAUSTIVE, HEURISTIC, DEFAULT", "EXHAUSTIVE",
+      "Provider option. How a convolution's algorithm is chosen."},
+     [](Options& o, Text v) {
+       using enum Options::ConvSearch;
+       o.conv_search = word<Options::ConvSearch>(
+           v, {{"exhaustive", exhaustive}, {"heuristic", heuristic}, {"default", fixed}});
+     }},
+    {{"cudnn_conv_use_max_workspace", "0, 1", "1",
+      "Provider option. 0 limits a convolution's workspace to 32 MiB."},
+     [](Options& o, Text v) { o.conv_max_workspace = flag(v); }},
 };
 
 void apply(const Option& option, Text value, Options& options) {

@@ -16,6 +16,7 @@ namespace spillway {
 struct Options {
   enum class Mode { disabled, automatic, required };
   enum class HostSource { registered, staged, read };
+  enum class ConvSearch { exhaustive, heuristic, fixed };  // EXHAUSTIVE, HEURISTIC, DEFAULT
 
   struct NodeOverride {
     int64_t max_resident_slots = INT64_MAX, device_expert_bytes = INT64_MAX;
@@ -55,6 +56,9 @@ struct Options {
   std::optional<bool> qmoe_prepacked;
   TacticCache tactic_cache;
   std::string session_id;
+
+  bool use_tf32{}, gemm_auto_tune{}, conv_max_workspace{};
+  ConvSearch conv_search{};
 
   bool enable_cuda_graph{};
   uintptr_t user_compute_stream{};

@@ -35,6 +35,13 @@ struct Value {
   explicit operator bool() const { return !name.empty(); }
 };
 
+// A tensor attribute.
+struct Literal {
+  DType type = DType::undefined;
+  Shape shape;
+  std::vector<uint8_t> bytes;
+};
+
 class Node {
  public:
   std::string name;  // its first output's name where it has none
@@ -51,6 +58,9 @@ class Node {
   virtual std::optional<float> float_attribute(const char* key) const = 0;
   virtual std::optional<std::string> string_attribute(const char* key) const = 0;
   virtual std::optional<std::vector<int64_t>> ints_attribute(const char* key) const = 0;
+  virtual std::optional<std::vector<float>> floats_attribute(const char* key) const = 0;
+  virtual std::optional<std::vector<std::string>> strings_attribute(const char* key) const = 0;
+  virtual std::optional<Literal> tensor_attribute(const char* key) const = 0;
 
   // Known while partitioning only: ONNX Runtime does not list them at kernel creation.
   virtual std::vector<std::string> attribute_names() const = 0;

@@ -31,8 +31,13 @@ class Api {
   uint32_t version() const { return version_; }
 
   template <Table table, int index, int since, class Signature>
-  Signature* address(Slot<table, index, since, Signature>) const {
-    static_assert(since <= kOldestVersion, "the oldest runtime lacks this function");
+  bool has(Slot<table, index, since, Signature>) const {
+    return since <= version_;
+  }
+
+  template <Table table, int index, int since, class Signature>
+  Signature* address(Slot<table, index, since, Signature> function) const {
+    if constexpr (since > kOldestVersion) require(has(function), "this needs ONNX Runtime 1.", since);
     return reinterpret_cast<Signature*>((table == Table::core ? core_ : ep_)[index]);
   }
 

@@ -1,5 +1,7 @@
 #include "ort/nodes.h"
 
+#include <span>
+
 namespace spillway::ort {
 namespace {
 
@@ -18,6 +20,17 @@ template <class T, class Function>
 std::optional<T> read_scalar(const Api& api, Function function, const OrtKernelInfo* info, Text key) {
   T value{};
   return api.succeeds(function, info, key, &value) ? std::optional(value) : std::nullopt;
+}
+
+ops::Literal read_literal(const Api& api, const OrtValue* tensor) {
+  int type = 0;
+  const int64_t* sizes = nullptr;
+  const size_t rank = api.get(fn::GetTensorElementTypeAndShapeDataReference, tensor, &type, &sizes);
+  ops::Literal literal{static_cast<DType>(type), ops::Shape(sizes, sizes + rank)};
+  decline_unless(size_of(literal.type) > 0, "an attribute holds a tensor of ", literal.type);
+  const auto* data = static_cast<const uint8_t*>(api.get(fn::GetTensorData, tensor));
+  literal.bytes.assign(data, data + api.get(fn::GetTensorSizeInBytes, tensor));
+  return literal;
 }
 
 ops::Value read_graph_value(const Api& api, const OrtValueInfo* info) {
@@ -107,6 +120,28 @@ std::optional<std::vector<int64_t>> AttributedNode::ints_attribute(Text key) con
   return read<std::vector<int64_t>>(key, AttributeType::integers, "a list of integers");
 }
 
+std::optional<std::vector<float>> AttributedNode::floats_attribute(Text key) const {
+  return read<std::vector<float>>(key, AttributeType::reals, "a list of floats");
+}
+
+std::optional<std::vector<std::string>> AttributedNode::strings_attribute(Text key) const {
+  const auto joined = read<std::string>(key, AttributeType::strings, "a list of strings");
+  if (!joined) return std::nullopt;
+  decline_unless(api_.has(fn::KernelInfoGetAttributeArray_string),
+                 "this version of ONNX Runtime does not give kernels the attribute ", key);
+  std::vector<std::string> strings;
+  std::istringstream stream(*joined);
+  for (std::string text; std::getline(stream, text, '\0');) strings.push_back(text);
+  return strings;
+}
+
+std::optional<ops::Literal> AttributedNode::tensor_attribute(Text key) const {
+  const OrtOpAttr* attribute = find(key);
+  if (!attribute) return std::nullopt;
+  return read_literal(api_,
+                      api_.make(fn::OpAttr_GetTensorAttributeAsOrtValue, fn::ReleaseValue, attribute).get());
+}
+
 GraphNode::GraphNode(const Api& api, const OrtGraph* graph, const OrtNode* node, ExternalFiles& files)
     : AttributedNode(api), domain(api.get(fn::Node_GetDomain, node)) {
   type = api.get(fn::Node_GetOperatorType, node);
@@ -183,6 +218,31 @@ std::optional<std::string> KernelNode::string_attribute(Text key) const {
 
 std::optional<std::vector<int64_t>> KernelNode::ints_attribute(Text key) const {
   return read_sized<std::vector<int64_t>>(api_, fn::KernelInfoGetAttributeArray_int64, info_, key);
+}
+
+std::optional<std::vector<float>> KernelNode::floats_attribute(Text key) const {
+  return read_sized<std::vector<float>>(api_, fn::KernelInfoGetAttributeArray_float, info_, key);
+}
+
+std::optional<std::vector<std::string>> KernelNode::strings_attribute(Text key) const {
+  OrtAllocator* allocator = api_.get(fn::GetAllocatorWithDefaultOptions);
+  char** texts = nullptr;
+  size_t count = 0;
+  if (!api_.has(fn::KernelInfoGetAttributeArray_string) ||
+      !api_.succeeds(fn::KernelInfoGetAttributeArray_string, info_, key, allocator, &texts, &count)) {
+    return std::nullopt;
+  }
+  const std::vector<std::string> strings(texts, texts + count);
+  for (char* text : std::span(texts, count)) allocator->Free(allocator, text);
+  if (texts) allocator->Free(allocator, texts);
+  return strings;
+}
+
+std::optional<ops::Literal> KernelNode::tensor_attribute(Text key) const {
+  OrtAllocator* allocator = api_.get(fn::GetAllocatorWithDefaultOptions);
+  OrtValue* tensor = nullptr;
+  if (!api_.succeeds(fn::KernelInfoGetAttribute_tensor, info_, key, allocator, &tensor)) return std::nullopt;
+  return read_literal(api_, Handle<OrtValue>(tensor, api_.address(fn::ReleaseValue)).get());
 }
 
 }  // namespace spillway::ort

@@ -39,6 +39,9 @@ class AttributedNode : public ops::Node {
   std::optional<float> float_attribute(Text key) const override;
   std::optional<std::string> string_attribute(Text key) const override;
   std::optional<std::vector<int64_t>> ints_attribute(Text key) const override;
+  std::optional<std::vector<float>> floats_attribute(Text key) const override;
+  std::optional<std::vector<std::string>> strings_attribute(Text key) const override;
+  std::optional<ops::Literal> tensor_attribute(Text key) const override;
 
  protected:
   explicit AttributedNode(const Api& api) : api_(api) {}
@@ -76,6 +79,9 @@ class KernelNode final : public ops::Node {
   std::optional<float> float_attribute(Text key) const override;
   std::optional<std::string> string_attribute(Text key) const override;
   std::optional<std::vector<int64_t>> ints_attribute(Text key) const override;
+  std::optional<std::vector<float>> floats_attribute(Text key) const override;
+  std::optional<std::vector<std::string>> strings_attribute(Text key) const override;
+  std::optional<ops::Literal> tensor_attribute(Text key) const override;
   std::vector<std::string> attribute_names() const override { return {}; }
 
  private:
