@@ -62,7 +62,7 @@ def test_bad_option_does_not_fall_back_to_another_provider():
         (OFFLOAD + "skip_zero_cold_doorbell", False),
         (OFFLOAD + "cpu_threads", False),
         ("ep.cuda.disable_moe_gemv_tc", False),
-        ("cudnn_conv1d_pad_to_nc1d", True),
+        ("prefer_nhwc", True),
         ("enable_cuda_graph", True),
     ],
 )

@@ -100,20 +100,16 @@ void replace_file(const std::string& path, std::string_view content) {
   fail("cannot write ", path, ": ", cause);
 }
 
-Library::Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-  if (!handle_) fail(dlerror());
+void* open_library(const char* name) {
+  void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+  if (!library) fail(dlerror());
+  return library;
 }
 
-void* Library::symbol(const char* name) const {
-  void* address = dlsym(handle_, name);
+void* find_symbol(void* library, const char* name) {
+  void* address = dlsym(library, name);
   if (!address) fail("a shared library lacks the function ", name);
   return address;
-}
-
-std::string own_folder() {
-  Dl_info info{};
-  require(dladdr(reinterpret_cast<void*>(&own_folder), &info) != 0, "cannot find the plugin's own file");
-  return std::filesystem::absolute(info.dli_fname).parent_path();
 }
 
 File::File(std::string path)

@@ -31,20 +31,9 @@ std::map<std::string, std::string> environment(std::string_view prefix);
 // links.
 void replace_file(const std::string& path, std::string_view content);
 
-// A shared library, which stays loaded until the process ends.
-class Library {
- public:
-  // A name without a slash is searched as the system's loader does. Throws with the loader's reason.
-  explicit Library(const std::string& name);
-
-  void* symbol(const char* name) const;  // throws if there is none
-
- private:
-  void* handle_;
-};
-
-// The folder that holds the plugin's own library.
-std::string own_folder();
+// A shared library stays loaded until the process ends. Both throw with the loader's reason.
+void* open_library(const char* name);
+void* find_symbol(void* library, const char* name);
 
 // Bytes within a file.
 struct FileRegion {

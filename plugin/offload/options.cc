@@ -253,7 +253,7 @@ const Option kOptions[] = {
            v, {{"load_save", {true, true}}, {"load", {true, false}}, {"save", {false, true}}});
      }},
     {{"ep.cuda.enable_gemm_auto_tune", "0, 1", "0",
-      "Times cuBLASLt's candidates for each new shape of a dense product, and keeps the fastest."},
+      "Times the candidate kernels for each new shape of a dense product, and keeps the fastest."},
      [](Options& o, Text v) { o.gemm_auto_tune = flag(v); }},
     {{"ep.spillway.session_id", "text", "", "The name under which the session's statistics are found."},
      [](Options& o, Text v) { o.session_id = v; }},
@@ -268,18 +268,26 @@ const Option kOptions[] = {
       "Provider option. Accepted; `user_compute_stream` alone decides."},
      [](Options&, Text v) { flag(v); }},
     {{"use_tf32", "0, 1", "1",
-      "Provider option. Lets FP32 products and convolutions round their inputs to TF32."},
+      "Provider option. Whether FP32 products, convolutions and attention may round their inputs to TF32."},
      [](Options& o, Text v) { o.use_tf32 = flag(v); }},
-    {{"cudnn_conv_algo_search", "EXHAUSTIVE, HEURISTIC, DEFAULT", "EXHAUSTIVE",
-      "Provider option. How a convolution's algorithm is chosen."},
+    {{"cudnn_conv_algo_search", "EXHAUSTIVE (0), HEURISTIC (1), DEFAULT (2)", "HEURISTIC",
+      "Provider option. How a convolution finds its plan: by timing the first ones that cuDNN suggests, by "
+      "taking the first, or from its fallback list."},
      [](Options& o, Text v) {
        using enum Options::ConvSearch;
-       o.conv_search = word<Options::ConvSearch>(
-           v, {{"exhaustive", exhaustive}, {"heuristic", heuristic}, {"default", fixed}});
+       o.conv_search = word<Options::ConvSearch>(v, {{"exhaustive", exhaustive},
+                                                     {"0", exhaustive},
+                                                     {"heuristic", heuristic},
+                                                     {"1", heuristic},
+                                                     {"default", fallback},
+                                                     {"2", fallback}});
      }},
     {{"cudnn_conv_use_max_workspace", "0, 1", "1",
-      "Provider option. 0 limits a convolution's workspace to 32 MiB."},
+      "Provider option. 0 limits a convolution to 32 MiB of workspace."},
      [](Options& o, Text v) { o.conv_max_workspace = flag(v); }},
+    {{"cudnn_conv1d_pad_to_nc1d", "0, 1", "0",
+      "Provider option. Whether cuDNN sees a 1-D convolution as [N, C, 1, D] instead of [N, C, D, 1]."},
+     [](Options& o, Text v) { o.conv1d_as_row = flag(v); }},
 };
 
 void apply(const Option& option, Text value, Options& options) {

@@ -16,7 +16,7 @@ namespace spillway {
 struct Options {
   enum class Mode { disabled, automatic, required };
   enum class HostSource { registered, staged, read };
-  enum class ConvSearch { exhaustive, heuristic, fixed };  // EXHAUSTIVE, HEURISTIC, DEFAULT
+  enum class ConvSearch { exhaustive, heuristic, fallback };
 
   struct NodeOverride {
     int64_t max_resident_slots = INT64_MAX, device_expert_bytes = INT64_MAX;
@@ -57,7 +57,7 @@ struct Options {
   TacticCache tactic_cache;
   std::string session_id;
 
-  bool use_tf32{}, gemm_auto_tune{}, conv_max_workspace{};
+  bool use_tf32{}, gemm_auto_tune{}, conv_max_workspace{}, conv1d_as_row{};
   ConvSearch conv_search{};
 
   bool enable_cuda_graph{};

@@ -24,6 +24,7 @@ struct ExpertSource {
 };
 
 class GpuExperts;
+class Libraries;
 class TacticCache;
 
 // The provider calls all of this with the session's GPU current, if it has one.
@@ -44,6 +45,8 @@ class Session {
   std::filesystem::path model_path;   // empty for a model given as bytes
   std::filesystem::path source_root;  // against which relative paths in options resolve
   int64_t kv_cache_bytes = 0;         // attention kernels add what their caches will take
+
+  std::shared_ptr<Libraries> libraries;  // cuBLASLt and cuDNN, set by the first kernel that may use them
 
   // For a dense product, at kernel creation. `weights` need no data.
   Tactics tactics_of(const Bank& weights, DType type);
