@@ -27,11 +27,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Both addresses and `bytes` are multiples of 16.
+  // Both addresses and `bytes` are multiples of 16. On sm_120, `shared::cluster` would be a system call.
   __device__ void arrive_with_copy(void* shared, const void* global, int bytes) {
     const uint32_t barrier = shared_address(this), to = shared_address(shared);
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  :
                  : "r"(to), "l"(global), "r"(bytes), "r"(barrier)
                  : "memory");

@@ -299,8 +299,9 @@ Ring plan_ring(const Product& p, int64_t blocks) {
   int warps = p.warps ? p.warps : kMostWarps / rivals;
   while (warps > 1 && is_too_wide(ring_of<F, T>(p, warps))) --warps;
   Ring ring = ring_of<F, T>(p, ceil_div(panel_count(p), ring_of<F, T>(p, warps).rounds));
+  // Where shared memory is small, even one warp's stage can exceed a block's share. Fewer blocks then run.
   ring.stages = std::min({p.stages ? p.stages : std::max(stages_within(aim, ring), 2),
-                          stages_within(room, ring), ring.rounds, kMostStages});
+                          std::max(stages_within(room, ring), 1), ring.rounds, kMostStages});
   return ring;
 }
 

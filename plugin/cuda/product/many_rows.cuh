@@ -20,6 +20,7 @@ struct ManyRows {
   static constexpr int kChunks = 4 * kGroupChunks;              // a step takes four groups of each route
   static constexpr int kStageChunks = kRoutes * kChunks;
   static constexpr int kSharedBytes = std::max(2 * kStageChunks * 16, SumTable<F, T, kWarps>::bytes(kRoutes));
+  static_assert(kSharedBytes + kRoutes * (sizeof(int) + sizeof(void*)) <= 99 << 10);
 
   // Eight lanes read one chunk from each group of two routes; this spreads them over all banks.
   __device__ static int place(int route, int chunk) {
