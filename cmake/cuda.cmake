@@ -13,23 +13,24 @@ if(SKBUILD AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   endif()
 endif()
 
-# Compile time is a budget: build for the local GPUs, or for sm_80 and its PTX where there is none.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(
-    COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-    OUTPUT_VARIABLE capabilities ERROR_QUIET)
-  string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]\n" capabilities "${capabilities}")
-  list(TRANSFORM capabilities REPLACE "[.\n]" "")
-  list(TRANSFORM capabilities REPLACE "^90$" "90a")
-  list(REMOVE_DUPLICATES capabilities)
-  if(NOT capabilities)
-    set(capabilities 80)
-  endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "GPU architectures to compile for")
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # so that the library loads where there is no driver
 enable_language(CUDA)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${gpu_code_flags}>")
+
+# Headers take nearly half of the time of a format's product kernels, so five formats compile as one unit.
+# CMake does that from 3.31 on.
+function(group_product_units target)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "/product_[A-Z0-9_]+\\.cu$")
+  foreach(source IN LISTS sources)
+    list(FIND sources "${source}" index)
+    math(EXPR group "${index} / 5")
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP product_${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
