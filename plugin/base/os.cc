@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -60,6 +61,15 @@ bool request_amx() {
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
+#endif
+}
+
+ArmFeatures arm_features() {
+#ifdef __aarch64__
+  constexpr unsigned long kDotProduct = 1 << 20, kInt8Matrices = 1 << 13;  // older headers lack these
+  return {(getauxval(AT_HWCAP) & kDotProduct) != 0, (getauxval(AT_HWCAP2) & kInt8Matrices) != 0};
+#else
+  return {};
 #endif
 }
 

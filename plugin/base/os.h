@@ -21,6 +21,13 @@ int64_t page_size();
 // Asks that every thread of this process may use the AMX registers. Returns whether they may.
 bool request_amx();
 
+// The optional instructions of Arm that this process may use. None, on other processors.
+struct ArmFeatures {
+  bool dot_product = false, int8_matrices = false;
+};
+
+ArmFeatures arm_features();
+
 // About what fraction of a mapping's bytes can be read without going to the disk.
 double cached_fraction(const uint8_t* start, int64_t bytes);
 
