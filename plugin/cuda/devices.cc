@@ -17,6 +17,13 @@ DeviceInfo inspect(int ordinal) {
   return {ordinal, device.name, bus};
 }
 
+std::string why_none(cudaError_t status, int driver) {
+  if (driver == 0) return "there is no NVIDIA driver";
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return concat("the NVIDIA driver is for CUDA ", driver / 1000, ".", driver % 1000 / 10,
+                "; update it to one for CUDA ", CUDART_VERSION / 1000);
+}
+
 }  // namespace
 
 std::vector<DeviceInfo> usable_devices(const Log& log) {
@@ -26,7 +33,7 @@ std::vector<DeviceInfo> usable_devices(const Log& log) {
     cudaDriverGetVersion(&driver);
     const bool expected = driver == 0 || status == cudaErrorNoDevice;
     log(expected ? Severity::info : Severity::warning,
-        concat("no GPU is offered: ", driver ? cudaGetErrorString(status) : "there is no NVIDIA driver"));
+        concat("no GPU is offered: ", why_none(status, driver)));
     return {};
   }
   std::vector<DeviceInfo> devices;

@@ -18,12 +18,24 @@ int compiled_architecture() {
   return attributes.ptxVersion;
 }
 
+const char* advice(int status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+      return "; this build of Spillway is for other GPUs: install the release wheel, or build on this "
+             "machine";
+    case cudaErrorUnsupportedPtxVersion:
+      return "; the NVIDIA driver is older than the CUDA that built Spillway: update the driver";
+    default:
+      return "";
+  }
+}
+
 }  // namespace
 
 void check(int status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
-  fail(what, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status)));
+  fail(what, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status)), advice(status));
 }
 
 const Properties& properties() {
@@ -145,15 +157,16 @@ std::string describe(const Fault& fault) {
       return concat("the host did not serve missed experts within ", fault.value,
                     " ms (ep.spillway.doorbell_deadline_ms)");
     case Fault::index_out_of_range:
-      return concat("index ", fault.value,
-                    " is out of range (of Gather, of an embedding, or among pages, slots or tokens)");
+      return concat(
+          "index ", fault.value,
+          " is out of range (of a gather or scatter, of an embedding, or among pages, slots or tokens)");
     case Fault::sequence_length:
       return concat("a length or offset of a sequence is ", fault.value,
                     ", which does not fit the tokens, the cache or the bias");
     case Fault::position:
       return concat("position ", fault.value, " is outside the rotary tables");
     case Fault::division_by_zero:
-      return concat("Div: the integer ", fault.value, " is divided by zero");
+      return concat("the integer ", fault.value, " is divided by zero (in Div or Mod)");
     default:
       return {};
   }
