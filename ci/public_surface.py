@@ -1,0 +1,68 @@
+"""Rewrites tests/data/public-surface.txt from the installed package: all that users' programs rely on."""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer.main
+
+import onnxruntime_ep_spillway as spillway
+from onnxruntime_ep_spillway import cli
+
+ROOT = Path(__file__).parents[1]
+PINNED = ROOT / "tests" / "data" / "public-surface.txt"
+
+
+def signature(function: Any) -> str:
+    """Names, kinds and defaults. Python versions differ in how they print annotations."""
+    whole = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in whole.parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def python_names() -> Iterator[str]:
+    for name in sorted(spillway.__all__):
+        value = getattr(spillway, name)
+        is_error = inspect.isclass(value) and issubclass(value, Exception)
+        yield f"python {name}{'' if is_error else signature(value)}"
+        if inspect.isclass(value):
+            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+            members = vars(value).keys() - {field.name for field in fields}
+            for member in sorted(each for each in members if not each.startswith("_")):
+                held = getattr(value, member)
+                yield f"python {name}.{member}{signature(held) if inspect.isfunction(held) else ''}"
+
+
+def flags() -> Iterator[str]:
+    group: Any = typer.main.get_command(cli.app)
+    for name, command in sorted(group.commands.items()):
+        yield f"command {name} {' '.join(p.name for p in command.params if p.param_type_name == 'argument')}"
+        spellings = (p.opts + p.secondary_opts for p in command.params if p.param_type_name == "option")
+        yield from sorted(f"command {name} {' '.join(each)}" for each in spellings)
+
+
+def c_api() -> Iterator[str]:
+    table = subprocess.check_output(
+        ["readelf", "--wide", "--dyn-syms", spillway.get_library_path()], text=True
+    )
+    yield from sorted(
+        f"symbol {name}" for name in re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (\S+)", table)
+    )
+    header = re.sub(r"/\*.*?\*/", "", (ROOT / "include" / "spillway.h").read_text(), flags=re.DOTALL)
+    for declaration in re.findall(r"^SPILLWAY_EXPORT (.*?);", header, re.DOTALL | re.MULTILINE):
+        yield f"function {' '.join(declaration.split())}"
+    for name, members in re.findall(r"typedef struct (\w+) \{(.*?)\}", header, re.DOTALL):
+        yield from (f"struct {name}: {member.strip()}" for member in members.split(";")[:-1])
+
+
+def surface() -> list[str]:
+    options = sorted(f"option {option.key}={option.default}" for option in spillway.option_table())
+    return [line.strip() for line in (*python_names(), *flags(), *options, *c_api())]
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")
