@@ -9,7 +9,7 @@ if(SKBUILD AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   if(wheel_nvcc)
     cmake_path(SET wheel_libraries NORMALIZE "${wheel_nvcc}/../../lib")
     set(CMAKE_CUDA_COMPILER "${wheel_nvcc}")
-    string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${wheel_libraries}\"")
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${wheel_libraries}\"")
   endif()
 endif()
 

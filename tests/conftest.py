@@ -9,6 +9,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, where there is no GPU")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("require_gpu") and not ep_devices("gpu"):
+        pytest.exit("there is no usable NVIDIA GPU", returncode=1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ep_devices("gpu"):
         pytest.skip("no NVIDIA GPU")
