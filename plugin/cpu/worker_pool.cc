@@ -10,6 +10,8 @@ constexpr std::chrono::milliseconds kLinger{3};
 bool relax(unsigned& turns) {
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");  // `yield` takes no time on a core with one thread
 #endif
   if (++turns % 512 != 0) return false;
   std::this_thread::yield();
