@@ -157,9 +157,9 @@ std::string describe(const Fault& fault) {
       return concat("the host did not serve missed experts within ", fault.value,
                     " ms (ep.spillway.doorbell_deadline_ms)");
     case Fault::index_out_of_range:
-      return concat(
-          "index ", fault.value,
-          " is out of range (of a gather or scatter, of an embedding, or among pages, slots or tokens)");
+      return concat("index ", fault.value,
+                    " is out of range (of a gather or scatter, of an embedding, or among pages, slots or "
+                    "tokens), or repeated in a selection of keys");
     case Fault::sequence_length:
       return concat("a length or offset of a sequence is ", fault.value,
                     ", which does not fit the tokens, the cache or the bias");
