@@ -40,11 +40,29 @@ def test_the_best_come_in_order_and_ties_go_to_the_lower_index(dtype, largest, w
 def test_nan_is_the_largest():
     x = normal(5000, F32)
     x[[4321, 17]] = np.nan, np.inf
-    assert top_k(x, 2)[1].tolist() == [4321, 17]
+    for count in (2, 300):
+        assert top_k(x, count)[1][:2].tolist() == [4321, 17]
 
 
-@pytest.mark.parametrize(("count", "axis"), [(257, -1), (2, 0)])
-def test_other_forms_are_declined(count, axis, capfd):
-    with pytest.raises(Exception, match="fallback"):
-        top_k(normal((3, 300), F32), count, axis=axis)
-    assert "along the last axis" in capfd.readouterr().err
+@pytest.mark.parametrize("dtype", [*FLOATS, *map(np.dtype, ["f8", "i1", "u2", "i8"])], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis", "count"),
+    [
+        ((3, 300), 1, 257),
+        ((301, 5), 1, 2),
+        ((2, 70, 9), 1, 70),
+        ((2, 11_000), 1, 11_000),
+        ((9000, 2), 0, 3),
+        ((4, 2), 0, 0),
+    ],
+    ids=str,
+)
+def test_any_count_axis_and_type(dtype, shape, axis, count):
+    x = np.round(normal(shape, F32) * 20 + 99 * (dtype.kind == "u")).astype(dtype)
+    for largest in (0, 1):
+        expected = np.argsort(-wide(x) if largest else wide(x), axis, kind="stable").take(
+            np.arange(count), axis
+        )
+        values, indices = top_k(x, count, largest=largest, axis=axis)
+        np.testing.assert_array_equal(indices, expected)
+        np.testing.assert_array_equal(values, np.take_along_axis(x, expected, axis))

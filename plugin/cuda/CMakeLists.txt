@@ -25,6 +25,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   top_k.cu
   tuner.cc
 )
+add_subdirectory(standard)
 
 # The heavy product kernels are one unit a weight format, so that they compile side by side.
 set(format_list ../formats/formats.h)

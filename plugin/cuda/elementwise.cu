@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "cuda/elementwise.h"
+#include "cuda/standard/formulas.cuh"
 #include "cuda/swish.cuh"
 #include "cuda/vector.cuh"
 
@@ -10,26 +11,6 @@ namespace {
 
 template <class T>
 using Arithmetic = std::conditional_t<std::is_integral_v<T>, T, float>;
-
-template <class T>
-__device__ T divide(T a, T b, Fault* fault) {
-  if (std::is_integral_v<T> && b == 0) {
-    report(fault, Fault::division_by_zero, a);
-    return 0;
-  }
-  return a / b;
-}
-
-#define SPILLWAY_FUNCTOR(name, opset, inputs, integers, formula) \
-  struct name {                                                  \
-    Fault* fault;                                                \
-    template <class T>                                           \
-    __device__ T operator()(T a, T b) const {                    \
-      return formula;                                            \
-    }                                                            \
-  };
-SPILLWAY_FORMULAS(SPILLWAY_FUNCTOR)
-#undef SPILLWAY_FUNCTOR
 
 template <class To>
 struct Convert {
@@ -80,14 +61,17 @@ __global__ void map_kernel(const __grid_constant__ Elementwise p, int64_t vector
   }
 }
 
-// The operands' innermost strides are 0 or 1, and their outer ones multiples of what they span inside.
+// The operands' outer strides are multiples of what they span inside.
+bool has_vectors(const Elementwise& p, int size) {
+  const bool whole_rows = p.walk.rank == 1 || p.walk.axes[0].extent % size == 0;
+  const bool dense = p.walk.axes[0].stride.a <= 1 && p.walk.axes[0].stride.b <= 1;
+  return whole_rows && dense && vector_aligned(p.a, p.b, p.output);
+}
+
 template <class In, class Out = In, class Function>
 void map(const Elementwise& p, Function function, Stream stream) {
   constexpr int kSize = kWidth<In, Out>;
-  const bool whole_rows = p.walk.rank == 1 || p.walk.axes[0].extent % kSize == 0;
-  const bool dense = p.walk.axes[0].stride.a <= 1 && p.walk.axes[0].stride.b <= 1;
-  const int64_t vectors =
-      whole_rows && dense && vector_aligned(p.a, p.b, p.output) ? p.walk.count / kSize : 0;
+  const int64_t vectors = has_vectors(p, kSize) ? p.walk.count / kSize : 0;
   launch(map_kernel<In, Out, Function>, thread_per_item(p.walk.count - vectors * (kSize - 1)), stream, p,
          vectors, function);
 }
@@ -103,13 +87,22 @@ void visit_number(DType type, Body&& body) {
 
 }  // namespace
 
+bool is_direct(Formula formula, const Elementwise& p) {
+  constexpr int64_t kFewElements = 1 << 18;  // for these, an element a thread is as quick
+  return formula < kFirstGeneralFormula && has(kDirectTypes, p.type) &&
+         (p.walk.count <= kFewElements || has_vectors(p, kVectorBytes / size_of(p.type)));
+}
+
 void evaluate(Formula formula, const Elementwise& problem, Fault* fault, Stream stream) {
   switch (formula) {
-#define SPILLWAY_CASE(name, opset, inputs, integers, ...) \
-  case Formula::name:                                     \
-    return visit_number<integers>(problem.type, [&]<class T>(T) { map<T>(problem, name{fault}, stream); });
-    SPILLWAY_FORMULAS(SPILLWAY_CASE)
+#define SPILLWAY_CASE(name, opset, inputs, types, ...) \
+  case Formula::name:                                  \
+    return visit_number<has(types, DType::i32)>(       \
+        problem.type, [&]<class T>(T) { map<T>(problem, formulas::name{{.fault = fault}}, stream); });
+    SPILLWAY_DIRECT_FORMULAS(SPILLWAY_CASE)
 #undef SPILLWAY_CASE
+    default:
+      fail("formula ", static_cast<int>(formula), " has no direct kernel");
   }
 }
 

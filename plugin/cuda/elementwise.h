@@ -1,31 +1,13 @@
-// Operators whose every output element depends on one element of each input.
+// The elementwise operators that have a kernel for each type. standard/map.h has the others.
 #pragma once
 
 #include "base/dtype.h"
 #include "cuda/runtime.h"
 #include "cuda/walk.h"
 
-// X(ONNX name, first opset, inputs, takes int32 and int64, formula of a and b). Half types compute in float.
-#define SPILLWAY_FORMULAS(X)                  \
-  X(Add, 7, 2, true, a + b)                   \
-  X(Sub, 7, 2, true, a - b)                   \
-  X(Mul, 7, 2, true, a* b)                    \
-  X(Div, 7, 2, true, divide(a, b, fault))     \
-  X(Neg, 6, 1, true, -a)                      \
-  X(Relu, 6, 1, true, a < 0 ? 0 : a)          \
-  X(Exp, 6, 1, false, expf(a))                \
-  X(Sqrt, 6, 1, false, sqrtf(a))              \
-  X(Tanh, 6, 1, false, tanhf(a))              \
-  X(Sigmoid, 6, 1, false, precise_sigmoid(a)) \
-  X(Softplus, 1, 1, false, fmaxf(a, 0) + log1pf(expf(-fabsf(a))))
-
 namespace spillway::cuda {
 
-enum class Formula {
-#define SPILLWAY_NAME(name, ...) name,
-  SPILLWAY_FORMULAS(SPILLWAY_NAME)
-#undef SPILLWAY_NAME
-};
+enum class Formula;  // in standard/formulas.h
 
 struct Elementwise {
   const void* a;
@@ -35,6 +17,8 @@ struct Elementwise {
   Walk walk;
 };
 
+// Whether evaluate() has a kernel for the formula, and is the quickest way to this problem.
+bool is_direct(Formula formula, const Elementwise& problem);
 void evaluate(Formula formula, const Elementwise& problem, Fault* fault, Stream stream);
 
 // Among the float types, int32 and int64.

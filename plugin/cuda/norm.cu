@@ -80,6 +80,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
                        : total == 0           ? 0
                        : kind == Norm::l1     ? 1 / total
                                               : rsqrtf(total);
+  if (!kPlain && threadIdx.x == 0) {
+    if (p.mean) p.mean[row] = mean;
+    if (p.factor) p.factor[row] = factor;
+  }
 
 #pragma unroll 1
   for (unsigned column = first; column < p.width; column += step) {

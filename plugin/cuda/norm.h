@@ -36,7 +36,8 @@ struct Norm {
   const void* gate;   // [rows, width] or null
   bool silu;          // the gate's activation; the sigmoid otherwise
   Lookup input_lookup, skip_lookup, bias_lookup;
-  Fault* fault;  // for ids outside their table
+  Fault* fault;          // for ids outside their table
+  float *mean, *factor;  // [rows] or null: what is subtracted from a row, and what then multiplies it
 };
 
 void normalize(const Norm& problem, Stream stream);

@@ -36,14 +36,12 @@ if(SPILLWAY_CUDA)
     group_router.cc
     matmul.cc
     norm.cc
-    rearrange.cc
     recurrence.cc
     reduce.cc
     rotary.cc
-    shape.cc
     shared_expert.cc
     stateful_contract.cc
     tactic_cache.cc
-    top_k.cc
   )
+  add_subdirectory(standard)
 endif()

@@ -11,18 +11,15 @@ namespace spillway::ops {
 
 Operator group_query_attention();
 Operator paged_attention();
-Operator top_k();
 void add_causal_conv_operators(std::vector<Operator>& list);
 void add_dense_attention_operators(std::vector<Operator>& list);
 void add_elementwise_operators(std::vector<Operator>& list);
 void add_matmul_operators(std::vector<Operator>& list);
 void add_norm_operators(std::vector<Operator>& list);
 void add_packed_attention_operators(std::vector<Operator>& list);
-void add_rearranging_operators(std::vector<Operator>& list);
 void add_recurrence_operators(std::vector<Operator>& list);
 void add_reducing_operators(std::vector<Operator>& list);
 void add_rotary_operators(std::vector<Operator>& list);
-void add_shape_operators(std::vector<Operator>& list);
 void add_shared_expert_operators(std::vector<Operator>& list);
 
 // Completes `entry` for a kernel whose constructor applies the contract to the node.

@@ -1,4 +1,4 @@
-// Arithmetic, Cast and the activations.
+// The activations that have kernels of their own.
 #include "cuda/elementwise.h"
 
 #include <cmath>
@@ -8,40 +8,10 @@
 namespace spillway::ops {
 namespace {
 
-bool is_number(DType type) { return is_float(type) || type == DType::i32 || type == DType::i64; }
-
 cuda::Elementwise bind_operands(Context& context, const Tensor& a, const Tensor& b) {
   const Broadcast common = broadcast(a.shape, b.shape);
   return {a.data, b.data, context.output(0, common.shape).data, a.type, common.walk};
 }
-
-template <cuda::Formula kFormula, int kInputs, bool kIntegers>
-class Arithmetic : public Kernel {
- public:
-  explicit Arithmetic(const Node& node) { check_types(node, kIntegers ? is_number : is_float, {1}); }
-
-  void run(Context& context) override {
-    const auto problem = bind_operands(context, context.input(0), context.input(kInputs - 1));
-    cuda::evaluate(kFormula, problem, context.fault(), context.stream());
-  }
-};
-
-// `saturate` and `round_mode` concern only the 8-bit floats, which are declined.
-class Cast : public Kernel {
- public:
-  explicit Cast(const Node& node) : to_(node.output(0).type) {
-    check_types(node, is_number);
-    decline_unless(is_number(to_), "there is no GPU kernel for a cast to ", to_);
-  }
-
-  void run(Context& context) override {
-    const Tensor input = context.input(0);
-    cuda::cast(bind_operands(context, input, input), to_, context.stream());
-  }
-
- private:
-  DType to_;
-};
 
 // ONNX's, and com.microsoft's Gelu, BiasGelu and FastGelu.
 class Gelu : public Kernel {
@@ -64,10 +34,12 @@ class Gelu : public Kernel {
   cuda::Gelu gelu_;
 };
 
+// And ONNX's Swish.
 class QuickGelu : public Kernel {
  public:
   explicit QuickGelu(const Node& node)
-      : swish_{.alpha = node.float_attribute("alpha").value_or(1.702f), .limit = INFINITY} {
+      : swish_{.alpha = node.float_attribute("alpha").value_or(node.type == "Swish" ? 1 : 1.702f),
+               .limit = INFINITY} {
     check_types(node, is_float);
   }
 
@@ -119,15 +91,11 @@ class SwiGlu : public Kernel {
 }  // namespace
 
 void add_elementwise_operators(std::vector<Operator>& list) {
-#define SPILLWAY_ENTRY(name, opset, inputs, integers, formula) \
-  list.push_back(with_kernel<Arithmetic<cuda::Formula::name, inputs, integers>>({"", #name, opset}));
-  SPILLWAY_FORMULAS(SPILLWAY_ENTRY)
-#undef SPILLWAY_ENTRY
-  list.push_back(with_kernel<Cast>({"", "Cast", 6}));
   list.push_back(with_kernel<Gelu>({"", "Gelu", 20}));
   for (const char* name : {"Gelu", "BiasGelu", "FastGelu"})
     list.push_back(with_kernel<Gelu>({"com.microsoft", name}));
   list.push_back(with_kernel<QuickGelu>({"com.microsoft", "QuickGelu"}));
+  list.push_back(with_kernel<QuickGelu>({"", "Swish", 24}));
   list.push_back(with_kernel<SwiGlu>({"com.microsoft", "SwiGLU"}));
   list.push_back(with_kernel<SwiGlu>({"", "SwiGLU", 28}));
 }

@@ -50,7 +50,7 @@ class AxisNorm : public Kernel {
       : axis_(node.int_attribute("axis").value_or(-1)),
         epsilon_(node.float_attribute("epsilon").value_or(1e-5f)) {
     check_types(node, is_float, {1, 2});
-    decline_statistics(node);
+    if (kKind != cuda::Norm::centered) decline_statistics(node);
     const int64_t stash = node.int_attribute("stash_type").value_or(1);
     decline_unless(stash == 1, "stash_type must be 1 (float32), got ", stash);
     for (const int index : {1, 2}) {
@@ -68,6 +68,14 @@ class AxisNorm : public Kernel {
     problem.kind = kKind;
     problem.epsilon = epsilon_;
     problem.shift = parameter("the bias", context.input(2), input.shape, axis);
+    if constexpr (kKind == cuda::Norm::centered) {
+      Shape rows = input.shape;
+      std::fill(rows.begin() + axis, rows.end(), 1);
+      problem.mean = context.output(1, rows).as<float>();
+      problem.factor = context.output(2, rows).as<float>();
+      require(problem.width > 0 || (!problem.mean && !problem.factor), "rows of ", input.shape,
+              " have no mean");
+    }
     cuda::normalize(problem, context.stream());
   }
 

@@ -1,6 +1,7 @@
 // The list of operators.
 #include "ops/decoder.h"
 #include "ops/packed_contract.h"
+#include "ops/standard/list.h"
 
 namespace spillway::ops {
 
@@ -13,19 +14,17 @@ std::span<const Operator> operators() {
     if constexpr (kWithCuda) {
       list.push_back(group_router());
       list.push_back(paged_attention());
-      list.push_back(top_k());
       add_causal_conv_operators(list);
       add_dense_attention_operators(list);
       add_elementwise_operators(list);
       add_matmul_operators(list);
       add_norm_operators(list);
       add_packed_attention_operators(list);
-      add_rearranging_operators(list);
       add_recurrence_operators(list);
       add_reducing_operators(list);
       add_rotary_operators(list);
-      add_shape_operators(list);
       add_shared_expert_operators(list);
+      add_standard_operators(list);
     }
     return list;
   }();

@@ -1,7 +1,9 @@
 // Operators that read or change a shape and leave the elements in their order.
 #include <algorithm>
 
-#include "ops/decoder.h"
+#include "cuda/standard/generate.h"
+#include "ops/standard/contract.h"
+#include "ops/standard/list.h"
 
 namespace spillway::ops {
 namespace {
@@ -10,13 +12,43 @@ class View : public Kernel {
  public:
   explicit View(const Node& node) { check_types(node, is_sized); }
 
-  void run(Context& context) final {
-    const Tensor input = context.input(0), output = context.output(0, reshape(input.shape, context));
-    if (output.data != input.data) cuda::copy(output.data, input.data, input.bytes(), context.stream());
+  void run(Context& context) override {
+    const Tensor input = context.input(0);
+    copy_whole(context, context.output(0, reshape(input.shape, context)), input);
   }
 
  private:
   virtual Shape reshape(const Shape& input, Context&) const { return input; }
+};
+
+// As in inference: nothing is dropped, so `ratio` and `seed` have nothing to do.
+class Dropout : public View {
+ public:
+  explicit Dropout(const Node& node) : View(node) {
+    decline_unless(!node.input(2), "the input training_mode is not supported");
+    check_type(node.output(1), cuda::kBool);
+  }
+
+  void run(Context& context) override {
+    constexpr bool kKept = true;
+    View::run(context);
+    if (const Tensor mask = context.output(1, context.input(0).shape)) {
+      cuda::fill(mask.data, mask.bytes(), pattern_of(&kKept, mask.type), context.stream());
+    }
+  }
+};
+
+class Flatten : public View {
+ public:
+  explicit Flatten(const Node& node) : View(node), axis_(node.int_attribute("axis").value_or(1)) {}
+
+ private:
+  Shape reshape(const Shape& input, Context&) const override {
+    const int axis = axis_ == input.rank() ? input.rank() : resolve_axis(axis_, input.rank());
+    return {input.product(0, axis), input.product(axis, input.rank())};
+  }
+
+  int64_t axis_;
 };
 
 class Reshape : public View {
@@ -51,11 +83,11 @@ class Reshape : public View {
 
 class Squeeze : public View {
  public:
-  using View::View;
+  explicit Squeeze(const Node& node) : View(node), axes_(node, "axes", 1) {}
 
  private:
   Shape reshape(const Shape& input, Context& context) const override {
-    const std::vector<int> axes = resolve_axes(host_integers(context.input(1)), input.rank());
+    const std::vector<int> axes = resolve_axes(axes_.read(context), input.rank());
     Shape shape;
     for (int axis = 0; axis < input.rank(); ++axis) {
       const bool dropped = axes.empty() ? input[axis] == 1 : std::ranges::count(axes, axis) > 0;
@@ -64,21 +96,25 @@ class Squeeze : public View {
     }
     return shape;
   }
+
+  Integers axes_;
 };
 
 class Unsqueeze : public View {
  public:
-  using View::View;
+  explicit Unsqueeze(const Node& node) : View(node), axes_(node, "axes", 1) {}
 
  private:
   Shape reshape(const Shape& input, Context& context) const override {
-    const Shape given = host_integers(context.input(1));
+    const Shape given = axes_.read(context);
     std::vector<int> axes = resolve_axes(given, input.rank() + given.rank());
     std::ranges::sort(axes);
     Shape shape = input;
     for (const int axis : axes) shape.insert(shape.begin() + axis, 1);
     return shape;
   }
+
+  Integers axes_;
 };
 
 class ShapeOf : public Kernel {
@@ -99,23 +135,26 @@ class ShapeOf : public Kernel {
   int64_t start_, end_;
 };
 
-template <class K>
-Operator view(const char* name, int first_version, std::vector<int> host_inputs) {
-  return with_kernel<K>({.domain = "",
-                         .name = name,
-                         .first_version = first_version,
-                         .host_inputs = host_inputs,
-                         .aliases = {{0, 0}}});
-}
+class Size : public Kernel {
+ public:
+  explicit Size(const Node& node) { check_types(node, is_sized); }
+
+  void run(Context& context) override {
+    *context.output(0, {}).as<int64_t>() = context.input(0).shape.elements();
+  }
+};
 
 }  // namespace
 
 void add_shape_operators(std::vector<Operator>& list) {
-  list.push_back(view<View>("Identity", 1, {}));
-  list.push_back(view<Reshape>("Reshape", 5, {1}));
-  list.push_back(view<Squeeze>("Squeeze", 13, {1}));
-  list.push_back(view<Unsqueeze>("Unsqueeze", 13, {1}));
-  list.push_back(with_kernel<ShapeOf>({.domain = "", .name = "Shape", .host_outputs = {0}}));
+  for (const Operator& view :
+       {standard<View>("Identity"), standard<Dropout>("Dropout", 7), standard<Flatten>("Flatten"),
+        standard<Reshape>("Reshape", 5, {1}), standard<Squeeze>("Squeeze", 1, {1}),
+        standard<Unsqueeze>("Unsqueeze", 1, {1})}) {
+    list.emplace_back(view).aliases = {{0, 0}};
+  }
+  list.emplace_back(standard<ShapeOf>("Shape")).host_outputs = {0};
+  list.emplace_back(standard<Size>("Size")).host_outputs = {0};
 }
 
 }  // namespace spillway::ops

@@ -1,0 +1,7 @@
+target_sources(onnxruntime_ep_spillway PRIVATE
+  generate.cu
+  indexed.cu
+  map.cu
+  scan.cu
+  sort.cu
+)

@@ -1,0 +1,9 @@
+target_sources(onnxruntime_ep_spillway PRIVATE
+  arithmetic.cc
+  contract.cc
+  generate.cc
+  indexed.cc
+  rearrange.cc
+  select.cc
+  shape.cc
+)
