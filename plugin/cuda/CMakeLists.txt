@@ -26,6 +26,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   tuner.cc
 )
 add_subdirectory(standard)
+add_subdirectory(dense)
 
 # The heavy product kernels are one unit a weight format, so that they compile side by side.
 set(format_list ../formats/formats.h)

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kThreads = 4 * kWarp, kBlocksPerMultiprocessor = 2;
 constexpr int kMaxSplits = 16;
-constexpr int kMaxFewRows = 48;
 
 // Each of the four warps holds kStack x 16 rows and kWidth columns of the tile.
 template <int kRowWarps, int kWarpStack, int kWarpWidth, int kStepDepth, int kRingStages>
@@ -156,7 +155,7 @@ void visit_plan(const DenseMatMul& p, Body&& body) {
     plan.b_aligned = p.columns % kChunk == 0 && vector_aligned(p.b);
     body(tiles, plan, blocks);
   };
-  p.rows <= kMaxFewRows ? with(FewRows{}) : with(ManyRows{});
+  p.rows <= kMaxFewDenseRows ? with(FewRows{}) : with(ManyRows{});
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 namespace spillway::cuda {
 
 inline constexpr int kMaxDenseSide = 1 << 30;
+inline constexpr int kMaxFewDenseRows = 48;  // up to here, a product is bound by memory
 
 struct DenseMatMul {
   const void* a;  // [..., rows, depth]

@@ -44,4 +44,5 @@ if(SPILLWAY_CUDA)
     tactic_cache.cc
   )
   add_subdirectory(standard)
+  add_subdirectory(dense)
 endif()

@@ -1,5 +1,6 @@
 // The list of operators.
 #include "ops/decoder.h"
+#include "ops/dense/list.h"
 #include "ops/packed_contract.h"
 #include "ops/standard/list.h"
 
@@ -16,6 +17,7 @@ std::span<const Operator> operators() {
       list.push_back(paged_attention());
       add_causal_conv_operators(list);
       add_dense_attention_operators(list);
+      add_dense_operators(list);
       add_elementwise_operators(list);
       add_matmul_operators(list);
       add_norm_operators(list);
