@@ -83,11 +83,18 @@ constexpr Core<272, 17, Status(const OrtOpAttr*, AttributeType, void*, size_t by
     ReadOpAttr;
 constexpr Core<289, 22, Status(const OrtValueInfo*, Text*)> GetValueInfoName;
 constexpr Core<290, 22, Status(const OrtValueInfo*, const OrtTypeInfo**)> GetValueInfoTypeInfo;
+constexpr Core<326, 23, Status(const OrtValueInfo*, const OrtValue**)> ValueInfo_GetInitializerValue;
 constexpr Core<327, 23, Status(const OrtValueInfo*, OrtExternalInfo**)> ValueInfo_GetExternalInitializerInfo;
 constexpr Core<331, 23, Status(const OrtValueInfo*, bool*)> ValueInfo_IsConstantInitializer;
+constexpr Core<333, 23, Status(const OrtGraph*, Text*)> Graph_GetName;
 constexpr Core<334, 23, Status(const OrtGraph*, Text*)> Graph_GetModelPath;
+constexpr Core<338, 23, Status(const OrtGraph*, size_t*)> Graph_GetNumInputs;
+constexpr Core<339, 23, Status(const OrtGraph*, const OrtValueInfo**, size_t)> Graph_GetInputs;
+constexpr Core<340, 23, Status(const OrtGraph*, size_t*)> Graph_GetNumOutputs;
+constexpr Core<341, 23, Status(const OrtGraph*, const OrtValueInfo**, size_t)> Graph_GetOutputs;
 constexpr Core<344, 23, Status(const OrtGraph*, size_t*)> Graph_GetNumNodes;
 constexpr Core<345, 23, Status(const OrtGraph*, const OrtNode**, size_t)> Graph_GetNodes;
+constexpr Core<346, 23, Status(const OrtGraph*, const OrtNode**)> Graph_GetParentNode;
 constexpr Core<349, 23, Status(const OrtNode*, Text*)> Node_GetName;
 constexpr Core<350, 23, Status(const OrtNode*, Text*)> Node_GetOperatorType;
 constexpr Core<351, 23, Status(const OrtNode*, Text*)> Node_GetDomain;
@@ -96,6 +103,8 @@ constexpr Core<353, 23, Status(const OrtNode*, size_t*)> Node_GetNumInputs;
 constexpr Core<354, 23, Status(const OrtNode*, const OrtValueInfo**, size_t)> Node_GetInputs;
 constexpr Core<355, 23, Status(const OrtNode*, size_t*)> Node_GetNumOutputs;
 constexpr Core<356, 23, Status(const OrtNode*, const OrtValueInfo**, size_t)> Node_GetOutputs;
+constexpr Core<357, 23, Status(const OrtNode*, size_t*)> Node_GetNumImplicitInputs;
+constexpr Core<358, 23, Status(const OrtNode*, const OrtValueInfo**, size_t)> Node_GetImplicitInputs;
 constexpr Core<359, 23, Status(const OrtNode*, size_t*)> Node_GetNumAttributes;
 constexpr Core<360, 23, Status(const OrtNode*, const OrtOpAttr**, size_t)> Node_GetAttributes;
 constexpr Core<362, 23, Status(const OrtOpAttr*, OrtValue**)> OpAttr_GetTensorAttributeAsOrtValue;
@@ -149,6 +158,7 @@ constexpr Ep<9, 23, DeviceType(const OrtMemoryDevice*)> MemoryDevice_GetDeviceTy
 constexpr Ep<10, 23, MemoryType(const OrtMemoryDevice*)> MemoryDevice_GetMemoryType;
 constexpr Ep<11, 23, uint32_t(const OrtMemoryDevice*)> MemoryDevice_GetVendorId;
 constexpr Ep<12, 23, uint32_t(const OrtMemoryDevice*)> MemoryDevice_GetDeviceId;
+constexpr Ep<13, 23, const OrtSyncStreamImpl*(const OrtSyncStream*)> SyncStream_GetImpl;
 constexpr Ep<16, 24,
              Status(DeviceType, uint32_t vendor, uint32_t device, Text vendor_name, const OrtKeyValuePairs*,
                     OrtHardwareDevice**)>
@@ -175,6 +185,18 @@ constexpr Ep<30, 24, Status(OrtKernelDefBuilder*, const int* inputs, const int* 
     KernelDefBuilder_AddInputOutputAliases;
 constexpr Ep<32, 24, Status(OrtKernelDefBuilder*, OrtKernelDef**)> KernelDefBuilder_Build;
 constexpr Ep<33, 24, void(OrtKernelDef*)> ReleaseKernelDef;
+constexpr Ep<45, 24, Status(const OrtKernelInfo*, OrtKernelImpl**)> CreateIfKernel;
+constexpr Ep<46, 24, Status(const OrtKernelInfo*, OrtLoopKernelHelper*, OrtKernelImpl**)> CreateLoopKernel;
+constexpr Ep<47, 24, Status(const OrtKernelInfo*, OrtScanKernelHelper*, OrtKernelImpl**)> CreateScanKernel;
+
+// Profiling. Times are in microseconds.
+constexpr Ep<65, 25,
+             Status(EventCategory, int32_t process, int32_t thread, Text name, int64_t start,
+                    int64_t duration, const Text* keys, const Text* values, size_t, OrtProfilingEvent**)>
+    CreateProfilingEvent;
+constexpr Ep<66, 25, void(OrtProfilingEvent*)> ReleaseProfilingEvent;
+constexpr Ep<72, 25, Status(OrtProfilingEventsContainer*, const OrtProfilingEvent* const*, size_t)>
+    ProfilingEventsContainer_AddEvents;
 
 }  // namespace fn
 }  // namespace spillway::ort

@@ -25,7 +25,10 @@ struct OrtLogger;
 struct OrtMemoryDevice;
 struct OrtMemoryInfo;
 struct OrtNode;
+struct OrtNodeComputeContext;
 struct OrtOpAttr;
+struct OrtProfilingEvent;
+struct OrtProfilingEventsContainer;
 struct OrtRunOptions;
 struct OrtSessionOptions;
 struct OrtShapeInferContext;
@@ -46,6 +49,13 @@ enum class Placement { host_input = -2, host_output = -1, standard = 0 };
 enum class AttributeType { integer = 1, integers = 2, real = 3, reals = 4, string = 5, strings = 6 };
 enum class Presence { required, optional };
 enum class CapturePolicy { all_nodes_on_provider, allow_cpu_for_shapes };
+enum class EventCategory { kernel = 2 };
+
+struct OrtResourceCount {
+  uint32_t kind;  // 1 for bytes
+  uint32_t reserved;
+  uint64_t value;  // the runtime's struct has room for more
+};
 
 struct OrtApiBase {
   const void* (*GetApi)(uint32_t version);
@@ -98,6 +108,36 @@ struct OrtKernelImpl {
 
 using KernelCreator = Status (*)(void* state, const OrtKernelInfo*, OrtKernelImpl**);
 
+struct OrtNodeComputeInfo {
+  uint32_t ort_version_supported;
+  Status (*CreateState)(OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state);
+  Status (*Compute)(OrtNodeComputeInfo*, void* state, OrtKernelContext*);
+  void (*ReleaseState)(OrtNodeComputeInfo*, void* state);
+};
+
+struct OrtLoopKernelHelper {
+  uint32_t ort_version_supported;
+  void (*Release)(OrtLoopKernelHelper*);
+  Status (*ConcatOutput)(OrtLoopKernelHelper*, void* stream, const OrtValue* const*, size_t, void* to,
+                         size_t bytes);
+};
+
+struct OrtScanKernelHelper {
+  uint32_t ort_version_supported;
+  void (*Release)(OrtScanKernelHelper*);
+  Status (*Transpose)(OrtScanKernelHelper*, const size_t* order, size_t, const OrtValue* from, OrtSyncStream*,
+                      OrtValue* to);
+};
+
+struct OrtEpProfilerImpl {
+  uint32_t ort_version_supported;
+  void (*Release)(OrtEpProfilerImpl*);
+  Status (*StartProfiling)(OrtEpProfilerImpl*, int64_t nanoseconds_so_far);
+  Status (*StartEvent)(OrtEpProfilerImpl*, uint64_t id);
+  Status (*StopEvent)(OrtEpProfilerImpl*, uint64_t id, const OrtProfilingEvent*);
+  Status (*EndProfiling)(OrtEpProfilerImpl*, OrtProfilingEventsContainer*);
+};
+
 struct OrtCustomOp {
   uint32_t version;
   void* CreateKernel;
@@ -131,8 +171,8 @@ struct OrtEp {
   uint32_t ort_version_supported;
   Text (*GetName)(const OrtEp*);
   Status (*GetCapability)(OrtEp*, const OrtGraph*, OrtEpGraphSupportInfo*);
-  Status (*Compile)(OrtEp*, const OrtGraph**, const OrtNode**, size_t, void** compute_infos, OrtNode**);
-  void (*ReleaseNodeComputeInfos)(OrtEp*, void** compute_infos, size_t);
+  Status (*Compile)(OrtEp*, const OrtGraph**, const OrtNode**, size_t, OrtNodeComputeInfo**, OrtNode**);
+  void (*ReleaseNodeComputeInfos)(OrtEp*, OrtNodeComputeInfo**, size_t);
   void* GetPreferredDataLayout;
   void* ShouldConvertDataLayoutForOp;
   Status (*SetDynamicOptions)(OrtEp*, const Text* keys, const Text* values, size_t);
@@ -143,14 +183,14 @@ struct OrtEp {
   void* GetCompiledModelCompatibilityInfo;
   Status (*GetKernelRegistry)(OrtEp*, const OrtKernelRegistry**);
   Status (*IsConcurrentRunSupported)(OrtEp*, bool*);
-  Status (*Sync)(OrtEp*);  // since 1.25
-  void* CreateProfiler;
+  Status (*Sync)(OrtEp*);                                              // since 1.25
+  Status (*CreateProfiler)(OrtEp*, OrtEpProfilerImpl**);               // since 1.25
   bool (*IsGraphCaptureEnabled)(const OrtEp*);                         // since 1.26
   bool (*IsGraphCaptured)(const OrtEp*, int id);                       // since 1.26
   Status (*ReplayGraph)(OrtEp*, int id);                               // since 1.26
   CapturePolicy (*GetGraphCaptureNodeAssignmentPolicy)(const OrtEp*);  // since 1.26
-  void* GetAvailableResource;
-  Status (*OnSessionInitializationEnd)(OrtEp*);  // since 1.27
+  Status (*GetAvailableResource)(const OrtEp*, OrtResourceCount*);     // since 1.26
+  Status (*OnSessionInitializationEnd)(OrtEp*);                        // since 1.27
   void* GetDefaultMemoryDevice;
   Status (*ReleaseCapturedGraph)(OrtEp*, int id);  // since 1.27
   void* GetWeightlessSupport;

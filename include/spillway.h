@@ -31,6 +31,16 @@ typedef struct SpillwayOption {
   const char* description;
 } SpillwayOption;
 
+/* A range of versions of an operator, and the devices that have a kernel for it. */
+typedef struct SpillwayOperator {
+  const char* domain;
+  const char* name;
+  int32_t first_version;
+  int32_t last_version; /* 0 leaves it open */
+  int32_t on_cpu;
+  int32_t on_gpu;
+} SpillwayOperator;
+
 /* docs/options.md defines the counters. */
 typedef struct SpillwayStatistics {
   uint64_t hits;
@@ -85,6 +95,9 @@ SPILLWAY_EXPORT const char* spillway_get_memory(int32_t device, SpillwayMemory* 
 
 SPILLWAY_EXPORT const char* spillway_count_options(size_t* count);
 SPILLWAY_EXPORT const char* spillway_get_option(size_t index, SpillwayOption* option, size_t size);
+
+SPILLWAY_EXPORT const char* spillway_count_operators(size_t* count);
+SPILLWAY_EXPORT const char* spillway_get_operator(size_t index, SpillwayOperator* op, size_t size);
 
 /* Fails unless the packed operators take this GGUF type. The message starts with `what`. */
 SPILLWAY_EXPORT const char* spillway_check_weight_format(int64_t id, const char* what);

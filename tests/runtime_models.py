@@ -1,11 +1,14 @@
 """Small models for testing the provider's runtime, and the version of ONNX Runtime that they run on."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnxruntime as ort
 import pytest
 from onnx import helper
 
-from harness import F32, make_model
+from harness import F32, make_model, open_session
 
 MINOR_VERSION = int(ort.__version__.split(".")[1])
 
@@ -58,3 +61,15 @@ def run_options(**entries):
     for key, value in entries.items():
         options.add_run_config_entry(key, str(value))
     return options
+
+
+def plan(model, config=None):
+    """Where a GPU session would run each node, as text."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "plan")
+        try:
+            open_session(model, "cpu", {"ep.spillway.plan_file": path, **(config or {})}, fallback=True)
+        except Exception as error:
+            if "the plan was written" not in str(error):
+                raise
+        return path.read_text()

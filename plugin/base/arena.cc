@@ -15,7 +15,8 @@ constexpr int64_t kLargestBlock = int64_t{1} << 60;
 
 }  // namespace
 
-Arena::Arena(Source source, Growth growth) : source_(std::move(source)), growth_(growth) {}
+Arena::Arena(Source source, Growth growth, bool exact)
+    : source_(std::move(source)), growth_(growth), exact_(exact) {}
 
 void* Arena::allocate(int64_t bytes) {
   require(bytes >= 0 && bytes <= kLargestBlock, "cannot allocate ", bytes, " bytes");
@@ -56,7 +57,8 @@ void Arena::trim() {
 // Small requests share a chunk of an eighth of the arena, which bounds both the slack and the chunk count.
 void Arena::grow(int64_t bytes) {
   if (growth_ == Growth::replace_unused) return_unused();
-  const int64_t size = round_up(std::max(bytes, std::min(reserved_ / 8, kMostSlack)), kChunkUnit);
+  const int64_t size =
+      round_up(std::max(bytes, exact_ ? 0 : std::min(reserved_ / 8, kMostSlack)), kChunkUnit);
   Chunk chunk = source_(size);
   uint8_t* start = chunk.get();
   chunks_.try_emplace(start, std::move(chunk), size);

@@ -29,7 +29,8 @@ class Arena final : public Memory {
   // Whether the arena returns its unused chunks, all too small, before it takes a larger one.
   enum class Growth { replace_unused, keep_unused };
 
-  explicit Arena(Source source, Growth growth = Growth::replace_unused);
+  // An `exact` arena takes no more than a block needs, in whole pages.
+  explicit Arena(Source source, Growth growth = Growth::replace_unused, bool exact = false);
 
   void* allocate(int64_t bytes) override;
   void release(void* block) override;
@@ -49,6 +50,7 @@ class Arena final : public Memory {
 
   Source source_;
   Growth growth_;
+  bool exact_;
   std::mutex mutex_;
   std::map<uint8_t*, std::pair<Chunk, int64_t>> chunks_;  // with their sizes
   std::map<uint8_t*, Block> blocks_;                      // they tile the chunks

@@ -11,6 +11,8 @@ constexpr const char* kKey = "session.moe.offload.gpu_device_mem_limit";
 
 }  // namespace
 
+Budget::Budget() : option_(kKey) {}
+
 std::shared_ptr<Budget> Budget::open(int device, const std::string& group, int64_t limit) {
   static std::mutex mutex;
   static std::map<std::pair<int, std::string>, std::weak_ptr<Budget>> groups;
@@ -35,7 +37,7 @@ std::shared_ptr<Budget> Budget::open(int device, const std::string& group, int64
 void Budget::charge(int64_t bytes, const char* purpose) {
   const std::lock_guard lock(mutex_);
   require(limit_ == 0 || bytes <= limit_ - used_, "out of device memory: ", bytes, " bytes are needed for ",
-          purpose, ", and ", kKey, " leaves ", limit_ - used_, " of ", limit_);
+          purpose, ", and ", option_, " leaves ", limit_ - used_, " of ", limit_);
   used_ += bytes;
 }
 

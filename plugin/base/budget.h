@@ -11,6 +11,9 @@ namespace spillway {
 
 class Budget {
  public:
+  Budget();
+  Budget(const char* option, int64_t limit) : option_(option), limit_(limit) {}
+
   // Live sessions that name one group on one device get the same object. A limit of 0 sets none, and takes
   // the group's; two different limits are an error.
   static std::shared_ptr<Budget> open(int device, const std::string& group, int64_t limit);
@@ -22,6 +25,7 @@ class Budget {
   std::optional<int64_t> remaining() const;
 
  private:
+  const char* option_;  // that set the limit
   mutable std::mutex mutex_;
   int64_t limit_ = 0, used_ = 0;
 };

@@ -38,12 +38,12 @@ class UncachedMemory final : public Memory {
   std::unordered_map<void*, Arena::Chunk> blocks_;
 };
 
-}  // namespace
-
-Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose) {
+template <class Allocate>
+Owned<uint8_t> charged(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose,
+                       Allocate allocate) {
   budget->charge(bytes, purpose);
   try {
-    Owned<uint8_t> memory = allocate_device(bytes, purpose);
+    Owned<uint8_t> memory = allocate();
     std::function<void(uint8_t*)> release = [budget, bytes, free = memory.get_deleter()](uint8_t* data) {
       free(data);
       budget->refund(bytes);
@@ -55,16 +55,32 @@ Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t by
   }
 }
 
+Arena::Source limited_source(int ordinal, std::shared_ptr<Budget> budget, int64_t limit) {
+  const auto own = std::make_shared<Budget>("gpu_mem_limit", limit);
+  return source_of(
+      [=](int64_t bytes, const char* purpose) {
+        return charged(own, bytes, purpose, [&] { return allocate_within(budget, bytes, purpose); });
+      },
+      ordinal);
+}
+
+}  // namespace
+
+Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose) {
+  return charged(budget, bytes, purpose, [&] { return allocate_device(bytes, purpose); });
+}
+
 std::shared_ptr<Memory> uncached_memory(int ordinal) { return std::make_shared<UncachedMemory>(ordinal); }
 
 std::shared_ptr<Memory> pinned_memory(int ordinal) {
   return std::make_shared<Arena>(source_of(allocate_pinned, ordinal));
 }
 
-SessionMemory::SessionMemory(int ordinal, std::shared_ptr<Budget> budget)
-    : source_(source_of(std::bind_front(allocate_within, std::move(budget)), ordinal)),
-      lasting_(std::make_shared<Arena>(source_)),
-      working_(std::make_shared<Arena>(source_)) {}
+SessionMemory::SessionMemory(int ordinal, std::shared_ptr<Budget> budget, int64_t limit, bool exact)
+    : source_(limited_source(ordinal, std::move(budget), limit)),
+      exact_(exact),
+      lasting_(std::make_shared<Arena>(source_, Arena::Growth::replace_unused, exact)),
+      working_(std::make_shared<Arena>(source_, Arena::Growth::replace_unused, exact)) {}
 
 void* SessionMemory::allocate(int64_t bytes) {
   const std::lock_guard lock(mutex_);
@@ -91,7 +107,7 @@ void SessionMemory::trim() {
 }
 
 std::shared_ptr<Arena> SessionMemory::create_graph_arena() const {
-  return std::make_shared<Arena>(source_, Arena::Growth::keep_unused);
+  return std::make_shared<Arena>(source_, Arena::Growth::keep_unused, exact_);
 }
 
 void SessionMemory::begin_run(std::shared_ptr<Arena> graph_arena) {

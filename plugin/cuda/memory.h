@@ -24,7 +24,8 @@ std::shared_ptr<Memory> pinned_memory(int ordinal);
 //  - in a captured run: one for that graph alone, from which nothing is allocated afterwards.
 class SessionMemory final : public Memory {
  public:
-  SessionMemory(int ordinal, std::shared_ptr<Budget> budget);
+  // Its arenas also share a `limit` of their own, unless that is 0. They may be `exact`, as Arena has it.
+  SessionMemory(int ordinal, std::shared_ptr<Budget> budget, int64_t limit, bool exact);
 
   void* allocate(int64_t bytes) override;
   void release(void* block) override;
@@ -40,6 +41,7 @@ class SessionMemory final : public Memory {
 
  private:
   const Arena::Source source_;
+  const bool exact_;
   const std::shared_ptr<Arena> lasting_, working_;
   std::atomic<std::thread::id> run_thread_;
   std::mutex mutex_;

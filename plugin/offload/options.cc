@@ -84,6 +84,33 @@ void set_overrides(Options& options, Text text) {
   }
 }
 
+void set_partition_bytes(Options& options, Text text) {
+  if (is_auto(text)) {
+    options.partition.within_free = true;
+  } else if (lower(text) != "none") {
+    options.partition.bytes = std::min(options.partition.bytes, number<int64_t>(text));
+  }
+}
+
+void set_resource_settings(Options& options, Text text) {
+  if (text.empty()) return;
+  if (std::ranges::count(text, ',') != 1) throw BadValue{};
+  const std::string kib = text.substr(0, text.find(','));
+  set_partition_bytes(options,
+                      kib.empty() ? "auto" : std::to_string(number<int64_t>(kib, 0, INT64_MAX >> 10) << 10));
+  options.partition.recorded_sizes = text.substr(kib.size() + 1);
+}
+
+void set_input_shapes(Options& options, Text text) {
+  for (Text input : pieces(text, ';')) {
+    const size_t open = input.rfind('['), colon = input.rfind(':', open);
+    if (open == input.npos || colon == input.npos || input.back() != ']') throw BadValue{};
+    auto& shape = options.partition.input_shapes[input.substr(0, input.find_last_not_of(' ', colon - 1) + 1)];
+    for (Text size : pieces(input.substr(open + 1, input.size() - open - 2), ','))
+      shape.push_back(number<int64_t>(size, 1));
+  }
+}
+
 struct Option {
   OptionInfo info;
   void (*set)(Options&, Text);
@@ -91,6 +118,7 @@ struct Option {
 };
 
 #define OFFLOAD "session.moe.offload."
+#define LOADER "session.external_data_loader."
 #define TACTICS "ep.cuda.gemm_tactic_cache_"
 
 const Option kOptions[] = {
@@ -255,6 +283,41 @@ const Option kOptions[] = {
     {{"ep.cuda.enable_gemm_auto_tune", "0, 1", "0",
       "Times the candidate kernels for each new shape of a dense product, and keeps the fastest."},
      [](Options& o, Text v) { o.gemm_auto_tune = flag(v); }},
+    {{"ep.cuda.runtime_fusion.unit_swish", "0, 1", "0",
+      "[Fuses](partitioning.md#fusion) a SiLU, with the product that it gates, into one kernel."},
+     [](Options& o, Text v) { o.fuse_swish = flag(v); }},
+    {{"ep.cuda.runtime_fusion.causal_conv_with_state", "0, 1", "0",
+      "Fuses a causal convolution that is spelled with `Concat`, `Conv` and `Slice` into one kernel."},
+     [](Options& o, Text v) { o.fuse_causal_conv = flag(v); }},
+    {{"ep.spillway.partition_bytes", "none, auto, or bytes", "none",
+      "Leaves the nodes that do not [fit](partitioning.md#models-that-do-not-fit) in this much device memory "
+      "to the CPU. `auto` is what is free."},
+     set_partition_bytes},
+    {{"session.resource_cuda_partitioning_settings", "KiB,file; either may be empty", "",
+      "The same limit, as ONNX Runtime spells it. Without a number, it is what is free."},
+     set_resource_settings},
+    {{"session.max_shape_override", "input:[size,...];...", "",
+      "The largest shapes of the inputs, at which that limit counts activations."},
+     set_input_shapes},
+    {{"ep.spillway.plan_file", "a path", "",
+      "Writes which nodes a GPU would run to this file, and fails the session before it loads weights. It "
+      "needs no GPU."},
+     [](Options& o, Text v) { o.partition.plan_file = v; }},
+    {{LOADER "threads", "auto, or 0 to 64", "auto",
+      "Threads that [load](partitioning.md#loading-weights) external weights through pinned memory. 0 copies "
+      "from pageable memory."},
+     [](Options& o, Text v) {
+       o.loader.threads = is_auto(v) ? std::nullopt : std::optional(number<int>(v, 0, 64));
+     }},
+    {{LOADER "pinned_memory_bytes", "1 MiB to 1 GiB, in bytes", "33554432",
+      "The pinned memory of all those threads."},
+     [](Options& o, Text v) { o.loader.pinned_bytes = number<int64_t>(v, 1 << 20, 1 << 30); }},
+    {{LOADER "chunk_bytes", "4 KiB to 64 MiB, in bytes", "2097152",
+      "The most that one of their copies moves."},
+     [](Options& o, Text v) { o.loader.chunk_bytes = number<int64_t>(v, 4 << 10, 64 << 20); }},
+    {{LOADER "min_size_bytes", "bytes", "16777216",
+      "A model with fewer external weights is copied from pageable memory."},
+     [](Options& o, Text v) { o.loader.min_size_bytes = number<int64_t>(v); }},
     {{"ep.spillway.session_id", "text", "", "The name under which the session's statistics are found."},
      [](Options& o, Text v) { o.session_id = v; }},
     {{"enable_cuda_graph", "0, 1", "0",
@@ -267,6 +330,23 @@ const Option kOptions[] = {
     {{"has_user_compute_stream", "0, 1", "0",
       "Provider option. Accepted; `user_compute_stream` alone decides."},
      [](Options&, Text v) { flag(v); }},
+    {{"device_id", "a CUDA ordinal", "",
+      "Provider option. The GPU to run on. It must be the one that was given to `add_provider_for_devices`."},
+     [](Options& o, Text v) { o.device_id = v.empty() ? std::nullopt : std::optional(number<int>(v)); }},
+    {{"gpu_mem_limit", "bytes, or 0 for none", "0",
+      "Provider option. A limit on the arena, which holds weights, activations and scratch space but not the "
+      "experts."},
+     [](Options& o, Text v) {
+       const auto bytes = number<uint64_t>(v);  // programs pass SIZE_MAX for none
+       o.gpu_mem_limit = std::in_range<int64_t>(bytes) ? bytes : 0;
+     }},
+    {{"arena_extend_strategy", "kNextPowerOfTwo (0), kSameAsRequested (1)", "kNextPowerOfTwo",
+      "Provider option. Whether the arena grows ahead of need, by an eighth and at most 64 MiB, or by what "
+      "is asked."},
+     [](Options& o, Text v) {
+       o.exact_arena =
+           word<bool>(v, {{"knextpoweroftwo", false}, {"0", false}, {"ksameasrequested", true}, {"1", true}});
+     }},
     {{"use_tf32", "0, 1", "1",
       "Provider option. Whether FP32 products, convolutions and attention may round their inputs to TF32."},
      [](Options& o, Text v) { o.use_tf32 = flag(v); }},
@@ -338,7 +418,8 @@ Options parse_options(const std::map<std::string, std::string>& entries, const s
   for (const Option& option : kOptions) apply(option, option.info.default_value, options);
   for (const auto& [entry, value] : entries) {
     const bool provider_option = entry.starts_with(provider_prefix);
-    const std::string key = provider_option ? entry.substr(provider_prefix.size()) : entry;
+    std::string key = provider_option ? entry.substr(provider_prefix.size()) : entry;
+    for (const auto& [alias, meaning] : kLoaderAliases) key = key == alias ? meaning : key;
     const auto option = std::ranges::find_if(kOptions, [&](const Option& o) { return key == o.info.key; });
     const bool listed = option != std::end(kOptions);
     if (listed) apply(*option, value, options);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/log.h"
 #include "formats/experts.h"
@@ -27,6 +28,18 @@ struct Options {
     bool beside_model{}, loads{}, saves{};
 
     bool wanted() const { return beside_model || !folder.empty() || !prefix.empty(); }
+  };
+
+  struct Partition {
+    int64_t bytes = INT64_MAX;
+    bool within_free{};  // the device's free memory limits it too
+    std::map<std::string, std::vector<int64_t>> input_shapes;
+    std::string recorded_sizes, plan_file;
+  };
+
+  struct Loader {
+    std::optional<int> threads;
+    int64_t pinned_bytes{}, chunk_bytes{}, min_size_bytes{};
   };
 
   Mode mode{};
@@ -60,6 +73,13 @@ struct Options {
   bool use_tf32{}, gemm_auto_tune{}, conv_max_workspace{}, conv1d_as_row{};
   ConvSearch conv_search{};
 
+  bool fuse_swish{}, fuse_causal_conv{};
+  Partition partition;
+  Loader loader;
+
+  std::optional<int> device_id;
+  int64_t gpu_mem_limit{};  // 0 for none
+  bool exact_arena{};
   bool enable_cuda_graph{};
   uintptr_t user_compute_stream{};
 };
@@ -83,6 +103,12 @@ struct OptionInfo {
 };
 
 std::span<const OptionInfo> option_table();
+
+// Provider options that stand for session entries.
+inline constexpr std::pair<const char*, const char*> kLoaderAliases[] = {
+    {"external_data_loader_reading_threads", "session.external_data_loader.threads"},
+    {"external_data_loader_pinned_memory_bytes", "session.external_data_loader.pinned_memory_bytes"},
+    {"external_data_loader_chunk_bytes", "session.external_data_loader.chunk_bytes"}};
 
 // Reads a session's configuration entries, in which ONNX Runtime lists the provider options under
 // `provider_prefix`. Throws an error naming the key; warns of keys that have no effect.

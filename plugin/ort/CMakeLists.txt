@@ -1,19 +1,27 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
   api.cc
+  capacity.cc
   context.cc
   cpu_provider.cc
   exports.cc
   factory.cc
+  fusion.cc
+  graph.cc
   nodes.cc
   partition.cc
+  patterns.cc
   provider.cc
+  registry.cc
   schemas.cc
 )
 if(SPILLWAY_CUDA)
   target_sources(onnxruntime_ep_spillway PRIVATE
+    control_flow.cc
     gpu_factory.cc
     gpu_provider.cc
     gpu_transfer.cc
+    loader.cc
+    profiler.cc
   )
 endif()
 set_source_files_properties(factory.cc TARGET_DIRECTORY onnxruntime_ep_spillway

@@ -7,11 +7,18 @@
 
 namespace spillway::ort {
 
+// Which of the runtime's inputs or outputs is one of a kernel's. They differ where nodes are fused.
+struct Port {
+  int index = -1;     // where it is left out
+  bool flat = false;  // the kernel sees one dimension
+};
+
 // One execution of a kernel, as the runtime asks for it.
 struct Call {
   const Api& api;
   OrtKernelContext* context;
-  const std::vector<bool>&has_input, &has_output;
+  const std::string& label;
+  const std::vector<Port>&inputs, &outputs;
 };
 
 // The runtime does not check what an allocator returns, so a failure is kept here, for each thread,
@@ -20,6 +27,8 @@ void note_failed_allocation(Text message) noexcept;
 
 // Throws if the tensor should have memory and has none.
 void* data_of(const Api& api, const OrtValue* tensor);
+
+ops::Tensor read_tensor(const Api& api, const OrtValue* value);  // absent for null
 
 class KernelContext : public ops::Context {
  public:
@@ -38,8 +47,6 @@ class KernelContext : public ops::Context {
   const Call& call_;
 
  private:
-  ops::Tensor read(const OrtValue* value) const;
-
   Memory& memory_;
   std::vector<void*> scratch_;
 };

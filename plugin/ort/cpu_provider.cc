@@ -53,7 +53,8 @@ class CpuContext final : public KernelContext, private Parallel {
 
 class CpuProvider final : public Provider {
  public:
-  CpuProvider(const Api& runtime, const Settings& settings) : Provider(runtime, ops::Device::cpu, settings) {
+  CpuProvider(const Api& runtime, ops::Device device, const Settings& settings)
+      : Provider(runtime, device, settings) {
     connect<&CpuProvider::finish_initialization>(OnSessionInitializationEnd);
     connect<&CpuProvider::start_run>(OnRunStart);
   }
@@ -81,9 +82,13 @@ class CpuProvider final : public Provider {
 
 // Programs set the mode whichever device they get, and `async_max_tokens` also decides what counts as a hit.
 bool needs_gpu(const std::string& key) {
-  const bool ours = key == "ep.spillway.device_expert_share" || key == "ep.spillway.host_source" ||
-                    key == "ep.spillway.doorbell_deadline_ms" ||
-                    key.starts_with("ep.cuda.gemm_tactic_cache_");
+  const bool is_provider_option = key.find('.') == key.npos;
+  const bool ours = is_provider_option || key == "ep.spillway.device_expert_share" ||
+                    key == "ep.spillway.host_source" || key == "ep.spillway.doorbell_deadline_ms" ||
+                    key == "ep.spillway.partition_bytes" ||
+                    key == "session.resource_cuda_partitioning_settings" ||
+                    key.starts_with("session.external_data_loader.") ||
+                    (key.starts_with("ep.cuda.") && !key.ends_with("_unrounded_gemv"));
   return ours || (key.starts_with("session.moe.offload.") && !key.ends_with(".mode") &&
                   !key.ends_with(".async_max_tokens"));
 }
@@ -91,6 +96,9 @@ bool needs_gpu(const std::string& key) {
 }  // namespace
 
 std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
+  // Whatever the device, a plan is for a GPU. No kernel is made for it.
+  if (!settings.options.partition.plan_file.empty())
+    return std::make_shared<CpuProvider>(api, ops::Device::gpu, settings);
   if (settings.options.mode == Options::Mode::required) {
     settings.refusal = "session.moe.offload.mode is required, but the CPU device has no GPU to offload from";
   }
@@ -98,13 +106,13 @@ std::shared_ptr<Provider> make_cpu_provider(const Api& api, Settings settings) {
     if (!settings.refusal.empty()) return;
     settings.log(Severity::warning, concat("option ", key, " has no effect on the CPU device"));
   };
-  if (settings.options.enable_cuda_graph) inert("enable_cuda_graph");
-  if (settings.options.user_compute_stream) inert("user_compute_stream");
-  for (const auto& [key, value] : settings.entries) {
+  for (const auto& [entry, value] : settings.entries) {
+    const bool provider_option = entry.starts_with(kOptionPrefix);
+    const std::string key = entry.substr(provider_option ? kOptionPrefix.size() : 0);
     const auto row = std::ranges::find(option_table(), key, &OptionInfo::key);
     if (row != option_table().end() && needs_gpu(key) && value != row->default_value) inert(key.c_str());
   }
-  return std::make_shared<CpuProvider>(api, settings);
+  return std::make_shared<CpuProvider>(api, ops::Device::cpu, settings);
 }
 
 }  // namespace spillway::ort

@@ -7,6 +7,7 @@
 #include "offload/simulate.h"
 #include "ops/ceilings.h"
 #include "ort/factory.h"
+#include "ort/registry.h"
 #include "spillway.h"
 
 namespace spillway::ort {
@@ -153,6 +154,18 @@ Text spillway_get_option(size_t index, SpillwayOption* option, size_t size) {
     require(index < option_table().size(), "there is no option ", index);
     const OptionInfo& info = option_table()[index];
     deliver({info.key, info.values, info.default_value, info.description}, option, size);
+  });
+}
+
+Text spillway_count_operators(size_t* count) {
+  return message_on_failure([&] { deliver(registry().size(), count); });
+}
+
+Text spillway_get_operator(size_t index, SpillwayOperator* result, size_t size) {
+  return message_on_failure([&] {
+    require(index < registry().size(), "there is no operator ", index);
+    const ops::Operator& op = registry()[index];
+    deliver({op.domain, op.name, op.first_version, op.last_version, op.on_cpu, op.on_gpu}, result, size);
   });
 }
 

@@ -73,7 +73,7 @@ class GpuFactory final : public Factory {
   void create_stream(const OrtMemoryDevice* memory, const OrtKeyValuePairs*, OrtSyncStreamImpl** stream) {
     const int ordinal = ordinal_of(api, memory);
     const cuda::DeviceScope scope(ordinal);
-    *stream = wrap_stream(api, ordinal, cuda::create_stream());
+    *stream = wrap_stream(api, ordinal, cuda::create_stream(), false);
   }
 
   const std::vector<cuda::DeviceInfo> gpus_;

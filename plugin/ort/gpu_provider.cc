@@ -5,7 +5,10 @@
 
 #include "cuda/graph.h"
 #include "cuda/memory.h"
+#include "ort/control_flow.h"
 #include "ort/gpu_transfer.h"
+#include "ort/loader.h"
+#include "ort/profiler.h"
 #include "ort/provider.h"
 
 namespace spillway::ort {
@@ -14,25 +17,8 @@ namespace {
 constexpr uint32_t kFirstVersionWithGraphs = 26;
 constexpr int kNoGraph = -1;
 constexpr std::chrono::seconds kStandstill(5);
+const std::string kGraphLabel = "CUDA graph";
 constexpr Text kRunClosed = "the run stood still for so long that another thread's replay ended it";
-
-// The kernel of the nodes that the runtime inserts between providers.
-struct HostCopy final : ops::Kernel {
-  static std::unique_ptr<ops::Kernel> create(const ops::Node&, ops::Session&) {
-    return std::make_unique<HostCopy>();
-  }
-
-  void run(ops::Context& context) override {
-    const ops::Tensor input = context.input(0);
-    require(size_of(input.type) > 0, "cannot copy a tensor of ", input.type);
-    copy_with_host(context.output(0, input.shape).data, input.data, input.bytes(), context.stream());
-  }
-};
-
-const ops::Operator kHostCopies[] = {
-    {.domain = "", .name = "MemcpyFromHost", .host_inputs = {0}, .create = HostCopy::create},
-    {.domain = "", .name = "MemcpyToHost", .host_outputs = {0}, .create = HostCopy::create},
-};
 
 class GpuContext final : public KernelContext {
  public:
@@ -58,10 +44,10 @@ class GpuProvider final : public Provider {
       : Provider(runtime, ops::Device::gpu, settings),
         ordinal_(ordinal),
         stream_(open_stream(settings.options.user_compute_stream)),
-        memory_(std::make_shared<cuda::SessionMemory>(ordinal, settings.budget)),
+        memory_(std::make_shared<cuda::SessionMemory>(
+            ordinal, settings.budget, settings.options.gpu_mem_limit, settings.options.exact_arena)),
         fault_memory_(cuda::allocate_pinned(sizeof(cuda::Fault), "the fault word")),
         fault_(new (fault_memory_.get()) cuda::Fault{}) {
-    for (const ops::Operator& op : kHostCopies) add_kernel(op);
     connect<&GpuProvider::create_session_allocator>(CreateAllocator);
     connect<&GpuProvider::create_stream>(CreateSyncStreamForDevice);
     connect<&GpuProvider::allow_concurrent_runs>(IsConcurrentRunSupported);
@@ -71,6 +57,8 @@ class GpuProvider final : public Provider {
     connect<&GpuProvider::synchronize>(Sync);
     connect<&GpuProvider::replay>(ReplayGraph);
     connect<&GpuProvider::release_graph>(ReleaseCapturedGraph);
+    connect<&GpuProvider::open_profiler>(CreateProfiler);
+    connect<&GpuProvider::get_available_memory>(GetAvailableResource);
     IsGraphCaptureEnabled = [](const OrtEp* self) { return of(self).session_->options().enable_cuda_graph; };
     IsGraphCaptured = [](const OrtEp* self, int id) { return of(self).find_graph(id) != nullptr; };
     GetGraphCaptureNodeAssignmentPolicy = [](const OrtEp*) { return CapturePolicy::allow_cpu_for_shapes; };
@@ -83,6 +71,7 @@ class GpuProvider final : public Provider {
       if (run_) close_run();
     } catch (...) {  // the device is lost, or the process is ending
     }
+    loader_.reset();
     graphs_.clear();
     session_.reset();
     memory_->trim();
@@ -107,12 +96,34 @@ class GpuProvider final : public Provider {
 
   std::shared_ptr<void> enter() const override { return std::make_shared<cuda::DeviceScope>(ordinal_); }
 
+  void after_partitioning(double weight_bytes) override {
+    const Options::Loader& wanted = session_->options().loader;
+    if (!loader_ && wanted.threads != 0 && weight_bytes >= wanted.min_size_bytes)
+      loader_ = Loader::open(ordinal_, wanted, session_->log());
+  }
+
+  void before_kernel() override {
+    if (!loader_) return;
+    const cuda::DeviceScope scope(ordinal_);
+    std::exchange(loader_, nullptr)->finish();
+  }
+
+  OrtKernelImpl* create_control_flow(const ops::Operator& op, const OrtKernelInfo* info) override {
+    return ort::create_control_flow(op, info, {shared_from_this(), api, *session_, ordinal_, stream_.get()});
+  }
+
+  void open_profiler(OrtEpProfilerImpl** profiler) { *profiler = create_profiler(api, this, ordinal_); }
+
+  void get_available_memory(OrtResourceCount* count) {
+    *count = {.kind = 1, .value = static_cast<uint64_t>(session_->options().partition.bytes)};
+  }
+
   void create_session_allocator(const OrtMemoryInfo* info, OrtAllocator** allocator) {
     *allocator = create_allocator(api, info, memory_);
   }
 
   void create_stream(const OrtMemoryDevice*, OrtSyncStreamImpl** stream) {
-    *stream = wrap_stream(api, ordinal_, stream_);
+    *stream = wrap_stream(api, ordinal_, stream_, true);
   }
 
   void allow_concurrent_runs(bool* allowed) { *allowed = false; }
@@ -125,6 +136,7 @@ class GpuProvider final : public Provider {
 
   void finish_initialization() {
     const cuda::DeviceScope scope(ordinal_);
+    before_kernel();
     session_->finish_initialization();
   }
 
@@ -139,7 +151,7 @@ class GpuProvider final : public Provider {
     if (run_) close_run();
     ++progress_;
     take_copy_failure();
-    session_->finish_initialization();
+    finish_initialization();
     session_->begin_run(stream_.get(), entries);
     run_ = std::make_unique<Run>(std::this_thread::get_id(), id);
     try {
@@ -170,7 +182,7 @@ class GpuProvider final : public Provider {
       order(theirs, stream_.get());
     }
     GpuContext context(call, *memory_, stream_.get(), fault_);
-    kernel.run(context);
+    profile(this, call.label, stream_.get(), [&] { kernel.run(context); });
     if (foreign) order(stream_.get(), theirs);
     ++run_->kernels_done;
   }
@@ -229,7 +241,7 @@ class GpuProvider final : public Provider {
   }
 
   void launch(const CapturedGraph& captured) {
-    captured.graph.launch(stream_.get());
+    profile(this, kGraphLabel, stream_.get(), [&] { captured.graph.launch(stream_.get()); });
     session_->after_launch();
   }
 
@@ -276,6 +288,7 @@ class GpuProvider final : public Provider {
   const std::shared_ptr<cuda::SessionMemory> memory_;
   const cuda::Owned<uint8_t> fault_memory_;
   cuda::Fault* const fault_;
+  std::shared_ptr<Loader> loader_;  // while the weights arrive
 
   std::mutex turn_;  // guards what follows, and is held throughout a kernel or a replay
   std::condition_variable run_closed_;
@@ -295,10 +308,11 @@ std::shared_ptr<Provider> make_gpu_provider(const Api& api, int ordinal, Setting
                                            kFirstVersionWithGraphs));
     graphs = false;
   }
-  const bool limited = settings.options.gpu_device_mem_limit > 0 || !settings.options.budget_group.empty();
+  const bool limited = settings.options.gpu_device_mem_limit > 0 || settings.options.gpu_mem_limit > 0 ||
+                       !settings.options.budget_group.empty();
   if ((graphs || limited) && settings.entry("session.use_env_allocators") == "1") {
     settings.refusal =
-        "enable_cuda_graph and gpu_device_mem_limit need the session's own arena; unset "
+        "enable_cuda_graph, gpu_mem_limit and gpu_device_mem_limit need the session's own arena; unset "
         "session.use_env_allocators";
   }
   try {
@@ -308,7 +322,14 @@ std::shared_ptr<Provider> make_gpu_provider(const Api& api, int ordinal, Setting
     settings.budget = std::make_shared<Budget>();
     settings.refusal = error.what();
   }
+  if (const auto wanted = settings.options.device_id; wanted && *wanted != ordinal)
+    settings.refusal = concat("device_id is ", *wanted, ", but the session was given GPU ", ordinal);
   const cuda::DeviceScope scope(ordinal);
+  if (Options::Partition& partition = settings.options.partition; partition.within_free) {
+    const int64_t arena = settings.options.gpu_mem_limit;
+    partition.bytes = std::min({partition.bytes, cuda::memory_capacity().free, arena > 0 ? arena : INT64_MAX,
+                                settings.budget->remaining().value_or(INT64_MAX)});
+  }
   return std::make_shared<GpuProvider>(api, ordinal, settings);
 }
 

@@ -2,7 +2,9 @@
 
 #include "cuda/devices.h"
 #include "cuda/memory.h"
+#include "ops/decoder.h"
 #include "ort/context.h"
+#include "ort/loader.h"
 
 namespace spillway::ort {
 namespace {
@@ -23,6 +25,26 @@ bool is_host_memory(const Api& api, const OrtMemoryDevice* memory) {
 cuda::Stream handle_of(const Api& api, OrtSyncStream* stream) {
   return static_cast<cuda::Stream>(api(fn::SyncStream_GetHandle, stream));
 }
+
+// When this returns the host side may be read or reused.
+// A replay would use the same host address, which the runtime frees when the first run ends.
+void copy_with_host(void* to, const void* from, int64_t bytes, cuda::Stream stream) {
+  require(!cuda::is_capturing(stream),
+          "a CUDA graph cannot copy to or from the host: with enable_cuda_graph, bind inputs and outputs to "
+          "GPU memory, or set the run entry gpu_graph_id to -1");
+  cuda::copy(to, from, bytes, stream);
+  cuda::synchronize(stream);
+}
+
+struct HostCopy final : ops::Kernel {
+  explicit HostCopy(const ops::Node&) {}
+
+  void run(ops::Context& context) override {
+    const ops::Tensor input = context.input(0);
+    require(size_of(input.type) > 0, "cannot copy a tensor of ", input.type);
+    copy_with_host(context.output(0, input.shape).data, input.data, input.bytes(), context.stream());
+  }
+};
 
 // Every tensor keeps its allocator alive, and with it the memory, also after its session has gone.
 struct Allocator : OrtAllocator {
@@ -48,6 +70,64 @@ struct Allocator : OrtAllocator {
   const OrtMemoryInfo* info;
   std::shared_ptr<Memory> memory;
   Log log;  // may be empty
+};
+
+struct Notification : OrtSyncNotificationImpl {
+  Notification(const Api& runtime, cuda::Stream source)
+      : OrtSyncNotificationImpl{kNewestVersion}, api(runtime), producer(source) {
+    Release = [](OrtSyncNotificationImpl* self) { delete static_cast<Notification*>(self); };
+    connect<&Notification::activate>(Activate);
+    connect<&Notification::wait_on_device>(WaitOnDevice);
+    connect<&Notification::wait_on_host>(WaitOnHost);
+  }
+
+  // Nothing runs during a capture, and all that a host node can consume then was computed on the host.
+  void activate() {
+    if (!cuda::is_capturing(producer)) event.record(producer);
+  }
+
+  void wait_on_host() { event.wait(); }
+
+  // The consumer is null where it is a node on the CPU.
+  void wait_on_device(OrtSyncStream* consumer) {
+    if (!consumer) return wait_on_host();
+    if (const cuda::Stream stream = handle_of(api, consumer); stream != producer) event.hold(stream);
+  }
+
+  const Api api;
+  const cuda::Stream producer;
+  cuda::Event event;
+};
+
+struct SyncStream : OrtSyncStreamImpl {
+  SyncStream(const Api& runtime, int device, std::shared_ptr<CUstream_st> handle, bool sessions)
+      : OrtSyncStreamImpl{kNewestVersion},
+        api(runtime),
+        ordinal(device),
+        stream(std::move(handle)),
+        of_session(sessions) {
+    Release = release;
+    GetHandle = [](OrtSyncStreamImpl* self) -> void* { return static_cast<SyncStream*>(self)->stream.get(); };
+    connect<&SyncStream::create_notification>(CreateNotification);
+    connect<&SyncStream::flush>(Flush);
+    OnSessionRunEnd = [](OrtSyncStreamImpl*) -> Status { return nullptr; };
+  }
+
+  static void release(OrtSyncStreamImpl* self) { delete static_cast<SyncStream*>(self); }
+
+  void create_notification(OrtSyncNotificationImpl** notification) {
+    const cuda::DeviceScope scope(ordinal);
+    *notification = new Notification(api, stream.get());
+  }
+
+  void flush() {
+    if (!cuda::is_capturing(stream.get())) cuda::synchronize(stream.get());
+  }
+
+  const Api api;
+  const int ordinal;
+  const std::shared_ptr<CUstream_st> stream;
+  const bool of_session;
 };
 
 struct Transfer : OrtDataTransferImpl {
@@ -81,68 +161,25 @@ struct Transfer : OrtDataTransferImpl {
     if (bytes == 0) return;
     const OrtMemoryDevice *source = api(fn::Value_GetMemoryDevice, from),
                           *target = api(fn::Value_GetMemoryDevice, to);
-    const cuda::DeviceScope scope(ordinal_of(api, is_ours(target) ? target : source));
+    const int ordinal = ordinal_of(api, is_ours(target) ? target : source);
+    const cuda::DeviceScope scope(ordinal);
     const cuda::Stream stream = given ? handle_of(api, given) : cuda::thread_stream();
-    if (is_device_memory(api, source) && is_device_memory(api, target)) {
-      cuda::copy(data_of(api, to), data_of(api, from), bytes, stream);
+    void *written = data_of(api, to), *read = data_of(api, from);
+    const bool uploads = is_device_memory(api, target);
+    if (uploads && is_ours(source) && (is_device_memory(api, source) || is_waited_for(given))) {
+      cuda::copy(written, read, bytes, stream);
       if (!given) cuda::synchronize(stream);
-    } else {
-      copy_with_host(data_of(api, to), data_of(api, from), bytes, stream);
+    } else if (!uploads || given || !Loader::upload(ordinal, written, read, bytes)) {
+      copy_with_host(written, read, bytes, stream);
     }
   }
 
-  const Api api;
-};
-
-struct Notification : OrtSyncNotificationImpl {
-  Notification(const Api& runtime, cuda::Stream source)
-      : OrtSyncNotificationImpl{kNewestVersion}, api(runtime), producer(source) {
-    Release = [](OrtSyncNotificationImpl* self) { delete static_cast<Notification*>(self); };
-    connect<&Notification::activate>(Activate);
-    connect<&Notification::wait_on_device>(WaitOnDevice);
-    connect<&Notification::wait_on_host>(WaitOnHost);
-  }
-
-  // Nothing runs during a capture, and all that a host node can consume then was computed on the host.
-  void activate() {
-    if (!cuda::is_capturing(producer)) event.record(producer);
-  }
-
-  void wait_on_host() { event.wait(); }
-
-  // The consumer is null where it is a node on the CPU.
-  void wait_on_device(OrtSyncStream* consumer) {
-    if (!consumer) return wait_on_host();
-    if (const cuda::Stream stream = handle_of(api, consumer); stream != producer) event.hold(stream);
+  bool is_waited_for(const OrtSyncStream* stream) const {
+    const OrtSyncStreamImpl* ours = stream ? api(fn::SyncStream_GetImpl, stream) : nullptr;
+    return ours && ours->Release == SyncStream::release && !static_cast<const SyncStream*>(ours)->of_session;
   }
 
   const Api api;
-  const cuda::Stream producer;
-  cuda::Event event;
-};
-
-struct SyncStream : OrtSyncStreamImpl {
-  SyncStream(const Api& runtime, int device, std::shared_ptr<CUstream_st> handle)
-      : OrtSyncStreamImpl{kNewestVersion}, api(runtime), ordinal(device), stream(std::move(handle)) {
-    Release = [](OrtSyncStreamImpl* self) { delete static_cast<SyncStream*>(self); };
-    GetHandle = [](OrtSyncStreamImpl* self) -> void* { return static_cast<SyncStream*>(self)->stream.get(); };
-    connect<&SyncStream::create_notification>(CreateNotification);
-    connect<&SyncStream::flush>(Flush);
-    OnSessionRunEnd = [](OrtSyncStreamImpl*) -> Status { return nullptr; };
-  }
-
-  void create_notification(OrtSyncNotificationImpl** notification) {
-    const cuda::DeviceScope scope(ordinal);
-    *notification = new Notification(api, stream.get());
-  }
-
-  void flush() {
-    if (!cuda::is_capturing(stream.get())) cuda::synchronize(stream.get());
-  }
-
-  const Api api;
-  const int ordinal;
-  const std::shared_ptr<CUstream_st> stream;
 };
 
 }  // namespace
@@ -164,19 +201,16 @@ void release_allocator(OrtAllocator* allocator) noexcept { delete static_cast<Al
 
 OrtDataTransferImpl* create_transfer(const Api& api) { return new Transfer(api); }
 
-OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUstream_st> stream) {
-  return new SyncStream(api, ordinal, std::move(stream));
+OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUstream_st> stream,
+                               bool of_session) {
+  return new SyncStream(api, ordinal, std::move(stream), of_session);
 }
 
 bool take_copy_failure() { return std::exchange(copy_failed, false); }
 
-// A replay would use the same host address, which the runtime frees when the first run ends.
-void copy_with_host(void* to, const void* from, int64_t bytes, cuda::Stream stream) {
-  require(!cuda::is_capturing(stream),
-          "a CUDA graph cannot copy to or from the host: with enable_cuda_graph, bind inputs and outputs to "
-          "GPU memory, or set the run entry gpu_graph_id to -1");
-  cuda::copy(to, from, bytes, stream);
-  cuda::synchronize(stream);
+void add_host_copies(std::vector<ops::Operator>& list) {
+  list.push_back(ops::with_kernel<HostCopy>({.domain = "", .name = "MemcpyFromHost", .host_inputs = {0}}));
+  list.push_back(ops::with_kernel<HostCopy>({.domain = "", .name = "MemcpyToHost", .host_outputs = {0}}));
 }
 
 }  // namespace spillway::ort

@@ -3,6 +3,7 @@
 
 #include "base/arena.h"
 #include "cuda/runtime.h"
+#include "ops/operator.h"
 #include "ort/api.h"
 
 namespace spillway::ort {
@@ -18,10 +19,13 @@ OrtAllocator* create_allocator(const Api& api, const OrtMemoryInfo* info,
 void release_allocator(OrtAllocator* allocator) noexcept;
 
 OrtDataTransferImpl* create_transfer(const Api& api);
-OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUstream_st> stream);
+// Copies from pinned memory are left running on a stream that is not a session's, since its owner waits for
+// them.
+OrtSyncStreamImpl* wrap_stream(const Api& api, int ordinal, std::shared_ptr<CUstream_st> stream,
+                               bool of_session);
 
-// When this returns the host side may be read or reused. Throws while `stream` is being captured.
-void copy_with_host(void* to, const void* from, int64_t bytes, cuda::Stream stream);
+// The nodes that the runtime inserts between providers.
+void add_host_copies(std::vector<ops::Operator>& list);
 
 // Whether the runtime has asked this thread for a copy that failed, since the last call.
 bool take_copy_failure();

@@ -143,7 +143,8 @@ std::optional<ops::Literal> AttributedNode::tensor_attribute(Text key) const {
 }
 
 GraphNode::GraphNode(const Api& api, const OrtGraph* graph, const OrtNode* node, ExternalFiles& files)
-    : AttributedNode(api), domain(api.get(fn::Node_GetDomain, node)) {
+    : AttributedNode(api), handle(node), domain(api.get(fn::Node_GetDomain, node)) {
+  if (const Text owner = api.get(fn::Node_GetEpName, node)) provider = owner;
   type = api.get(fn::Node_GetOperatorType, node);
   version = api.get(fn::Node_GetSinceVersion, node);
   for (const auto* info : api.list<const OrtValueInfo*>(fn::Node_GetNumInputs, fn::Node_GetInputs, node)) {
@@ -243,6 +244,13 @@ std::optional<ops::Literal> KernelNode::tensor_attribute(Text key) const {
   OrtValue* tensor = nullptr;
   if (!api_.succeeds(fn::KernelInfoGetAttribute_tensor, info_, key, allocator, &tensor)) return std::nullopt;
   return read_literal(api_, Handle<OrtValue>(tensor, api_.address(fn::ReleaseValue)).get());
+}
+
+void MadeNode::set(Text operator_name, std::vector<ops::Value> operands, Attributes attributes) {
+  type = operator_name;
+  version = 1;
+  inputs = std::move(operands);
+  attributes_ = std::move(attributes);
 }
 
 }  // namespace spillway::ort

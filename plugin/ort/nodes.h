@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <variant>
 
 #include "ops/node.h"
 #include "ort/api.h"
@@ -62,7 +63,9 @@ class GraphNode final : public AttributedNode {
 
   std::vector<std::string> attribute_names() const override;
 
+  const OrtNode* handle;
   std::string domain;
+  std::string provider;  // that an earlier pass gave it to, if any
 
  private:
   const OrtOpAttr* find(Text key) const override;
@@ -87,6 +90,34 @@ class KernelNode final : public ops::Node {
  private:
   const Api& api_;
   const OrtKernelInfo* info_;
+};
+
+// A node that is in no model, for running an operator's kernel on other nodes' behalf.
+class MadeNode final : public ops::Node {
+ public:
+  using Attributes = std::map<std::string, std::variant<int64_t, float, std::string, std::vector<int64_t>>>;
+
+  void set(Text operator_name, std::vector<ops::Value> operands, Attributes attributes);
+
+  std::optional<int64_t> int_attribute(Text key) const override { return find<int64_t>(key); }
+  std::optional<float> float_attribute(Text key) const override { return find<float>(key); }
+  std::optional<std::string> string_attribute(Text key) const override { return find<std::string>(key); }
+  std::optional<std::vector<int64_t>> ints_attribute(Text key) const override {
+    return find<std::vector<int64_t>>(key);
+  }
+  std::optional<std::vector<float>> floats_attribute(Text) const override { return {}; }
+  std::optional<std::vector<std::string>> strings_attribute(Text) const override { return {}; }
+  std::optional<ops::Literal> tensor_attribute(Text) const override { return {}; }
+  std::vector<std::string> attribute_names() const override { return {}; }
+
+ private:
+  template <class T>
+  std::optional<T> find(Text key) const {
+    const auto found = attributes_.find(key);
+    return found == attributes_.end() ? std::nullopt : std::optional(std::get<T>(found->second));
+  }
+
+  Attributes attributes_;
 };
 
 }  // namespace spillway::ort

@@ -4,18 +4,34 @@
 
 #include "base/variants.h"
 #include "offload/environment.h"
+#include "ort/registry.h"
 
 namespace spillway::ort {
 namespace {
 
-constexpr Text kOptionPrefix = "ep.spillwayexecutionprovider.";  // the runtime lowers the provider's name
 constexpr uint32_t kFirstVersionWithInitializationEnd = 27;
 constexpr int kOpenVersion = 1000;  // the runtime takes INT_MAX to mean the first version alone
 
-std::vector<bool> presence(const std::vector<ops::Value>& values) {
-  std::vector<bool> present;
-  for (const ops::Value& value : values) present.push_back(static_cast<bool>(value));
-  return present;
+std::vector<Port> ports_in_order(const std::vector<ops::Value>& values) {
+  std::vector<Port> ports;
+  for (const ops::Value& value : values) ports.push_back({value ? static_cast<int>(ports.size()) : -1});
+  return ports;
+}
+
+std::vector<Port> ports_among(const std::vector<ops::Value>& values, const std::vector<std::string>& names) {
+  std::vector<Port> ports;
+  for (const ops::Value& value : values) {
+    const auto found = std::ranges::find(names, value.name);
+    require(!value || found != names.end(), "the runtime's fused node lacks ", value.name);
+    ports.push_back({value ? static_cast<int>(found - names.begin()) : -1});
+  }
+  return ports;
+}
+
+std::vector<std::string> names_of(const Api& api, const std::vector<const OrtValueInfo*>& values) {
+  std::vector<std::string> names;
+  for (const OrtValueInfo* value : values) names.push_back(api.get(fn::GetValueInfoName, value));
+  return names;
 }
 
 // Runtimes file the options of a provider named CUDAExecutionProvider under either of two prefixes.
@@ -24,6 +40,7 @@ void adopt_provider_options(Entries& entries) {
     if (auto entry = entries.extract(key)) entries[kOptionPrefix + name] = entry.mapped();
   };
   for (const OptionInfo& option : option_table()) adopt(concat("ep.cuda.", option.key), option.key);
+  for (const auto& [alias, key] : kLoaderAliases) adopt(concat("ep.cuda.", alias), alias);
   constexpr std::string_view kPrefix = "ep.cudaexecutionprovider.";
   for (const auto& [key, value] : Entries(entries)) {
     if (key.starts_with(kPrefix)) adopt(key, key.substr(kPrefix.size()));
@@ -45,6 +62,11 @@ Settings read_settings(const Api& api, const OrtSessionOptions* options, const O
     if (api.provider_name() == std::string_view(kCudaName)) adopt_provider_options(settings.entries);
     add_environment(settings.entries, settings.log);
     settings.options = parse_options(settings.entries, kOptionPrefix, settings.log);
+    if (!settings.options.partition.recorded_sizes.empty() &&
+        api.provider_name() != std::string_view(kCudaName))
+      settings.log(Severity::warning,
+                   "the file in session.resource_cuda_partitioning_settings has no effect under the "
+                   "provider's own name");
   } catch (const Error& error) {
     settings.options = parse_options({}, kOptionPrefix, settings.log);
     settings.refusal = error.what();
@@ -52,34 +74,21 @@ Settings read_settings(const Api& api, const OrtSessionOptions* options, const O
   return settings;
 }
 
-struct Provider::KernelAdapter : OrtKernelImpl {
-  KernelAdapter(const Registration& registration, const ops::Node& node)
-      : OrtKernelImpl{kNewestVersion},
-        provider(registration.provider.shared_from_this()),
-        api(provider->api),
+struct Provider::BoundKernel {
+  BoundKernel(Provider& owner, const ops::Operator& op, const ops::Node& node)
+      : provider(owner.shared_from_this()),
         label(describe(node)),
-        has_input(presence(node.inputs)),
-        has_output(presence(node.outputs)) {
-    connect<&KernelAdapter::compute>(Compute);
-    Release = [](OrtKernelImpl* self) { delete static_cast<KernelAdapter*>(self); };
+        inputs(ports_in_order(node.inputs)),
+        outputs(ports_in_order(node.outputs)) {
     const auto scope = provider->enter();
-    labelled([&] { kernel = registration.op.create(node, *provider->session_); });
+    labelled([&] { kernel = op.create(node, *provider->session_); });
     ++provider->kernel_count_;
     provider->place_experts_if_complete();
   }
 
-  static Status create(void* state, const OrtKernelInfo* info, OrtKernelImpl** result) noexcept {
-    const auto& registration = *static_cast<Registration*>(state);
-    const Provider& owner = registration.provider;
-    return owner.api.guard([&] {
-      *result =
-          new KernelAdapter(registration, KernelNode(owner.api, info, registration.op.name, owner.files_));
-    });
-  }
-
   void compute(OrtKernelContext* context) {
     noted_variants = {};
-    labelled([&] { provider->execute(*kernel, {api, context, has_input, has_output}); });
+    labelled([&] { provider->execute(*kernel, {provider->api, context, label, inputs, outputs}); });
     if (!noted_variants[0].empty()) log_if_new(noted_variants);
   }
 
@@ -102,12 +111,57 @@ struct Provider::KernelAdapter : OrtKernelImpl {
   }
 
   const std::shared_ptr<Provider> provider;  // before the kernel, which it must outlive
-  const Api& api;
   const std::string label;
-  const std::vector<bool> has_input, has_output;
+  std::vector<Port> inputs, outputs;
   std::unique_ptr<ops::Kernel> kernel;
   std::mutex mutex;
   std::vector<Variants> logged;
+};
+
+struct Provider::KernelAdapter : OrtKernelImpl {
+  KernelAdapter(Provider& provider, const ops::Operator& op, const ops::Node& node)
+      : OrtKernelImpl{kNewestVersion}, api(provider.api), bound(provider, op, node) {
+    connect<&KernelAdapter::compute>(Compute);
+    Release = [](OrtKernelImpl* self) { delete static_cast<KernelAdapter*>(self); };
+  }
+
+  static Status create(void* state, const OrtKernelInfo* info, OrtKernelImpl** result) noexcept {
+    Provider& provider = static_cast<Registration*>(state)->provider;
+    const ops::Operator& op = static_cast<Registration*>(state)->op;
+    return provider.api.guard([&] {
+      provider.before_kernel();
+      *result = op.create ? new KernelAdapter(provider, op,
+                                              KernelNode(provider.api, info, op.name, provider.files_))
+                          : provider.create_control_flow(op, info);
+    });
+  }
+
+  void compute(OrtKernelContext* context) { bound.compute(context); }
+
+  const Api& api;
+  BoundKernel bound;
+};
+
+// The runtime orders a fused node's inputs and outputs as it likes.
+struct Provider::FusionAdapter : OrtNodeComputeInfo {
+  FusionAdapter(Provider& provider, const Fusion& fusion, const std::vector<std::string>& inputs,
+                const std::vector<std::string>& outputs)
+      : OrtNodeComputeInfo{kNewestVersion}, api(provider.api), bound(provider, *fusion.op, fusion.node) {
+    bound.inputs = ports_among(fusion.node.inputs, inputs);
+    bound.outputs = ports_among(fusion.node.outputs, outputs);
+    for (const int index : fusion.flat_inputs) bound.inputs[index].flat = true;
+    connect<&FusionAdapter::create_state>(CreateState);
+    connect<&FusionAdapter::compute>(Compute);
+    ReleaseState = [](OrtNodeComputeInfo*, void*) {};
+  }
+
+  void create_state(OrtNodeComputeContext*, void** state) {
+    bound.provider->before_kernel(), *state = nullptr;
+  }
+  void compute(void*, OrtKernelContext* context) { bound.compute(context); }
+
+  const Api& api;
+  BoundKernel bound;
 };
 
 Provider::Provider(const Api& runtime, ops::Device device, const Settings& settings)
@@ -117,15 +171,17 @@ Provider::Provider(const Api& runtime, ops::Device device, const Settings& setti
       refusal_(settings.refusal),
       files_(settings.entry("session.model_external_initializers_file_folder_path"),
              settings.options.source_root),
-      partitioner_(*session_, settings.entry("session.disable_cpu_ep_fallback") != "1"),
+      partitioner_(*session_, api.provider_name(), settings.entry("session.disable_cpu_ep_fallback") != "1"),
       registry_(api.make(fn::CreateKernelRegistry, fn::ReleaseKernelRegistry)) {
   GetName = [](const OrtEp* self) { return static_cast<const Provider*>(self)->api.provider_name(); };
   connect<&Provider::get_capability>(GetCapability);
   connect<&Provider::compile>(Compile);
-  ReleaseNodeComputeInfos = [](OrtEp*, void**, size_t) {};
+  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** kernels, size_t count) {
+    for (OrtNodeComputeInfo* kernel : std::span(kernels, count)) delete static_cast<FusionAdapter*>(kernel);
+  };
   connect<&Provider::get_kernel_registry>(GetKernelRegistry);
   connect<&Provider::set_dynamic_options>(SetDynamicOptions);
-  for (const ops::Operator& op : ops::operators()) {
+  for (const ops::Operator& op : registry()) {
     if (runs_on(op, device)) add_kernel(op);
   }
 }
@@ -170,27 +226,58 @@ void Provider::get_capability(const OrtGraph* graph, OrtEpGraphSupportInfo* supp
     const Text owner = api.get(fn::Node_GetEpName, node);
     return owner && *owner && owner != std::string_view(api.provider_name());
   });
-  std::vector<const OrtNode*> claimed;
+  std::vector<Claim> claims;
   try {
-    const auto scope = enter();
-    session_->model_path = api.get(fn::Graph_GetModelPath, graph);
-    session_->source_root = files_.root(session_->model_path);
-    for (const OrtNode* node : nodes) {
-      if (refusal_.empty() && partitioner_.claim(GraphNode(api, graph, node, files_)))
-        claimed.push_back(node);
-    }
+    // A plan is written anew in each pass, of which the first may be a trial before functions are inlined.
+    if (!session_->options().partition.plan_file.empty()) refusal_.clear();
+    if (refusal_.empty()) claims = partition(graph);
   } catch (...) {
     refusal_ = Api::current_message();
   }
-  if (refusal_.empty()) {
-    for (const OrtNode* node : claimed) api(fn::EpGraphSupportInfo_AddSingleNode, support, node);
-  } else {
+  if (!refusal_.empty()) {
     require(!nodes.empty(), refusal_);
-    api(fn::EpGraphSupportInfo_AddNodesToFuse, support, nodes.data(), 1, nullptr);
+    return api(fn::EpGraphSupportInfo_AddNodesToFuse, support, nodes.data(), 1, nullptr);
+  }
+  fusions_.clear();
+  for (const auto& [members, fusion] : claims) {
+    if (fusion) {
+      api(fn::EpGraphSupportInfo_AddNodesToFuse, support, members.data(), members.size(), nullptr);
+      fusions_.emplace(fusion->node.output(0).name, *fusion);
+    } else {
+      api(fn::EpGraphSupportInfo_AddSingleNode, support, members[0]);
+    }
   }
 }
 
-void Provider::compile(const OrtGraph**, const OrtNode**, size_t, void**, OrtNode**) { fail(refusal_); }
+std::vector<Claim> Provider::partition(const OrtGraph* handle) {
+  const auto scope = enter();
+  session_->model_path = api.get(fn::Graph_GetModelPath, handle);
+  session_->source_root = files_.root(session_->model_path);
+  const Graph graph(api, handle, files_);
+  std::vector<Claim> claims = partitioner_.partition(graph);
+  if (const std::string& path = session_->options().partition.plan_file; !path.empty()) {
+    if (!graph.parent_type.empty()) return {};
+    os::replace_file(path, partitioner_.report());
+    fail("ep.spillway.plan_file is set, so the plan was written to ", path, " and no session is opened");
+  }
+  after_partitioning(partitioner_.weight_bytes());
+  return claims;
+}
+
+void Provider::compile(const OrtGraph**, const OrtNode** nodes, size_t count, OrtNodeComputeInfo** kernels,
+                       OrtNode**) {
+  require(refusal_.empty(), refusal_);
+  for (size_t i = 0; i < count; ++i) {
+    const auto inputs =
+        names_of(api, api.list<const OrtValueInfo*>(fn::Node_GetNumInputs, fn::Node_GetInputs, nodes[i]));
+    const auto outputs =
+        names_of(api, api.list<const OrtValueInfo*>(fn::Node_GetNumOutputs, fn::Node_GetOutputs, nodes[i]));
+    const auto first =
+        std::ranges::find_if(outputs, [&](const std::string& name) { return fusions_.contains(name); });
+    require(first != outputs.end(), "the runtime asks for a group of nodes that Spillway did not fuse");
+    kernels[i] = new FusionAdapter(*this, fusions_.at(*first), inputs, outputs);
+  }
+}
 
 // An older runtime has no hook at the end of session creation, where a failure to place them belongs.
 void Provider::place_experts_if_complete() {

@@ -9,6 +9,9 @@
 
 namespace spillway::ort {
 
+inline const std::string kOptionPrefix =
+    "ep.spillwayexecutionprovider.";  // the runtime lowers the provider's name
+
 // What a session asks for.
 struct Settings {
   Entries entries;
@@ -40,7 +43,13 @@ class Provider : public OrtEp, public std::enable_shared_from_this<Provider> {
   virtual std::shared_ptr<void> enter() const { return nullptr; }
   virtual void execute(ops::Kernel& kernel, const Call& call) = 0;
 
-  void add_kernel(const ops::Operator& op);
+  // The runtime copies the weights between the last call of the first and the first call of the second.
+  virtual void after_partitioning(double /* weight_bytes */) {}
+  virtual void before_kernel() {}
+  virtual OrtKernelImpl* create_control_flow(const ops::Operator&, const OrtKernelInfo*) {
+    fail("this device has no control flow");
+  }
+
   // For the run that is starting: the dynamic options, then the entries of `options`, which a replay lacks.
   RunEntries take_run_entries(const OrtRunOptions* options);
   int kernel_count() const { return kernel_count_; }
@@ -48,14 +57,19 @@ class Provider : public OrtEp, public std::enable_shared_from_this<Provider> {
   std::unique_ptr<ops::Session> session_;
 
  private:
+  struct BoundKernel;
   struct KernelAdapter;
+  struct FusionAdapter;
   struct Registration {
     Provider& provider;
     const ops::Operator& op;
   };
 
+  void add_kernel(const ops::Operator& op);
   void get_capability(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
-  void compile(const OrtGraph**, const OrtNode**, size_t, void**, OrtNode**);
+  std::vector<Claim> partition(const OrtGraph* graph);
+  void compile(const OrtGraph**, const OrtNode** nodes, size_t count, OrtNodeComputeInfo** kernels,
+               OrtNode**);
   void get_kernel_registry(const OrtKernelRegistry** registry) { *registry = registry_.get(); }
   void set_dynamic_options(const Text* keys, const Text* values, size_t count);
   void accept_run_entry(RunEntries& entries, const std::string& key, const std::string& value);
@@ -65,6 +79,7 @@ class Provider : public OrtEp, public std::enable_shared_from_this<Provider> {
   std::string refusal_;
   ExternalFiles files_;
   Partitioner partitioner_;
+  std::map<std::string, Fusion> fusions_;  // of the graph that was partitioned last, by their first outputs
   std::list<Registration> registrations_;
   Handle<OrtKernelRegistry> registry_;
   int kernel_count_ = 0;
