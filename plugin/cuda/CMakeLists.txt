@@ -27,6 +27,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
 )
 add_subdirectory(standard)
 add_subdirectory(dense)
+add_subdirectory(sparse)
 
 # The heavy product kernels are one unit a weight format, so that they compile side by side.
 set(format_list ../formats/formats.h)

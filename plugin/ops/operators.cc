@@ -3,6 +3,7 @@
 #include "ops/dense/list.h"
 #include "ops/packed_contract.h"
 #include "ops/standard/list.h"
+#include "ops/sparse/list.h"
 
 namespace spillway::ops {
 
@@ -25,6 +26,8 @@ std::span<const Operator> operators() {
       add_recurrence_operators(list);
       add_reducing_operators(list);
       add_rotary_operators(list);
+      add_sparse_attention_operators(list);
+      add_shape_operators(list);
       add_shared_expert_operators(list);
       add_standard_operators(list);
     }

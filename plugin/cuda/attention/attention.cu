@@ -10,7 +10,7 @@
 namespace spillway::cuda {
 namespace {
 
-constexpr int kSplitsPerLane = 4, kMaxSplits = kSplitsPerLane * kWarp;
+constexpr int kSplitsPerLane = kMaxSplits / kWarp;
 constexpr int kMaxDecodeRows = 32, kMaxPrefillHeadSize = 256;
 
 // Neighbouring lanes, 2^`lane_bits` of them, join the splits of one chunk of the output.
@@ -147,11 +147,7 @@ void attend_with(Attention p, void* workspace, Stream stream) {
     note_variant(Tiles::kDecode ? "few_rows" : "many_rows");
     launch(attend_kernel<T, Tiles>, grid, stream, p, partials);
   }
-  if (partials.splits == 1) return;
-  const int chunks = count_heads(p) * p.head_size / kChunk;  // few, or there would be no splits
-  const int lane_bits = std::bit_width(unsigned(partials.splits - 1) / kSplitsPerLane);
-  launch(merge_kernel<T>, thread_per_item(int64_t{chunks} << lane_bits), stream, partials,
-         static_cast<T*>(p.output), chunks, p.head_size, lane_bits);
+  if (partials.splits > 1) merge_splits(partials, p.type, p.output, count_heads(p), p.head_size, stream);
 }
 
 // A sliding cache takes its step in a copy with room for it, at the start of the workspace.
@@ -177,6 +173,16 @@ void fill_present(const Attention& p, Stream stream) {
 }
 
 }  // namespace
+
+void merge_splits(const Partials& partials, DType type, void* output, int heads, int head_size,
+                  Stream stream) {
+  const int chunks = heads * head_size / kChunk;  // few, or there would be no splits
+  const int lane_bits = std::bit_width(unsigned(partials.splits - 1) / kSplitsPerLane);
+  visit_half(type, [&]<class T>(T) {
+    launch(merge_kernel<T>, thread_per_item(int64_t{chunks} << lane_bits), stream, partials,
+           static_cast<T*>(output), chunks, head_size, lane_bits);
+  });
+}
 
 int64_t workspace_bytes(const Attention& problem) {
   Attention p = problem;

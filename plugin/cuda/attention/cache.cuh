@@ -135,7 +135,6 @@ class TileCopy {
     }
   }
 
- private:
   static constexpr int kChunks = kDim / kChunk, kStep = kThreads / kChunks;
   static_assert(kKeys % kStep == 0);
 
@@ -150,6 +149,7 @@ class TileCopy {
                  : "memory");
   }
 
+ private:
   // Eight bytes less `zero`. Each is put in the mantissa of a number that has no fraction.
   __device__ static uint4 from_bytes(uint32_t low, uint32_t high, float zero) {
     const auto pair = [&](uint32_t word, int first) -> uint32_t {

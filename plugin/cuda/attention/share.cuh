@@ -16,6 +16,12 @@ struct Partials {
   int splits;
 };
 
+inline constexpr int kMaxSplits = 128;
+
+// Joins the splits of `heads` heads.
+void merge_splits(const Partials& partials, DType type, void* output, int heads, int head_size,
+                  Stream stream);
+
 // In a packed batch, an entry's tiles of `rows` rows are numbered from here. That leaves a gap of at most
 // one.
 SPILLWAY_SHARED int first_tile(int entry, int start, int group, int rows) {

@@ -158,6 +158,34 @@ void bind_scales(Context& context, cuda::Attention& p, int key_input) {
   }
 }
 
+void bind_pages(Context& context, cuda::Attention& p, int keys_input, int table_input, int slots_input) {
+  const Tensor keys = context.input(keys_input), table = context.input(table_input);
+  require(keys.shape.rank() == 4, "key_cache must have 4 dimensions, got ", keys.shape);
+  require(table.shape.rank() == 2 && table.shape[0] == p.batch, "block_table must be [", p.batch,
+          ", blocks], got ", table.shape);
+  const int size = limited(keys.shape[1], 1, cuda::kMaxAttentionLength, "the block size");
+  p.pages = {.table = table.as<int32_t>(),
+             .slots = static_cast<int32_t*>(data_of(context.input(slots_input), "slot_mapping", {p.tokens})),
+             .per_entry = limited(table.shape[1], 1, cuda::kMaxAttentionLength / size,
+                                  "the number of blocks a sequence"),
+             .size = size,
+             .count = narrow<int>(keys.shape[0], "the number of blocks")};
+  const Shape shape{p.pages.count, size, p.kv_heads,
+                    p.quantization.bits == 4 ? p.head_size / 2 : p.head_size};
+  p.present = {data_of(keys, "key_cache", shape),
+               data_of(context.input(keys_input + 1), "value_cache", shape), p.pages.per_entry * size,
+               cuda::Strides::by_token(size, p.kv_heads * p.head_size, p.head_size)};
+}
+
+void return_pages(Context& context, int keys_input) {
+  for (const int i : {0, 1}) {
+    const Tensor cache = context.input(keys_input + i), out = context.output(1 + i, cache.shape);
+    if constexpr (kWithCuda) {
+      if (out && out.data != cache.data) cuda::copy(out.data, cache.data, cache.bytes(), context.stream());
+    }
+  }
+}
+
 cuda::Bias bind_bias(const Tensor& tensor, const char* name, const cuda::Attention& p, int64_t tokens) {
   if (!tensor) return {};
   const Shape wanted{p.batch, p.heads, tokens};

@@ -28,6 +28,9 @@ void bind_new_tokens(Context& context, cuda::Attention& p, const Shape& outer);
 void bind_norms(Context& context, cuda::Attention& p, int query_input);
 void bind_rotary(Context& context, cuda::Attention& p, int cos_input);
 void bind_scales(Context& context, cuda::Attention& p, int key_input);
+// The values' pages follow the keys'. `return_pages` gives both as the outputs 1 and 2.
+void bind_pages(Context& context, cuda::Attention& p, int keys_input, int table_input, int slots_input);
+void return_pages(Context& context, int keys_input);
 // A tensor of up to four axes that broadcasts to [batch, heads, tokens, its own width].
 cuda::Bias bind_bias(const Tensor& tensor, const char* name, const cuda::Attention& p, int64_t tokens);
 

@@ -76,37 +76,15 @@ class PagedAttention : public Kernel {
     p.lengths.pasts = pasts.as<int32_t>();
     bind_new_tokens(context, p, {p.tokens});
     bind_norms(context, p, kQueryNorm);
-    bind_pages(context, p);
+    bind_pages(context, p, kKeyCache, kTable, kSlots);
     bind_scales(context, p, kKeyScale);
     if (rotary_) bind_rotary(context, p, kCos);
     p.scoring.sink = data_of(context.input(kSink), "head_sink", {p.heads});
     run_attention(p, context);
-    for (const int i : {0, 1}) {
-      const Tensor cache = context.input(kKeyCache + i), out = context.output(1 + i, cache.shape);
-      if (out && out.data != cache.data) cuda::copy(out.data, cache.data, cache.bytes(), context.stream());
-    }
+    return_pages(context, kKeyCache);
   }
 
  private:
-  static void bind_pages(Context& context, cuda::Attention& p) {
-    const Tensor keys = context.input(kKeyCache), table = context.input(kTable);
-    require(keys.shape.rank() == 4, "key_cache must have 4 dimensions, got ", keys.shape);
-    require(table.shape.rank() == 2 && table.shape[0] == p.batch, "block_table must be [", p.batch,
-            ", blocks], got ", table.shape);
-    const int size = limited(keys.shape[1], 1, cuda::kMaxAttentionLength, "the block size");
-    p.pages = {.table = table.as<int32_t>(),
-               .slots = static_cast<int32_t*>(data_of(context.input(kSlots), "slot_mapping", {p.tokens})),
-               .per_entry = limited(table.shape[1], 1, cuda::kMaxAttentionLength / size,
-                                    "the number of blocks a sequence"),
-               .size = size,
-               .count = narrow<int>(keys.shape[0], "the number of blocks")};
-    const Shape shape{p.pages.count, size, p.kv_heads,
-                      p.quantization.bits == 4 ? p.head_size / 2 : p.head_size};
-    p.present = {data_of(keys, "key_cache", shape), data_of(context.input(kValueCache), "value_cache", shape),
-                 p.pages.per_entry * size,
-                 cuda::Strides::by_token(size, p.kv_heads * p.head_size, p.head_size)};
-  }
-
   bool rotary_;
   cuda::Attention fixed_;
 };

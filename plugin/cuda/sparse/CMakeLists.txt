@@ -1,0 +1,5 @@
+target_sources(onnxruntime_ep_spillway PRIVATE
+  attention.cu
+  indexer.cu
+  merge.cu
+)

@@ -1,0 +1,4 @@
+target_sources(onnxruntime_ep_spillway PRIVATE
+  attention.cc
+  indexer.cc
+)
