@@ -10,6 +10,8 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   experts/routing.cu
   graph.cc
   group_router.cu
+  hyper_connection.cu
+  low_rank_mix.cu
   matmul.cu
   memory.cc
   norm.cu
@@ -28,6 +30,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
 add_subdirectory(standard)
 add_subdirectory(dense)
 add_subdirectory(sparse)
+add_subdirectory(verify)
 
 # The heavy product kernels are one unit a weight format, so that they compile side by side.
 set(format_list ../formats/formats.h)

@@ -34,6 +34,7 @@ if(SPILLWAY_CUDA)
     experts/streamer.cc
     experts/uploader.cc
     group_router.cc
+    hyper_connection.cc
     matmul.cc
     norm.cc
     recurrence.cc
@@ -46,4 +47,5 @@ if(SPILLWAY_CUDA)
   add_subdirectory(standard)
   add_subdirectory(dense)
   add_subdirectory(sparse)
+  add_subdirectory(verify)
 endif()

@@ -4,6 +4,9 @@
 #include "ops/packed_contract.h"
 #include "ops/standard/list.h"
 #include "ops/sparse/list.h"
+#include "ops/hyper_connection.h"
+#include "ops/packed_contract.h"
+#include "ops/verify/list.h"
 
 namespace spillway::ops {
 
@@ -20,9 +23,13 @@ std::span<const Operator> operators() {
       add_dense_attention_operators(list);
       add_dense_operators(list);
       add_elementwise_operators(list);
+      add_hyper_connection_operators(list);
       add_matmul_operators(list);
       add_norm_operators(list);
       add_packed_attention_operators(list);
+      list.push_back(mamba2_verify());
+      list.push_back(speculative_prefix_commit());
+      add_rearranging_operators(list);
       add_recurrence_operators(list);
       add_reducing_operators(list);
       add_rotary_operators(list);
