@@ -44,6 +44,17 @@ def test_table(device):
     assert rows == ["prefill", "decode", *(gpu if device == "gpu" else ["host read"])]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_steps_of_eight_rows(device, runs):
+    flags = ["bench", small_model(), *flags_for(device), "--tokens", 17]
+    result = json.loads(command(*flags, "--json"))
+    assert runs[-2:] == [(20, 8, False), (28, 8, False)]
+    assert result["verify"]["steps"] == pytest.approx(
+        result["verify"]["median_ms"] / result["decode"]["median_ms"]
+    )
+    assert re.search(r"^verify +[\d.]+ steps +8 rows", command(*flags), re.MULTILINE)
+
+
 @pytest.fixture
 def runs(monkeypatch):
     """The position and the length of each run, and whether it was marked as a new turn."""

@@ -37,7 +37,7 @@ def model(request):
 )
 def test_sampling_follows_the_distribution(temperature, top_k, top_p, weights):
     sampler, logits = Sampler(temperature, top_k, top_p, seed=0), np.log(CHANCES).astype(np.float32) + 500
-    shares = np.bincount([sampler(logits) for _ in range(3000)], minlength=5) / 3000
+    shares = np.bincount([sampler(logits, position) for position in range(3000)], minlength=5) / 3000
     np.testing.assert_allclose(shares, weights / weights.sum(), atol=0.03)
     assert not shares[weights == 0].any()
 

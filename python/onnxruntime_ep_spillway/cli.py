@@ -88,11 +88,13 @@ def _device(name: str) -> provider.Device:
         raise SpillwayError(str(error)) from error
 
 
-def _open(source: str, flags: typer.Context) -> "Model":
+def _open(source: str, flags: typer.Context, draft: str | None = None) -> "Model":
     given, offload, device = flags.params, _offload(flags), _device(flags.params["device"])
     from ._models.model import Model
 
-    return Model(source, device=device, context=given["context"], offload=offload, dtype=given["dtype"])
+    return Model(
+        source, device=device, context=given["context"], offload=offload, dtype=given["dtype"], draft=draft
+    )
 
 
 def _report(model: "Model") -> None:
@@ -106,6 +108,8 @@ def _report(model: "Model") -> None:
         parts.append(
             f"decode: {usage.decode_tokens} tokens at {usage.decode_tokens / usage.decode_seconds:.1f}/s"
         )
+    if usage.drafted_tokens:
+        parts.append(f"draft: {usage.accepted_tokens} of {usage.drafted_tokens} accepted")
     if model.device.kind == "gpu" and statistics.expert_bytes:
         parts.append(f"experts resident: {statistics.resident_bytes / statistics.expert_bytes:.0%}")
         if statistics.hit_rate is not None:
@@ -138,6 +142,10 @@ def run(
     top_k: Annotated[int, Option(min=0, help="Sample among this many tokens; 0 for all.")] = TOP_K,
     top_p: Annotated[float, Option(min=0, max=1, help="Sample within this much probability.")] = TOP_P,
     seed: Annotated[int | None, Option(min=0, help="Makes sampling repeatable.")] = None,
+    draft: Annotated[
+        str | None,
+        Option(metavar="MODEL|ngram", help="Speculate with a small model, or from the text so far."),
+    ] = None,
     context: Annotated[
         int | None, Option(min=2, help="Tokens of prompt and reply; 4096 if not given.")
     ] = None,
@@ -151,7 +159,7 @@ def run(
     extra: Extra = None,
 ) -> None:
     """Answer a prompt, or chat. Text goes to stdout, speed and hit rate to stderr."""
-    model = _open(source, flags)
+    model = _open(source, flags, draft)
 
     def reply(asked: str | list[dict[str, str]]) -> str:
         text = ""

@@ -23,7 +23,8 @@ from .exports import Export
 from .graph import Graph, build_graph
 from .header import Header
 from .nodes import Target
-from .placement import PREFILL_CHUNK, gpu_options
+from .pacing import MOST_ROWS
+from .placement import KEY, PREFILL_CHUNK, gpu_options
 from .sampling import Sampler
 from .states import States, allocate
 
@@ -185,7 +186,10 @@ def _prepare_export(
 
 
 class Decoder:
-    """With `routers`, it can also tell which experts the tokens of a GGUF model choose."""
+    """With `routers`, it can also tell which experts the tokens of a GGUF model choose.
+
+    If `speculative`, every run of up to `most_rows` tokens is a captured step, and guesses can be taken back.
+    """
 
     def __init__(
         self,
@@ -194,6 +198,7 @@ class Decoder:
         offload: OffloadOptions,
         dtype: str,
         routers: bool = False,
+        speculative: bool = False,
     ) -> None:
         self._path, self.context, self.device = header.path, header.context, device
         self.routed = header.config if routers and isinstance(header, Header) else None
@@ -210,11 +215,18 @@ class Decoder:
             # Before the session, whose expert cache takes the memory that is then free.
             with _runtime_errors(f"allocating the KV cache for a context of {self.context}"):
                 self.caches = {names: allocate(device, *layout) for names, layout in graph.caches.items()}
-                self.states = States(device, graph.states)
+                self.states = States(device, graph.states, speculative)
             with _runtime_errors("loading"):
                 self.session, self.attachment = open_session(graph.model, graph.folder, device, offload)
-                self._decode = _Step(self, 1, 1, graph_id=1)
+                longest = int(offload.extra.get(KEY + "async_max_tokens") or MOST_ROWS)
+                self.most_rows = max(min(longest, MOST_ROWS, self.context), 1) if speculative else 1
+                self._steps = {n: _Step(self, n, n, graph_id=n) for n in range(1, self.most_rows + 1)}
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+        if speculative and device.kind == "gpu":  # a capture during a reply would pass for the cost of a step
+            with self.warming_up():
+                for length in self._steps:
+                    self.logits([0] * length, length)
+            self.forget()
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
@@ -249,16 +261,31 @@ class Decoder:
         `new_turn` marks a prompt, after which the expert cache counts earlier use for less.
         `keep` says how many of the first tokens a later call is likely to share, if it does not share all.
         """
-        steps = self._run(tokens, rows, ["logits"], new_turn, keep)
-        return np.concatenate([step.outputs["logits"][0] for step, wanted in steps if wanted])
+        return self._last_rows(tokens, rows, ["logits"], new_turn, keep)[0]
 
-    def sample(self, tokens: list[int], sampler: Sampler, new_turn: bool = False, keep: int = 0) -> int:
-        """The token that follows. The other arguments are those of `logits`."""
-        if not 0 < sampler.reach <= self.shortlist:
-            return sampler(self.logits(tokens, 1, new_turn, keep)[0])
-        steps = self._run(tokens, 1, ["best_logits", "best_tokens"], new_turn, keep)
-        (step,) = (step for step, wanted in steps if wanted)
-        return int(step.outputs["best_tokens"][0, 0, sampler(step.outputs["best_logits"][0, 0])])
+    def sample(
+        self, tokens: list[int], sampler: Sampler, new_turn: bool = False, keep: int = 0, guessed: int = 0
+    ) -> int:
+        """The token that follows."""
+        return next(self.samples(tokens, 1, sampler, new_turn, keep, guessed))
+
+    def samples(
+        self,
+        tokens: list[int],
+        rows: int,
+        sampler: Sampler,
+        new_turn: bool = False,
+        keep: int = 0,
+        guessed: int = 0,
+    ) -> Iterator[int]:
+        """A token after each of the last `rows`, drawn when it is asked for.
+
+        A later call may lack the last `guessed` tokens. The other arguments are those of `logits`.
+        """
+        outputs = ["best_logits", "best_tokens"] if 0 < sampler.reach <= self.shortlist else ["logits"]
+        logits, *ids = self._last_rows(tokens, rows, outputs, new_turn, keep, guessed)
+        for row in range(rows):
+            yield sampler(logits[row], len(tokens) - rows + row + 1, ids[0][row] if ids else None)
 
     def routes(self, tokens: list[int]) -> NDArray[np.uint16]:
         """[tokens, layers, top_k]: the ids of the chosen experts, best first. Ties go to the lower id."""
@@ -272,10 +299,28 @@ class Decoder:
         ]
         return np.concatenate(chosen, axis=1).swapaxes(0, 1)
 
+    def _last_rows(
+        self, tokens: list[int], rows: int, outputs: list[str], new_turn: bool, keep: int, guessed: int = 0
+    ) -> list[NDArray[Any]]:
+        chunks = [
+            [step.outputs[name][0, -wanted:].copy() for name in outputs]
+            for step, wanted in self._run(tokens, rows, outputs, new_turn, keep, guessed)
+            if wanted > 0
+        ]
+        return (
+            chunks[0] if len(chunks) == 1 else [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
+        )
+
     def _run(
-        self, tokens: list[int], rows: int, outputs: list[str], new_turn: bool, keep: int = 0
-    ) -> Iterator[tuple[_Step, bool]]:
-        """Yields each chunk's step once it has run, and whether its logits are among the last `rows`.
+        self,
+        tokens: list[int],
+        rows: int,
+        outputs: list[str],
+        new_turn: bool,
+        keep: int = 0,
+        guessed: int = 0,
+    ) -> Iterator[tuple[_Step, int]]:
+        """Yields each chunk's step once it has run, and how many of its tokens are among the last `rows`.
 
         The first of `outputs` holds logits.
         """
@@ -291,12 +336,14 @@ class Decoder:
             require(known, f"token ids must be 0 to {self.vocabulary - 1}")
             wanted = min(len(chunk), position + len(chunk) - (len(tokens) - rows))
             with _runtime_errors(f"{self._path}: a run"):
-                step = self._decode
-                if len(chunk) > 1 or new_turn:
+                step = self._steps.get(len(chunk))
+                if not step or new_turn:
                     step = _Step(self, len(chunk), max(wanted, 1), graph_id=-1, new_turn=new_turn)
                 self.states.rewind(position)
                 if keep and position == keep:
                     self.states.save()
+                if position <= len(tokens) - guessed < position + len(chunk):
+                    self.states.save(for_draft=True)
                 self.states.position = None  # in case the run stops halfway
                 step.run(chunk, position, outputs)
             finite = np.isfinite(step.outputs[outputs[0]]).all()
@@ -304,4 +351,4 @@ class Decoder:
             self._cached += chunk
             self.states.position = len(self._cached)
             new_turn = False
-            yield step, wanted > 0
+            yield step, wanted

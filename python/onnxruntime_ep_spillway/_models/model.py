@@ -19,6 +19,7 @@ from .exports import read_model
 from .harmony import speaks_harmony, stream_reply
 from .perplexity import measure_perplexity
 from .sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
+from .speculation import open_speculator
 
 # Templates open a reply with a few tokens, such as <think>, that they omit once it is an earlier turn.
 _REPLY_OPENING = 8
@@ -26,7 +27,7 @@ _REPLY_OPENING = 8
 
 @dataclass
 class Usage:
-    """The work behind one reply. The prefill yields the first token, and a decode step each later one."""
+    """The work behind one reply. The prefill yields the first token, and decode steps the others."""
 
     reused_tokens: int = 0
     prefill_tokens: int = 0
@@ -34,6 +35,8 @@ class Usage:
     decode_tokens: int = 0
     decode_seconds: float = 0.0
     stop: Literal["end", "max_tokens", "context"] | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Model:
@@ -42,6 +45,7 @@ class Model:
     `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`;
     or a folder that onnxruntime-genai's builder wrote.
     `context` is the most tokens of prompt and reply together. `dtype` is "bf16" or "fp16" on the GPU.
+    `draft` speculates: with "ngram" from the text so far, or else with a small model of the same vocabulary.
     """
 
     def __init__(
@@ -52,13 +56,18 @@ class Model:
         context: int | None = None,
         offload: OffloadOptions | None = None,
         dtype: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         self.device = choose_device(device)
         header = read_model(source, context)
         self.context, self._tokenizer = header.context, header.tokenizer()
         with blaming(header.path):
             self._template = Fields(header.metadata).get("tokenizer.chat_template", str, "")
-        self._decoder = Decoder(header, self.device, offload or OffloadOptions(), dtype)
+        settings = self.device, offload or OffloadOptions(), dtype
+        self._speculator = (
+            None if draft is None else open_speculator(header, self._tokenizer, draft, *settings)
+        )
+        self._decoder = self._speculator.decoder if self._speculator else Decoder(header, *settings)
         self.usage = Usage()
 
     def generate(
@@ -124,22 +133,36 @@ class Model:
     def _continue(
         self, tokens: list[int], sampler: Sampler, limit: int | None, usage: Usage, keep: int
     ) -> Iterator[int]:
-        usage.reused_tokens, prompt_length = self._decoder.reusable(tokens), len(tokens)
-        while usage.stop is None:
-            started = time.perf_counter()
-            token = self._decoder.sample(tokens, sampler, len(tokens) == prompt_length, keep)
-            seconds = time.perf_counter() - started
-            if len(tokens) == prompt_length:
-                usage.prefill_tokens, usage.prefill_seconds = prompt_length - usage.reused_tokens, seconds
-            else:
-                usage.decode_tokens += 1
-                usage.decode_seconds += seconds
+        last = len(tokens) + (limit or self.context)
+        for token in self._sample(tokens, sampler, min(last, self.context), usage, keep):
             if token in self._tokenizer.stops:
                 usage.stop = "end"
                 return
             tokens.append(token)
-            if len(tokens) - prompt_length == limit:
-                usage.stop = "max_tokens"
-            elif len(tokens) == self.context:
-                usage.stop = "context"
+            if len(tokens) in (last, self.context):
+                usage.stop = "max_tokens" if len(tokens) == last else "context"
             yield token
+
+    def _sample(
+        self, tokens: list[int], sampler: Sampler, end: int, usage: Usage, keep: int
+    ) -> Iterator[int]:
+        """Until there are `end` tokens. The caller appends each to `tokens`."""
+        usage.reused_tokens, started = self._decoder.reusable(tokens), time.perf_counter()
+        first = self._decoder.sample(tokens, sampler, True, keep)
+        if self._speculator:
+            self._speculator.begin(tokens, keep)
+        usage.prefill_tokens = len(tokens) - usage.reused_tokens
+        usage.prefill_seconds = time.perf_counter() - started
+        yield first
+        while len(tokens) < end:
+            started = time.perf_counter()
+            if self._speculator:
+                chosen, drafted = self._speculator.step(tokens, sampler, end - len(tokens))
+                usage.drafted_tokens += drafted
+                usage.accepted_tokens += len(chosen) - 1
+            else:
+                chosen = [self._decoder.sample(tokens, sampler, keep=keep)]
+            usage.decode_seconds += time.perf_counter() - started
+            for token in chosen:
+                usage.decode_tokens += 1
+                yield token

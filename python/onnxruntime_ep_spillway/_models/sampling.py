@@ -1,5 +1,6 @@
 """Chooses the next token from logits."""
 
+import hashlib
 import math
 
 import numpy as np
@@ -9,6 +10,8 @@ from .checks import require
 
 TEMPERATURE, TOP_K, TOP_P = 0.7, 40, 0.95
 
+Tokens = NDArray[np.int64]
+
 
 def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """The indices of the `count` largest values. A sample bounds them from below, leaving few to sort."""
@@ -17,8 +20,21 @@ def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(values[candidates])[-count:]]
 
 
+def _waiting_times(stream: int, tokens: Tokens) -> NDArray[np.float64]:
+    """Independent and exponential, and fixed by the stream and the token: the high bits of SplitMix64."""
+    bits = tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    times: NDArray[np.float64] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+    return times
+
+
 class Sampler:
-    """Applies the temperature, then top-k, then top-p."""
+    """Applies the temperature, then top-k, then top-p.
+
+    The tokens race, each at the speed of its probability. Their luck depends on the seed and the position
+    alone. So a draft model can share it, and the text does not depend on what was drafted.
+    """
 
     def __init__(self, temperature: float, top_k: int, top_p: float, seed: int | None) -> None:
         require(
@@ -27,15 +43,16 @@ class Sampler:
         require(top_k >= 0, f"top_k is {top_k}, but must be 0 (no limit) or more")
         require(0 < top_p <= 1, f"top_p is {top_p}, but must be above 0 and at most 1")
         require(seed is None or seed >= 0, f"seed is {seed}, but must be 0 or more")
-        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
-        self._random = np.random.default_rng(seed)
+        self._temperature, self._top_p = temperature, top_p
         self.reach = 1 if temperature < 1e-6 else top_k  # how many of the best logits matter; 0 for all
+        self._key = np.random.default_rng(seed).bytes(16)
 
-    def __call__(self, logits: NDArray[np.float32]) -> int:
-        if self._temperature < 1e-6:
-            return int(logits.argmax())
-        tokens = _largest(logits, self._top_k) if self._top_k else np.arange(len(logits))
-        scores = logits[tokens] if self._top_k else logits
+    def __call__(self, logits: NDArray[np.float32], position: int, ids: Tokens | None = None) -> int:
+        """The token at this position of the text. `ids` are those of the logits, if they are not all."""
+        if self.reach == 1:
+            return int(logits.argmax() if ids is None else ids[logits.argmax()])
+        tokens = _largest(logits, self.reach) if self.reach else np.arange(len(logits))
+        scores, tokens = logits[tokens] if self.reach else logits, tokens if ids is None else ids[tokens]
         weights = np.exp((scores - scores.max()) / np.float32(min(self._temperature, 1e30)))
         if self._top_p < 1:
             # Weights under this floor add up to less than what top-p leaves out, and need no sorting.
@@ -44,5 +61,5 @@ class Sampler:
             last = np.searchsorted(falling.cumsum(dtype=np.float64)[:-1], self._top_p * total)
             kept = np.flatnonzero(weights >= falling[last])
             tokens, weights = tokens[kept], weights[kept]
-        bounds = weights.cumsum(dtype=np.float64)
-        return int(tokens[np.searchsorted(bounds, self._random.random() * bounds[-1], side="right")])
+        stream = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
+        return int(tokens[(weights / _waiting_times(int.from_bytes(stream, "little"), tokens)).argmax()])

@@ -154,6 +154,11 @@ class Tokenizer:
         ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
         return ids
 
+    def unpadded(self) -> list[str]:
+        """The tokens, without the unused ones that round up the size of the embedding."""
+        used = (n for n in reversed(range(len(self.tokens))) if self._types[n] != TokenType.UNUSED)
+        return self.tokens[: next(used, -1) + 1]
+
     def _bytes(self, index: int) -> bytes:
         token, kind = self.tokens[index], self._types[index]
         if kind in (TokenType.CONTROL, TokenType.UNUSED):

@@ -51,6 +51,17 @@ def _time(decoder: Decoder, tokens: list[int], prompt: int) -> list[float]:
     return seconds
 
 
+def _time_verifying(decoder: Decoder, tokens: list[int], prompt: int) -> list[float]:
+    """The seconds of steps that take the tokens after the prompt as drafts of the greatest length."""
+    seconds, sampler, rows = [], Sampler(TEMPERATURE, TOP_K, TOP_P, 0), decoder.most_rows
+    decoder.sample(tokens[:prompt], sampler)
+    for end in range(prompt + rows, len(tokens) + 1, rows):
+        sequence, started = tokens[:end], time.perf_counter()
+        list(decoder.samples(sequence, rows, sampler, guessed=rows - 1))
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
 def bench(
     header: Header | Export,
     device: Device,
@@ -66,7 +77,7 @@ def bench(
     )
     tokens, on_gpu = _read_tokens(header, text, prompt + steps), device.kind == "gpu"
     ceilings = _binding.ceilings(device.index if on_gpu else _binding.DEVICE_CPU)  # while memory is free
-    decoder = Decoder(header, device, offload, dtype)
+    decoder = Decoder(header, device, offload, dtype, speculative=True)
     with decoder.warming_up():
         _time(decoder, tokens[: prompt + _WARM_UP_STEPS], prompt)
     prefill, *decode = _time(decoder, tokens, prompt)
@@ -74,6 +85,14 @@ def bench(
     counters, experts = decoder.attachment.statistics(), None
     if on_gpu and counters.expert_bytes:
         experts = {"resident": counters.resident_bytes / counters.expert_bytes, "hit_rate": counters.hit_rate}
+    verify = None
+    if 1 < decoder.most_rows <= steps:
+        median = float(np.median(_time_verifying(decoder, tokens, prompt)))
+        verify = {
+            "rows": decoder.most_rows,
+            "median_ms": median * 1e3,
+            "steps": median / float(np.median(decode)),
+        }
     return {
         "version": VERSION,
         "model": str(header.path),
@@ -86,6 +105,7 @@ def bench(
             "median_ms": float(np.median(decode)) * 1e3,
             "p99_ms": float(np.percentile(decode, 99)) * 1e3,
         },
+        "verify": verify,
         "experts": experts,
         "ceilings_gb_per_second": {name: getattr(ceilings, name) / 1e9 or None for name in _CEILINGS},
     }
@@ -102,6 +122,12 @@ def tabulate(result: dict[str, Any]) -> str:
         "decode          {tokens_per_second:10,.1f} tokens/s  {tokens} tokens; ".format(**decode)
         + "median {median_ms:.2f} ms, p99 {p99_ms:.2f} ms".format(**decode),
     ]
+    if verify := result["verify"]:
+        lines.append(
+            "verify          {steps:10.2f} steps     {rows} rows in a median of {median_ms:.2f} ms".format(
+                **verify
+            )
+        )
     for key, name in (("resident", "experts resident"), ("hit_rate", "hit rate")):
         if experts.get(key) is not None:
             lines.append(f"{name:16}{experts[key] * 100:10.1f} %")
