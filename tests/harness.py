@@ -26,7 +26,7 @@ def make_model(nodes, inputs, outputs, constants=None, opset=21):
 
     initializers = [numpy_helper.from_array(value, name) for name, value in (constants or {}).items()]
     graph = helper.make_graph(nodes, "test", declare(inputs), declare(outputs), initializers)
-    domains = {"": opset, "com.microsoft": 1, "pkg.nxrt": 1}
+    domains = {"": opset, "com.microsoft": 1, "pkg.nxrt": 1, "ai.spillway": 1}
     return helper.make_model(
         graph, opset_imports=[helper.make_opsetid(*entry) for entry in domains.items()], ir_version=10
     )

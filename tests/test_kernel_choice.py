@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import DEVICES, F16, F32, run
+from instruction_sets import IN_USE
 from packed_cases import FLOAT_ACTIVATIONS, MatMul, MoE
 from planar_cases import NBits
 from test_formats import CASES
@@ -26,11 +27,11 @@ def test_every_format_takes_the_fast_kernels(device, capfd):
         case = CASES[name](F16).open(device, severity=VERBOSE)
         one = variants(case, 1, capfd)
         if device == "gpu":
-            assert one == {"few_rows"}, name
+            assert one == {"narrow" if re.match(r"MatMulPacked-B?F\d", name) else "few_rows"}, name
             assert variants(case, 600, capfd) in ({"warpgroups"}, {"many_rows"}), name
         else:
             floats = re.search(r"F32|F16|fp8|^MoE$", name)
-            assert one - {"avx2", "avx512", "amx"} == {"floats" if floats else "int16"}, name
+            assert one - {IN_USE} == {"floats" if floats else "int16"}, name
 
 
 def test_float_activations_show_in_the_log(capfd):

@@ -14,6 +14,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   low_rank_mix.cu
   matmul.cu
   memory.cc
+  narrow.cu
   norm.cu
   packed.cu
   rearrange.cu

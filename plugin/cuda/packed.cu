@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/launch.cuh"
+#include "cuda/narrow.h"
 #include "cuda/packed.h"
 #include "cuda/product/product.h"
 
@@ -64,6 +65,8 @@ void multiply(Product product, Stream stream) {
 void matmul(const PackedMatMul& problem, Stream stream) {
   const Bank& weights = problem.weights;
   const Tactic& tactic = problem.tactic;
+  if (tactic.kernel == Tactic::Kernel::automatic && is_narrow(problem))
+    return multiply_narrow(problem, stream);
   Product product{.bank = weights,
                   .epilogue = problem.raw_sums ? Product::Epilogue::raw : Product::Epilogue::activate,
                   .activation = problem.activation,

@@ -35,6 +35,7 @@ if(SPILLWAY_CUDA)
     experts/uploader.cc
     group_router.cc
     hyper_connection.cc
+    linear.cc
     matmul.cc
     norm.cc
     recurrence.cc

@@ -71,19 +71,13 @@ class MatMulPacked final : public Kernel {
   Bank weights_;   // without data
 };
 
-Value infer(const Node& node) {
-  Value output{.type = node.input(0).type, .shape = node.input(0).shape};
-  if (output.shape && !output.shape->empty()) output.shape->back() = node.int_attribute("N").value_or(-1);
-  return output;
-}
-
 }  // namespace
 
 Operator matmul_packed() {
   return with_session_kernel<MatMulPacked>({.domain = "com.microsoft",
                                             .name = "MatMulPacked",
                                             .on_cpu = true,
-                                            .schema = Schema{kOptionalInputs, infer},
+                                            .schema = Schema{kOptionalInputs, infer_product},
                                             .check = [](const Node& node, Session& session) {
                                               require_known_attributes(
                                                   node, {"packed_type", "K", "N", "activation_type"});

@@ -18,6 +18,7 @@ std::span<const Operator> operators() {
     list.push_back(group_query_attention());
     if constexpr (kWithCuda) {
       list.push_back(group_router());
+      list.push_back(linear());
       list.push_back(paged_attention());
       add_causal_conv_operators(list);
       add_dense_attention_operators(list);

@@ -72,6 +72,12 @@ int count_rows(const Shape& shape, int width, const char* what) {
   return narrow<int>(shape.product(0, shape.rank() - 1), "the number of rows");
 }
 
+Value infer_product(const Node& node) {
+  Value output{.type = node.input(0).type, .shape = node.input(0).shape};
+  if (output.shape && !output.shape->empty()) output.shape->back() = node.int_attribute("N").value_or(-1);
+  return output;
+}
+
 void announce_cpu_kernels(const Node& node, const Session& session) {
   session.log()(Severity::info, concat(node.type, " '", node.name, "': CPU kernels use ", cpu::isa_name()));
 }

@@ -18,6 +18,7 @@ Operator matmul_nbits();
 Operator moe();
 Operator qmoe();
 Operator group_router();
+Operator linear();
 
 // The most rows or columns of one weight matrix.
 inline constexpr int kMaxMatrixSide = 1 << 24;
@@ -44,6 +45,9 @@ Format float_format(DType type);
 
 // How many rows of `width` there are in [..., width]; negative if a leading dimension is not known.
 int count_rows(const Shape& shape, int width, const char* what);
+
+// The output of a product: its first input, with the attribute N as the last dimension.
+Value infer_product(const Node& node);
 
 // Logs the instruction set of the CPU kernels, and so reports a bad SPILLWAY_CPU_ISA at session creation.
 void announce_cpu_kernels(const Node& node, const Session& session);

@@ -133,7 +133,7 @@ void place_tokens(Attention& p, Stream stream) {
 template <class T, class Tiles>
 void attend_with(Attention p, void* workspace, Stream stream) {
   place_tokens<T, Tiles>(p, stream);
-  const Grid grid{attend_blocks<Tiles>(p), Tiles::kThreads, Tiles::kSharedBytes};
+  const Grid grid{attend_blocks<Tiles>(p), Tiles::kBlockThreads, Tiles::kSharedBytes};
   Partials partials{.splits = static_cast<int>(grid.blocks.y)};
   if (partials.splits > 1) {
     partials.output = static_cast<float*>(workspace);

@@ -38,7 +38,7 @@ __device__ int find_entry(const Attention& p, Begun begun) {
   return max(__reduce_add_sync(kAllLanes, count) - 1, 0);
 }
 
-// `Tiles` gives kDim, kRows, kKeys, kThreads and kMinSplitTiles.
+// `Tiles` gives kDim, kRows, kKeys and kMinSplitTiles. The block's first kThreads threads copy the tiles.
 template <class T, class Tiles>
 class Share {
   const Attention& p;

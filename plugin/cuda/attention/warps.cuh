@@ -6,12 +6,14 @@
 namespace spillway::cuda {
 
 // In decode the warps share 16 rows and divide the output's columns, and the kernel prepares the new tokens
-// itself. In prefill they divide the rows, and place_kernel has run. Heads are padded with zeros to kDim.
+// itself, with the help of one more warp. In prefill they divide the rows, and place_kernel has run. Heads
+// are padded with zeros to kDim.
 template <int kHeadDim, bool kIsDecode>
 struct WarpTiles {
   static constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBlocksPerMultiprocessor = 2;
   static constexpr int kDim = kHeadDim;
   static constexpr bool kDecode = kIsDecode;
+  static constexpr int kBlockThreads = kThreads + (kDecode ? kWarp : 0);
   static constexpr int kStack = kDecode || kDim > 128 ? 1 : 2;
   static constexpr int kRows = kDecode ? 16 : kWarps * kStack * 16;
   static constexpr int kColumns = kDecode ? kDim / kWarps : kDim;
@@ -40,36 +42,39 @@ __device__ void prefetch_cache(const Attention& p) {
     for (int column = 0; offset >= 0 && column < p.head_size; column += 1024 / p.quantization.bits)
       prefetch(cache_address(p, false, offset + column)), prefetch(cache_address(p, true, offset + column));
   }
+  const int64_t position = int64_t{share.sequence.dropped} + share.sequence.past;
+  if (position < p.rotary.length && threadIdx.x * 64 < p.rotary.pairs) {
+    for (const void* table : {p.rotary.cos, p.rotary.sin})
+      prefetch(static_cast<const T*>(table) + position * p.rotary.pairs + threadIdx.x * 64);
+  }
   for (const void* weight : {p.query.norm_weight, p.key.norm_weight}) {
     if (weight && threadIdx.x * 64 < p.head_size) prefetch(static_cast<const T*>(weight) + threadIdx.x * 64);
   }
 }
 
-// Appends the new tokens among a block's keys. Blocks that share a key all write the same bits.
+// Puts the block's queries in `tile`, and appends the last `appended` of its keys and values to the cache.
+// Blocks that share a key all write the same bits.
 template <class T, class Tiles>
-__device__ void append_share(const Attention& p, const Share<T, Tiles>& share) {
+__device__ void prepare_heads(const Attention& p, const Share<T, Tiles>& share, int appended,
+                              SharedTile<T, Tiles::kDim> tile) {
   constexpr int kLanes = kHeadLanes<Tiles::kDim>;
-  const int past = share.sequence.past, first = max(share.keys.begin - past, 0);
-  const int count = 2 * (share.keys.end - past - first);
-  for (int done = 0; done < count; done += Tiles::kThreads / kLanes) {
-    const int i = done + threadIdx.x / kLanes;
-    place_head<T, Tiles::kDim>(p, share.sequence,
-                               {i % 2 ? Part::value : Part::key, first + i / 2, share.kv_head, i < count});
+  const Sequence& sequence = share.sequence;
+  const int count = share.rows + 2 * appended, first = share.keys.end - appended - sequence.past;
+#pragma unroll 1
+  for (int done = threadIdx.x / kWarp * (kWarp / kLanes); done < count;
+       done += Tiles::kBlockThreads / kLanes) {
+    const int row = done + threadIdx.x % kWarp / kLanes, fresh = row - share.rows;
+    const HeadIndex index = fresh < 0 ? HeadIndex{Part::query, share.token(row), share.head(row), true}
+                                      : HeadIndex{fresh % 2 ? Part::value : Part::key, first + fresh / 2,
+                                                  share.kv_head, row < count};
+    const int64_t offset = fresh >= 0 && index.exists ? new_offset(p, sequence, index) : kUnmapped;
+    read_head<T, Tiles::kDim>(p, sequence, index, [&](int column, const Vector<T>& chunk) {
+      if (fresh < 0) return store_vector(tile.at(row, column), chunk);
+      if (offset != kUnmapped && column < p.head_size)
+        store_in_cache(p, index.part == Part::value, index.head, offset, column, chunk);
+    });
   }
   __syncthreads();
-}
-
-template <class T, class Tiles>
-__device__ void prepare_queries(const Attention& p, const Share<T, Tiles>& share,
-                                SharedTile<T, Tiles::kDim> tile) {
-  constexpr int kLanes = kHeadLanes<Tiles::kDim>;
-#pragma unroll 1
-  for (int done = 0; done < share.rows; done += Tiles::kThreads / kLanes) {
-    const int row = done + threadIdx.x / kLanes;
-    read_head<T, Tiles::kDim>(
-        p, share.sequence, {Part::query, share.token(row), share.head(row), row < share.rows},
-        [&](int column, const Vector<T>& chunk) { store_vector(tile.at(row, column), chunk); });
-  }
 }
 
 template <class T, class Tiles>
@@ -105,12 +110,24 @@ __device__ __forceinline__ void attend_by_warps(const Attention& p, const Partia
     return ring.from(slot * kKeys);
   };
 
-  if (begin < end) {
-    if (Tiles::kDecode && p.key.data && end > share.sequence.past) append_share(p, share);
-    if constexpr (!Tiles::kDecode) share.fetch_queries(queries);
+  const bool helps = warp == Tiles::kWarps;
+  const auto fill_ring = [&] {
 #pragma unroll 1
     for (int step = 0; step < kSlots - 1; ++step) fetch(step, begin, step);
-    if constexpr (Tiles::kDecode) prepare_queries(p, share, queries);
+  };
+  if constexpr (Tiles::kDecode) {
+    const int appended = p.key.data ? max(end - max(begin, share.sequence.past), 0) : 0;
+    // New keys must be in the cache before they are fetched.
+#pragma unroll 1
+    for (int pass = 0; begin < end; ++pass) {
+      if (!helps && pass == (appended > 0)) fill_ring();
+      if (pass == 1) break;
+      prepare_heads(p, share, appended, queries);
+    }
+    if (helps) return;
+  } else if (begin < end) {
+    share.fetch_queries(queries);
+    fill_ring();
   }
 
   AttentionRows<T, Tiles::kDim, Tiles::kStack, kKeys, Tiles::kColumns> rows;
@@ -126,7 +143,7 @@ __device__ __forceinline__ void attend_by_warps(const Attention& p, const Partia
 }
 
 template <class T, class Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(Tiles::kBlockThreads, Tiles::kBlocksPerMultiprocessor)
     attend_kernel(const __grid_constant__ Attention p, const __grid_constant__ Partials partials) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if constexpr (Tiles::kDecode)

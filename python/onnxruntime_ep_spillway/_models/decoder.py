@@ -62,6 +62,7 @@ def choose_target(kind: str, dtype: str = "auto") -> Target:
         fused_gate_projection=name == "bf16"
         and "GatedAdd" in schemas
         and len(schemas["GatedAdd"].inputs) > 3,
+        fused_linear=True,
         shortlist=True,
     )
 

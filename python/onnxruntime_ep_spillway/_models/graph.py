@@ -39,7 +39,7 @@ def _attention(g: Nodes, c: Config, layer: int, value: str) -> str:
     names = [f"{block}.attn_{part}" for part in "qkv"]
     norms = [f"{name}_norm" for name in names[:2]] if c.architecture.qk_norm else []
     separate_norms = [] if g.target.fused_qk_norm and by_head else norms
-    if g.adjacent(*names) and not separate_norms and not c.architecture.gated_attention:
+    if g.joinable(*names) and not separate_norms and not c.architecture.gated_attention:
         inputs = [g.linear(value, *names), "", ""]
     else:
         inputs = [g.linear(value, name) for name in names]
@@ -141,7 +141,7 @@ def _feed_forward(g: Nodes, block: str, value: str, suffix: str = "") -> str:
         f"{block}.ffn_{part}{suffix}" for part in ("gate", "up", "down", "gated", "sigmoid", "silu")
     )
     if g.target.fused_swiglu:
-        halves = [g.linear(value, *names)] if g.adjacent(*names) else [g.linear(value, n) for n in names]
+        halves = [g.linear(value, *names)] if g.joinable(*names) else [g.linear(value, n) for n in names]
         g.add("com.microsoft::SwiGLU", gated, halves)
     else:
         gate, up = (g.linear(value, name) for name in names)

@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from .architectures import Shape
 from .gguf_file import Tensor
 
-_DOMAINS = {"": 21, "com.microsoft": 1, "pkg.nxrt": 1}
+_DOMAINS = {"": 21, "com.microsoft": 1, "pkg.nxrt": 1, "ai.spillway": 1}
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Target:
     fused_qk_norm: bool = False
     fused_swiglu: bool = False
     fused_gate_projection: bool = False  # GatedAdd takes `gate_weight`
+    fused_linear: bool = False  # one node multiplies by several matrices, and adds a bias
     shortlist: bool = False  # the graph also gives the best few logits, to spare the copy of all
 
 
@@ -96,24 +97,30 @@ class Nodes:
         """Of a float32 value."""
         return self.add("Mul", name, [value, self.constant(f"{name}.factor", factor, np.float32)])
 
-    def adjacent(self, *names: str) -> bool:
-        """Whether these matrices lie in the file as the rows of one, and all or none have biases."""
-        return len({f"{name}.bias" in self.tensors for name in names}) == 1 and all(
-            (a.file, a.type, a.offset + a.size) == (b.file, b.type, b.offset)
-            for a, b in pairwise(self.tensors[f"{name}.weight"] for name in names)
-        )
+    def joinable(self, *names: str) -> bool:
+        """Whether one node can multiply by all these matrices."""
+        kinds = {(self.tensors[f"{name}.weight"].type.id, f"{name}.bias" in self.tensors) for name in names}
+        return len(kinds) == 1 and (self.target.fused_linear or self._adjacent(names))
+
+    def _adjacent(self, names: Sequence[str]) -> bool:
+        parts = (self.tensors[f"{name}.weight"] for name in names)
+        return all((a.file, a.offset + a.size) == (b.file, b.offset) for a, b in pairwise(parts))
 
     def linear(self, value: str, *names: str) -> str:
-        """Several names must be `adjacent`; their results are concatenated."""
+        """Up to three names, which must be `joinable`; their results are concatenated."""
         name, parts = "+".join(names), [self.tensors[f"{name}.weight"] for name in names]
         rows, columns = sum(math.prod(part.shape[:-1]) for part in parts), parts[0].shape[-1]
-        matrix = replace(parts[0], name=f"{name}.weight", shape=(rows, columns))
-        inputs = [value, self.packed(matrix)]
-        self.add("com.microsoft::MatMulPacked", name, inputs, packed_type=matrix.type.id, N=rows, K=columns)
-        if f"{names[0]}.bias" not in self.tensors:
-            return name
-        bias = np.concatenate([self.tensors[f"{name}.bias"].decode() for name in names])
-        return self.add("Add", f"{name}.biased", [name, self.constant(f"{name}.bias", bias)])
+        attributes = {"packed_type": parts[0].type.id, "N": rows, "K": columns}
+        if self._adjacent(names):
+            parts = [replace(parts[0], name=f"{name}.weight", shape=(rows, columns))]
+        matrices, bias = [self.packed(part) for part in parts], ""
+        if f"{names[0]}.bias" in self.tensors:
+            biases = [self.tensors[f"{name}.bias"].decode() for name in names]
+            bias = self.constant(f"{name}.bias", np.concatenate(biases))
+        if self.target.fused_linear and (bias or len(parts) > 1):
+            return self.add("ai.spillway::Linear", name, [value, bias, *matrices], **attributes)
+        self.add("com.microsoft::MatMulPacked", name, [value, *matrices], **attributes)
+        return self.add("Add", f"{name}.biased", [name, bias]) if bias else name
 
     def norm(self, value: str, name: str, epsilon: float) -> str:
         inputs = [value, self.vector(f"{name}.weight")]
