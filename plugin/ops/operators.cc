@@ -5,7 +5,6 @@
 #include "ops/standard/list.h"
 #include "ops/sparse/list.h"
 #include "ops/hyper_connection.h"
-#include "ops/packed_contract.h"
 #include "ops/verify/list.h"
 
 namespace spillway::ops {
@@ -30,12 +29,10 @@ std::span<const Operator> operators() {
       add_packed_attention_operators(list);
       list.push_back(mamba2_verify());
       list.push_back(speculative_prefix_commit());
-      add_rearranging_operators(list);
       add_recurrence_operators(list);
       add_reducing_operators(list);
       add_rotary_operators(list);
       add_sparse_attention_operators(list);
-      add_shape_operators(list);
       add_shared_expert_operators(list);
       add_standard_operators(list);
     }
