@@ -108,7 +108,8 @@ def build_gqa(b: Builder, small: bool, tokens: int, context: int, page: int = 0,
     heads, kv_heads, width = 32, 4, 128
     cache_type = np.dtype(np.int8) if int8 else F16
     size = 2 * kv_heads * context * width * cache_type.itemsize
-    nodes = 2 if small else max(16, math.ceil(COLD_BYTES / size)) if tokens == 1 else 16
+    least = 16 if size < COLD_BYTES else 8
+    nodes = 2 if small else max(least, math.ceil(COLD_BYTES / size)) if tokens == 1 else least
     attrs: Row = {"num_heads": heads, "kv_num_heads": kv_heads}
     if page:
         op, rows, cache = "PagedAttention", [tokens], (context // page, page, kv_heads, width)
@@ -135,6 +136,35 @@ def build_gqa(b: Builder, small: bool, tokens: int, context: int, page: int = 0,
         b.node(op, [*ins, *rest], outs, **attrs)
     visible = tokens * context - tokens * (tokens - 1) // 2  # causal query-key pairs
     return {"nodes": nodes, "node_bytes": size, "node_flop": 4 * visible * heads * width}
+
+
+def build_sparse(b: Builder, small: bool, tokens: int, context: int) -> Row:
+    """`build_gqa`'s heads. A node is an indexer that picks 2,048 keys in blocks of 4, and attention to those."""
+    heads, kv_heads, width, ratio, budget = 32, 4, 128, 4, 2048
+    nodes, past, entries = 2 if small or tokens > 1 else 8, context - tokens, context // ratio
+    lengths = {"starts": [0, tokens], "past": [past], "lengths": [divmod(past, ratio)], "total": [context]}
+    starts, pasts, held, total = (b.constant(name, np.int32(value)) for name, value in lengths.items())
+    norm, last = b.constant("norm", np.ones(width, F16)), b.input("seqlens_k", np.int32, 1)
+    tables = [b.input(name, F16, context, width // 4) for name in ("cos", "sin")]
+    policy = {"policy_mode": "qsa", "compress_ratio": ratio, "token_budget": budget, "state_capacity": entries}
+
+    def state(name: str, *shape: int) -> tuple[str, str]:
+        return b.input(f"past_{name}", F16, *shape), b.output(f"present_{name}", F16, *shape)
+
+    for i in range(nodes):
+        keys, buffer = state(f"keys{i}", 1, entries, width), state(f"buffer{i}", 1, 2 * ratio - 1, width)
+        ins = [b.input(f"iq{i}", F16, tokens, 4 * width), b.input(f"ik{i}", F16, tokens, width), norm, norm]
+        ins += [*tables, starts, pasts, "", "", "", "", keys[0], buffer[0], "", held]
+        choice = [f"chosen{i}", f"counts{i}"]
+        outs = [*choice, keys[1], buffer[1], "", b.output(f"present_lengths{i}", np.int32, 1, 2)]
+        b.node("PackedSparseAttentionIndexer", ins, outs, **policy)
+        k, v = (state(f"{x}{i}", 1, kv_heads, context, width) for x in "kv")
+        ins = [b.input(f"{x}{i}", F16, 1, tokens, (heads if x == "q" else kv_heads) * width) for x in "qkv"]
+        ins += [k[0], v[0], "", "", *choice, last, total]
+        outs = [b.output(f"y{i}", F16, 1, tokens, heads * width), k[1], v[1]]
+        b.node("DynamicSparseAttention", ins, outs, num_heads=heads, kv_num_heads=kv_heads)
+    size = (entries + 2 * kv_heads * budget) * width * F16.itemsize
+    return {"nodes": nodes, "node_bytes": size, "node_flop": 4 * tokens * width * (2 * entries + heads * budget)}
 
 
 def build_moe(b: Builder, small: bool, fmt: str, tokens: int) -> Row:
@@ -239,6 +269,9 @@ def all_cases(small: bool) -> list[Case]:
         for suffix, variant in variants.items():
             params = {"tokens": tokens, "context": context, **variant}
             cases.append(Case(name + suffix, build_gqa, params, "gqa", tokens == 1))
+    for name, build, tokens in (("dense", build_gqa, 1), ("sparse", build_sparse, 1), ("prefill", build_sparse, prompt)):
+        params = {"tokens": tokens, "context": 64 * side}
+        cases.append(Case(f"long/{name}", build, params, "long", tokens == 1))
     for share, placement in ((1.0, ""), (0.25, "adaptive"), (0.5, "adaptive"), (0.25, "static")):
         cases += [moe("moe", "Q4_0", tokens, share, placement) for tokens in (1, prompt)]
         # ORT's own provider refuses Q4_K. Its cold experts have a SIMD kernel for IQ4_NL but none for Q4_0.

@@ -12,7 +12,7 @@ from harness import F16, F32, assert_close, make_model, open_session, run
 from runtime_models import plan, since
 from single_node import normal, wide
 from test_loading import in_new_process
-from tools import spillway_command
+from tools import command
 
 MIB = 1 << 20
 LIMIT, SETTINGS = "ep.spillway.partition_bytes", "session.resource_cuda_partitioning_settings"

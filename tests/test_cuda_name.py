@@ -16,9 +16,8 @@ import onnxruntime_ep_spillway as spillway
 from harness import F16, assert_close, ep_devices, make_model
 from single_node import ROUNDING, normal, wide
 from test_loading import in_new_process
+from tiny_models import EXPORTS
 
-# Folders from onnxruntime-genai's builder, made with `-e cuda`.
-EXPORTS = os.environ.get("SPILLWAY_TEST_EXPORTS", "").split(os.pathsep)
 EXAMPLE = Path(__file__).parents[1] / "examples" / "genai.py"
 
 

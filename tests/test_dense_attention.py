@@ -26,10 +26,10 @@ def on_cpu(operator, inputs, outputs=1, **attributes):
     )
 
 
-def on_gpu(operator, inputs, outputs=1, **attributes):
+def on_gpu(operator, inputs, outputs=1, tf32="0", **attributes):
     types = [inputs[0].dtype] * outputs if isinstance(outputs, int) else outputs
     model, feeds = node_model(operator, inputs, types, declare_shapes=True, **attributes)
-    return run(open_session(model, "gpu"), feeds)
+    return run(open_session(model, "gpu", provider_options={"use_tf32": tf32}), feeds)
 
 
 def compare(actual, expected, roundings=4):
@@ -66,7 +66,7 @@ def test_cross_attention(tokens, mask, biased):
 
 
 @every_length
-@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 def test_self_attention_with_a_past(tokens, dtype):
     inputs = [normal((BATCH, tokens, WIDTH), dtype, seed) for seed in range(3)] + [
         normal(3 * WIDTH, dtype),
@@ -107,8 +107,16 @@ def test_an_entry_that_is_all_padding_keeps_its_weights():
     compare(masked, unmasked)
 
 
-def projection():
-    return [(normal((56, 3 * WIDTH), F32, 1) / 56**0.5).astype(F16), normal(3 * WIDTH, F16, 2)]
+@pytest.mark.parametrize("size", [8, 64, 72, 128])
+@pytest.mark.parametrize(("tf32", "rounding"), [("0", F32), ("1", F16)])
+def test_float32_with_and_without_tf32(size, tf32, rounding):
+    case = "com.microsoft::MultiHeadAttention", [normal((BATCH, 200, HEADS * size), F32, seed) for seed in range(3)]
+    (actual,), (expected,) = on_gpu(*case, tf32=tf32, num_heads=HEADS), on_cpu(*case, num_heads=HEADS)
+    assert_close(actual, expected, 4 * ROUNDING[rounding])
+
+
+def projection(dtype=F16):
+    return [(normal((56, 3 * WIDTH), F32, 1) / 56**0.5).astype(dtype), normal(3 * WIDTH, dtype, 2)]
 
 
 @every_length
@@ -116,10 +124,11 @@ def projection():
     ("mask", "causal", "past"),
     [("none", 0, 0), ("ends", 0, 0), ("ranges", 0, 0), ("keys", 1, 20), ("pairs", 0, 20)],
 )
-def test_attention_with_its_projection(tokens, mask, causal, past):
-    inputs = [normal((BATCH, tokens, 56), F16), *projection(), padding_mask(mask, tokens, past + tokens)]
-    inputs.append(normal((2, BATCH, HEADS, past, SIZE), F16) if past else None)
-    inputs.append(None if past else normal((BATCH, 1, tokens, tokens), F16))
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_attention_with_its_projection(tokens, mask, causal, past, dtype):
+    inputs = [normal((BATCH, tokens, 56), dtype), *projection(dtype), padding_mask(mask, tokens, past + tokens)]
+    inputs.append(normal((2, BATCH, HEADS, past, SIZE), dtype) if past else None)
+    inputs.append(None if past else normal((BATCH, 1, tokens, tokens), dtype))
     case, attributes = (
         ("com.microsoft::Attention", inputs, 2 if past else 1),
         {"num_heads": HEADS, "unidirectional": causal},
@@ -131,8 +140,8 @@ STANDARD = {
     "plain": {},
     "causal": {"is_causal": 1, "scale": 0.3},
     "past": {"is_causal": 1, "past": 33},
-    "mask": {"mask": F16, "softcap": 2.0},
-    "short-mask": {"mask": F16, "width": 100},
+    "mask": {"mask": float, "softcap": 2.0},
+    "short-mask": {"mask": float, "width": 100},
     "flags": {"mask": bool, "is_causal": 1},
     "lengths": {"lengths": [170, 3], "is_causal": 1},
     "window": {"left_window_size": 10, "right_window_size": 4, "past": 33},
@@ -143,19 +152,20 @@ STANDARD = {
 @every_length
 @pytest.mark.parametrize("by_head", [False, True])
 @pytest.mark.parametrize("feature", STANDARD.values(), ids=STANDARD)
-def test_the_standard_operator(tokens, by_head, feature):
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_the_standard_operator(tokens, by_head, feature, dtype):
     attributes = dict(feature)
     past, mask, lengths = (attributes.pop(name, None) for name in ("past", "mask", "lengths"))
     inputs = [
-        normal((BATCH, *shape, SIZE), F16, seed)
+        normal((BATCH, *shape, SIZE), dtype, seed)
         for seed, shape in enumerate([(6, tokens), (2, 170), (2, 170)])
     ]
     if not by_head:
         inputs = [x.swapaxes(1, 2).reshape(BATCH, x.shape[2], -1) for x in inputs]
         attributes |= {"q_num_heads": 6, "kv_num_heads": 2}
-    noise = normal((6, tokens, attributes.pop("width", 170)), F16)
+    noise = normal((6, tokens, attributes.pop("width", 170)), dtype)
     inputs.append(None if mask is None else noise > 0 if mask is bool else noise)
-    inputs += [normal((BATCH, 2, past, SIZE), F16, seed) if past else None for seed in (3, 4)]
+    inputs += [normal((BATCH, 2, past, SIZE), dtype, seed) if past else None for seed in (3, 4)]
     inputs.append(np.int64(lengths) if lengths else None)
     outputs, opset = 3 if past else 1, 25 if "left_window_size" in attributes else 24
     model, feeds = node_model("Attention", widened(inputs), [F32] * outputs, opset, **attributes)

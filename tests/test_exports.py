@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from onnxruntime_ep_spillway import Model, SpillwayError
 from onnxruntime_ep_spillway._models.graph import build_graph
 from onnxruntime_ep_spillway._models.header import read_header
 from onnxruntime_ep_spillway._models.nodes import Target
-from tiny_models import CONTEXT, VOCABULARY, random_tokens, spillway_command, teacher_forced, tiny
+from tiny_models import CONTEXT, EXPORTS, VOCABULARY, random_tokens, spillway_command, teacher_forced, tiny
 from tools import command
 
 TOKENS = random_tokens(60)
@@ -104,6 +105,16 @@ def test_matches_transformers(name, only_last, device, tmp_path):
     )
     assert_close(teacher_forced(model, TOKENS, 37), expected, BOUNDS[device])
     assert_close(model.logits(TOKENS[:20], 3), expected[17:20], BOUNDS[device])
+
+
+@pytest.mark.skipif(not EXPORTS[0], reason="needs SPILLWAY_TEST_EXPORTS")
+@pytest.mark.parametrize("folder", EXPORTS, ids=lambda folder: Path(folder).name)
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_builders_own_exports_match_transformers(folder, device):
+    """On the GPU, `Model` allows no node on the CPU."""
+    reference = np.load(Path(folder, "reference.npz"))
+    actual = teacher_forced(Model(folder, device=device, context=256), reference["tokens"].tolist(), 13)
+    assert_close(actual, reference["logits"], BOUNDS["gpu"])
 
 
 def test_an_export_in_fp16_runs_on_the_cpu_too(tmp_path):

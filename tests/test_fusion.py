@@ -98,10 +98,10 @@ def fused(model, config=BOTH):
         (gate_model("Sigmoid", up="silu"), [("QuickGelu", "2")]),
         (conv_model()[0], [("CausalConvWithState", "11")]),
         (conv_model(bias=None, spelling=None, tail="constant")[0], [("CausalConvWithState", "3")]),
-        (conv_model(kept=2)[0], [("QuickGelu", "1")]),
-        (conv_model(kept=2, tail="constant")[0], [("QuickGelu", "1")]),
-        (conv_model(pads=[1, 0])[0], [("QuickGelu", "1")]),
-        (conv_model(strides=[2])[0], [("QuickGelu", "1")]),
+        (conv_model(kept=2)[0], []),
+        (conv_model(kept=2, tail="constant")[0], []),
+        (conv_model(pads=[1, 0])[0], []),
+        (conv_model(strides=[2])[0], []),
     ],
 )
 def test_only_equal_computations_are_fused(model, expected):
@@ -109,7 +109,7 @@ def test_only_equal_computations_are_fused(model, expected):
 
 
 def test_each_key_turns_on_its_own_patterns():
-    model = conv_model()[0]
+    model = conv_model(spelling="Sigmoid")[0]
     assert fused(model, {}) == []
     assert [kind for kind, _ in fused(model, {SWISH: "1"})] == ["QuickGelu"]
     assert fused(gate_model("Swish"), {CONV: "1"}) == []

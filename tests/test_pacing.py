@@ -12,7 +12,7 @@ def speedup(chances, slope, each=0.0, redoes=False, seed=0, pacer=None):
     rng, pacer = np.random.default_rng(seed), pacer or Pacer(redoes)
     right = [*(rng.random(len(chances)) < chances), False]
     done, spent, certain, streak = 0, 0.0, 1, 0
-    pacer.begin()
+    pacer.begin(len(chances))
     while done < len(chances):
         offer = Offer(min(MOST_ROWS - certain, len(chances) - done - 1), streak, each)
         count = pacer.choose(offer, certain)
@@ -34,9 +34,10 @@ def best_fixed(chance, slope, each):
 @pytest.mark.parametrize("redoes", [False, True])
 @pytest.mark.parametrize("each", [0, 0.2, 1])
 @pytest.mark.parametrize("slope", [0.1, 0.5, 1])
-def test_it_is_never_5_percent_slower(slope, each, redoes):
+@pytest.mark.parametrize("length", [40, 150])
+def test_it_is_never_5_percent_slower(length, slope, each, redoes):
     for seed, chance in enumerate([0, 0.2, 0.5, 0.7, 1]):
-        assert speedup([chance] * 150, slope, each, redoes, seed) > 0.95
+        assert speedup([chance] * length, slope, each, redoes, seed) > 0.95
 
 
 def test_short_replies_do_not_each_lose_a_stake():

@@ -75,3 +75,40 @@ def test_bytes_and_bad_scales():
     for scale in (np.nan, -1, 1e30):
         with pytest.raises(Exception, match="cannot be resized to"):
             on_gpu("Resize", [x, None, np.float32([1, 1, 1, scale])])
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("align_corners", [0, 1])
+def test_grid_sample(mode, padding_mode, align_corners):
+    inputs = [normal((2, 5, 9, 14), F32), normal((2, 11, 6, 2), F32, 1)]
+    attributes = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    check("GridSample", inputs, roundings=ROUNDINGS, **attributes)
+
+
+@every_float
+def test_grid_sample_of_a_volume(dtype):
+    check("GridSample", [normal((2, 3, 4, 5, 6), dtype), normal((2, 3, 7, 2, 3), dtype, 1)], roundings=ROUNDINGS)
+
+
+def test_a_wild_grid_reads_nothing():
+    grid = np.float32([1e30, -1e30, 3e9, 0]).reshape(1, 1, 2, 2)
+    assert not on_gpu("GridSample", [normal((1, 2, 4, 4), F32), grid])[0].any()
+
+
+@every_float
+@pytest.mark.parametrize("sampling_ratio", [0, 2])
+def test_roi_align(dtype, sampling_ratio):
+    boxes = np.array([[0, 0, 9, 9], [2.5, 1, 20, 7], [-4, 3, 5, 30]], dtype)
+    inputs = [normal((2, 3, 10, 12), dtype), boxes, np.int64([1, 0, 1])]
+    attributes = {"output_height": 3, "output_width": 4, "sampling_ratio": sampling_ratio, "spatial_scale": 0.5}
+    check("RoiAlign", inputs, roundings=ROUNDINGS, **attributes)
+    with pytest.raises(Exception, match="index 2 is out of range"):
+        on_gpu("RoiAlign", [*inputs[:2], np.int64([0, 2, 1])], **attributes)
+
+
+@every_float
+def test_deformable_convolution(dtype):
+    shapes = [(2, 4, 9, 8), (6, 2, 3, 2), (2, 24, 5, 7), (6,), (2, 12, 5, 7)]
+    inputs = [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+    check("DeformConv", inputs, roundings=ROUNDINGS, group=2, offset_group=2, pads=[1, 0, 1, 0], strides=[2, 1])

@@ -20,13 +20,13 @@ def top_k(x, count, **attributes):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize(
-    ("width", "count"), [(1, 1), (40, 40), (2048, 256), (2049, 7), (4100, 256), (151_936, 64), (300_001, 256)]
+    ("width", "count"), [(1, 1), (40, 40), (999, 3), (8192, 256), (8193, 7), (151_936, 64), (300_001, 256)]
 )
 def test_the_best_come_in_order_and_ties_go_to_the_lower_index(dtype, largest, width, count):
     rows = [
         normal(width, F32),
         np.zeros(width),
-        np.arange(width) % 256,
+        np.arange(width) % 1024 // 4,
         np.linspace(-9, 9, width),
         np.full(width, -np.inf),
     ]

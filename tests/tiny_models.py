@@ -17,6 +17,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from onnxruntime_ep_spillway._models.convert import convert, start_gguf
 from runtime_models import MINOR_VERSION
 
+EXPORTS = os.environ.get("SPILLWAY_TEST_EXPORTS", "").split(os.pathsep)  # folders from builder_exports.py
 VOCABULARY, CONTEXT = 601, 512
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>"]
 TEMPLATE = (

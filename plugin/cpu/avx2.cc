@@ -41,8 +41,10 @@ SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
   return load_runs_of_16(from + 16 * half, stride);
 }
 
-SPILLWAY_INLINE Shorts widen_u8_to_u16(const void* from) {
-  return Shorts(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+// Vector v of a stream of nibbles, a byte each.
+SPILLWAY_INLINE Words ordered_nibbles(const uint8_t* stream, int v) {
+  const auto pairs = Shorts(_mm256_cvtepu8_epi16(load<__m128i>(stream + 16 * v)));
+  return Words((pairs | pairs << 4) & 0x0f0f);
 }
 
 // A vector whose i-th 16 bytes are `run(i)`.

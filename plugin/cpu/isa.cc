@@ -49,6 +49,10 @@ Kernels choose() {
       {amx_kernels(), has_amx},
       {kAvx512Kernels, has_avx512},
       {kAvx2Kernels, has_avx2},
+#elif defined(__aarch64__)
+      {i8mm_kernels(), [] { return os::arm_features().dot_product && os::arm_features().int8_matrices; }},
+      {dotprod_kernels(), [] { return os::arm_features().dot_product; }},
+      {kNeonKernels, [] { return true; }},
 #endif
       {kScalarKernels, [] { return true; }},
   };

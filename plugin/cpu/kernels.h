@@ -19,6 +19,13 @@ using SplitCodes = int16_t[2][kChunk / 2];
 
 inline constexpr float kLargestCode = INT16_MAX;
 
+// The same codes for Arm's products of bytes: code i is 256 * int8_t(high[i]) + low[i].
+struct ByteCodes {
+  uint8_t high[kChunk], low[kChunk];
+  int32_t group_excess[kChunk / kGroup];     // 128 times the sum of each 32 high bytes
+  int32_t half_excess[2 * kChunk / kGroup];  // of each 16
+};
+
 // Activation i is scale[i / 32] times code i. Past the end of a row everything is zero. A group that holds
 // a value that is not finite has a scale of NaN.
 //
@@ -28,7 +35,11 @@ struct alignas(64) Int16Chunk {
   float scale[kChunk / kGroup];
   float group_sum[kChunk / kGroup];     // of each 32 activations, as quantized
   float half_sum[2 * kChunk / kGroup];  // of each 16
-  SplitCodes paired;                    // in the vector kernels' paired order
+#ifdef __aarch64__
+  ByteCodes bytes;
+#else
+  SplitCodes paired;  // in the vector kernels' paired order
+#endif
 };
 
 // A group whose largest magnitude is below this is quantized to zeros, as its scale has no reciprocal.
@@ -95,8 +106,10 @@ struct Kernels {
   void (*multiply_bands)(const Matrix& weights, const BandGroup* tokens, Products out) = nullptr;
 };
 
-extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels;
+extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
 Kernels amx_kernels();
+Kernels dotprod_kernels();
+Kernels i8mm_kernels();
 
 // The widest set that this machine runs, or the one that SPILLWAY_CPU_ISA names. Throws if that is unknown
 // or unavailable, so a first call belongs outside any parallel loop.

@@ -176,8 +176,6 @@ __global__ void activate_kernel(const LowRankMix p, const Projection down, T* hi
       round_to<T>(precise_sigmoid(x)) * (gate ? p.gate_factor : x);
 }
 
-using Scratch = std::function<void*(int64_t)>;
-
 // Allocates the outputs.
 template <class T>
 void project(Projection& p, const Scratch& scratch, Stream stream) {

@@ -13,6 +13,9 @@ namespace spillway::cuda {
 
 using Stream = CUstream_st*;
 
+// Gives so many bytes of device memory, which last until the work queued on them is done.
+using Scratch = std::function<void*(int64_t bytes)>;
+
 // Throws an Error naming `what` unless `status`, a cudaError_t, is success.
 void check(int status, const char* what);
 

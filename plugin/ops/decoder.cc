@@ -27,6 +27,21 @@ void decline_extensions(const Node& node, size_t inputs, size_t outputs,
   }
 }
 
+bool flag(const Node& node, const char* name, bool otherwise) {
+  const int64_t value = node.int_attribute(name).value_or(otherwise);
+  require(value == 0 || value == 1, name, " must be 0 or 1, got ", value);
+  return value == 1;
+}
+
+int choice(const Node& node, const char* name, const std::vector<std::string_view>& words) {
+  const std::optional<std::string> given = node.string_attribute(name);
+  const auto found = given ? std::ranges::find(words, *given) : words.begin();
+  if (found != words.end()) return found - words.begin();
+  std::string known;
+  for (const std::string_view word : words) known += concat(known.empty() ? "" : ", ", word);
+  fail(name, " must be one of ", known, "; got ", *given);
+}
+
 void* data_of(const Tensor& tensor, const char* name, const Shape& shape) {
   require(!tensor || tensor.shape == shape, name, " must be ", shape, ", got ", tensor.shape);
   return tensor.data;

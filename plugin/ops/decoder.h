@@ -40,6 +40,24 @@ void check_types(const Node& node, bool (*supported)(DType), std::initializer_li
 void decline_extensions(const Node& node, size_t inputs, size_t outputs,
                         std::initializer_list<std::string_view> attributes);
 
+// An attribute that is 0 or 1.
+bool flag(const Node& node, const char* name, bool otherwise = false);
+
+// The place of a string attribute among `words`, of which the first is the default.
+int choice(const Node& node, const char* name, const std::vector<std::string_view>& words);
+
+// The same, as the value that stands beside the word.
+template <class T>
+T choice(const Node& node, const char* name, std::initializer_list<std::pair<const char*, T>> choices) {
+  std::vector<std::string_view> words;
+  for (const auto& pair : choices) words.push_back(pair.first);
+  return choices.begin()[choice(node, name, words)].second;
+}
+
+inline cuda::Scratch scratch_of(Context& context) {
+  return [&context](int64_t bytes) { return context.scratch(bytes); };
+}
+
 // Null for an absent tensor.
 void* data_of(const Tensor& tensor, const char* name, const Shape& shape);
 

@@ -55,7 +55,7 @@ class QuickGelu : public Kernel {
 // Both com.microsoft's and ONNX's, which has only `alpha`.
 class SwiGlu : public Kernel {
  public:
-  explicit SwiGlu(const Node& node) {
+  explicit SwiGlu(const Node& node) : broadcasts_(node.int_attribute("broadcast").value_or(0)) {
     check_types(node, is_float, {1});
     const float limit = node.float_attribute("limit").value_or(0);
     swish_ = {
@@ -68,7 +68,7 @@ class SwiGlu : public Kernel {
 
   void run(Context& context) override {
     const Tensor gate = context.input(0), up = context.input(1);
-    require(!up || up.shape == gate.shape, "gate is ", gate.shape, " but up is ", up.shape);
+    require(!up || broadcasts_ || up.shape == gate.shape, "gate is ", gate.shape, " but up is ", up.shape);
     cuda::swish(swish_, up ? bind_operands(context, gate, up) : bind_halves(context, gate), context.stream());
   }
 
@@ -85,6 +85,7 @@ class SwiGlu : public Kernel {
             walk};
   }
 
+  bool broadcasts_;  // where it stands for a Mul
   cuda::Swish swish_;
 };
 

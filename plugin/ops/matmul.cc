@@ -1,7 +1,6 @@
 // MatMul, its fused form, and Gemm.
 #include <algorithm>
 
-#include "ops/dense/attributes.h"
 #include "ops/dense/product.h"
 
 namespace spillway::ops {
@@ -28,8 +27,8 @@ class MatMul : public Kernel {
  public:
   MatMul(const Node& node, Libraries& libraries)
       : libraries_(libraries),
-        a_{is_set(node, "transA"), is_set(node, "transBatchA")},
-        b_{is_set(node, "transB"), is_set(node, "transBatchB")},
+        a_{flag(node, "transA"), flag(node, "transBatchA")},
+        b_{flag(node, "transB"), flag(node, "transBatchB")},
         alpha_(node.float_attribute("alpha").value_or(1)) {
     check_types(node, is_real, {1, 2});
     check_product(node, node.type == "MatMul");

@@ -1,10 +1,10 @@
 // The list of operators.
 #include "ops/decoder.h"
 #include "ops/dense/list.h"
-#include "ops/packed_contract.h"
-#include "ops/standard/list.h"
-#include "ops/sparse/list.h"
 #include "ops/hyper_connection.h"
+#include "ops/packed_contract.h"
+#include "ops/sparse/list.h"
+#include "ops/standard/list.h"
 #include "ops/verify/list.h"
 
 namespace spillway::ops {

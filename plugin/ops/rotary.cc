@@ -14,10 +14,6 @@ int size_attribute(const Node& node, const char* name) {
   return limited(node.int_attribute(name).value_or(0), 0, kMaxWidth, name);
 }
 
-bool flag(const Node& node, const char* name, bool otherwise = false) {
-  return limited(node.int_attribute(name).value_or(otherwise), 0, 1, name);
-}
-
 // Rows of `width` that are [batch, sequence, heads], unless `heads_first` is set afterwards.
 cuda::Rotation bind_heads(Context& context, const Tensor& input, int64_t sequence, int64_t heads,
                           int64_t width) {

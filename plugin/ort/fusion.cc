@@ -101,7 +101,7 @@ std::vector<Fusion> find_fusions(const Graph& graph, ops::Session& session) {
     for (int root = static_cast<int>(graph.nodes.size()); root-- > 0;) {
       Fusion fusion;
       const std::optional<Match> match = matcher.find(pattern, root, fusion.node.outputs);
-      if (!match) continue;
+      if (!match || match->nodes.size() == 1) continue;
       fusion.members = match->nodes;
       fusion.node.name = graph.nodes[root].name;
       try {

@@ -1,6 +1,5 @@
 #include "ort/loader.h"
 
-#include <sys/mman.h>
 #include <algorithm>
 #include <cstring>
 
@@ -61,7 +60,6 @@ void Loader::copy(uint8_t* to, const uint8_t* from, int64_t bytes) {
     for (int64_t at; (at = next.fetch_add(piece)) < bytes;) {
       const int64_t size = std::min(piece, bytes - at);
       Buffer& buffer = lane.buffers[lane.turn ^= 1];
-      if (!getenv("NOPOP")) madvise((void*)(uintptr_t(from + at) & -4096), size + uintptr_t(from + at) % 4096, 22);
       buffer.sent.wait();
       std::memcpy(buffer.data, from + at, size);
       cuda::copy(to + at, buffer.data, size, lane.stream.get());

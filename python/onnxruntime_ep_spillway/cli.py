@@ -215,7 +215,7 @@ def perplexity(
 @app.command()
 def plan(
     flags: typer.Context,
-    source: Source,
+    source: Annotated[str, Argument(metavar="MODEL", help="As for `run`, or an .onnx file.")],
     gpu_memory: Annotated[
         str | None,
         Option(metavar="SIZE", help="A GPU's memory, such as 8GiB; else what is free on this one."),
@@ -240,6 +240,7 @@ def plan(
     """Show what would go where on a GPU, and the speed to expect, without loading weights."""
     from ._models.header import read_header
     from ._tools import plan as planning
+    from ._tools.partition import plan_onnx
 
     offload = _offload(flags)
     if gpu_memory is None:
@@ -250,6 +251,13 @@ def plan(
         require(
             memory > overhead, f"--gpu-memory is '{gpu_memory}'; it takes a size above 512MiB, such as 8GiB"
         )
+    if source.lower().endswith(".onnx"):
+        for flag in flags.command.params:
+            for_speed = flag.name in ("context", "trace") or str(flag.name).endswith("_rate")
+            unset = flags.params[str(flag.name)] == flag.default
+            require(unset or not for_speed, f"{flag.opts[0]} does not apply to an ONNX file")
+        print(plan_onnx(Path(source), offload, memory - overhead))
+        return
     rates = planning.Rates(device_rate, upload_rate, combined_rate, compute_rate)
     print(planning.plan(read_header(source, context), offload, memory, overhead, rates, hit_rate, trace))
 

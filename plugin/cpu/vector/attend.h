@@ -62,7 +62,7 @@ struct Softmax {
 
 // to[r] = to[r] * keep[r] + a[r] * b, where b is [depth, width]. A null `keep` overwrites. Columns from
 // `first` on are taken in strips of kVectors, and the rest in narrower ones.
-template <int kRows, int kVectors = kLanes / 4>
+template <int kRows, int kVectors = kStripVectors>
 SPILLWAY_INLINE void multiply_strips(const float* const (&a)[kRows], const float* b, int depth, int width,
                                      const float* keep, Floats* const (&to)[kRows], Fetcher& fetcher,
                                      int first = 0) {

@@ -47,8 +47,9 @@ SPILLWAY_INLINE Words load_halves(const uint8_t* from, int stride, int half) {
   return Words(half ? _mm512_shuffle_i64x2(a, b, 0xdd) : _mm512_shuffle_i64x2(a, b, 0x88));
 }
 
-SPILLWAY_INLINE Shorts widen_u8_to_u16(const void* from) {
-  return Shorts(_mm512_cvtepu8_epi16(load<__m256i>(from)));
+SPILLWAY_INLINE Words ordered_nibbles(const uint8_t* stream, int v) {
+  const auto pairs = Shorts(_mm512_cvtepu8_epi16(load<__m256i>(stream + 32 * v)));
+  return Words((pairs | pairs << 4) & 0x0f0f);
 }
 
 template <class Run>

@@ -48,7 +48,7 @@ struct Decoder<blocks::Q2_0> {
 
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
     const int first = v * kVectorBytes;
-    return spread_lanes<2>(Words(widen_u8(chunk + first / 64 * 18 + 2 + first % 64 / 4)));
+    return streamed_bit_pairs(chunk + first / 64 * 18 + 2 + first % 64 / 4);
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
@@ -123,7 +123,7 @@ struct Decoder<blocks::NVFP4> {
       const uint64_t bytes = load<uint32_t>(chunk + 72 * i) | uint64_t{load<uint32_t>(chunk + 72 * i + 36)}
                                                                   << 32;
       const EightWords bits = eight_bytes(&bytes);
-      halves[i] = bits == 0x7f ? Eight{} : eight_e4m3(bits & 0x7f) / 2;
+      halves[i] = select(bits == 0x7f, Eight{}, eight_e4m3(bits & 0x7f) / 2);
     }
     return centred(halves[0], halves[1], kE2M1Zero);
   }
@@ -148,8 +148,8 @@ struct Decoder<blocks::Q3_K> {
   static constexpr int kSpan = 16;
 
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const Words third = load_runs_of_32(chunk, 0) >> (span_of_lanes<kSpan>(v) / 2);
-    return ordered_bit_pairs(chunk + 32, v) | (third << 2 & 0x04040404);
+    return with_bits(ordered_bit_pairs(chunk + 32, v), 2, load_runs_of_32(chunk + start_in_group(v), 0),
+                     span_of_lanes<kSpan>(v) / 2, 1);
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
@@ -167,7 +167,7 @@ struct KNibbles {
 
   SPILLWAY_INLINE static Words low_bits(const uint8_t* nibbles, int v) {
     const int group = first_paired_group(v);
-    return load_halves(nibbles + group / 2 * 32, 32, v % 2) >> (group % 2 * 4) & 0x0f0f0f0f;
+    return bits_of(load_halves(nibbles + group / 2 * 32, 32, v % 2), group % 2 * 4, 4);
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
@@ -189,8 +189,8 @@ struct Decoder<blocks::Q4_K> : KNibbles {
 template <>
 struct Decoder<blocks::Q5_K> : KNibbles {
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const Words fifth = load_runs_of_16(chunk + 16 + v % 2 * 16, 0) >> span_of_lanes<kSpan>(v);
-    return low_bits(chunk + 48, v) | (fifth << 4 & 0x10101010);
+    const Words fifth = load_runs_of_16(chunk + 16 + v % 2 * 16, 0);
+    return with_bits(low_bits(chunk + 48, v), 4, fifth, span_of_lanes<kSpan>(v), 1);
   }
 };
 
@@ -199,9 +199,9 @@ struct Decoder<blocks::Q6_K> {
   static constexpr int kSpan = 16;
 
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const int half = v * kVectorGroups / 4, q = v * kVectorGroups % 4;
-    const Words nibbles = load_runs_of_32(chunk + half * 64 + q % 2 * 32, 32) >> (q / 2 * 4);
-    return (nibbles & 0x0f0f0f0f) | ordered_bit_pairs(chunk + 128, v) << 4;
+    const int half = group_of(v) / 4, q = group_of(v) % 4;
+    const Words nibbles = load_runs_of_32(chunk + half * 64 + q % 2 * 32 + start_in_group(v), 32);
+    return with_bits(bits_of(nibbles, q / 2 * 4, 4), 4, bit_pair_bytes(chunk + 128, v), bit_pair_place(v), 2);
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {

@@ -9,7 +9,11 @@ namespace spillway::cpu {
 namespace {
 
 constexpr int kVectorBytes = 4 * kLanes;
-constexpr int kVectorGroups = kVectorBytes / kGroup, kChunkVectors = kChunk / kVectorBytes;
+constexpr int kVectorGroups = ceil_div(kVectorBytes, kGroup), kChunkVectors = kChunk / kVectorBytes;
+
+// In plain order, the group in which vector v starts, and where: only a vector of 16 starts inside one.
+constexpr int group_of(int v) { return v * kVectorBytes / kGroup; }
+constexpr int start_in_group(int v) { return v * kVectorBytes % kGroup; }
 
 template <class F>
 constexpr int kChunkBytes = kChunk / F::kElements * F::kBytes;
@@ -19,6 +23,11 @@ struct Scales {
   static constexpr int kCount = kChunk / kSpan / 8;
   Eight scale[kCount], offset[kCount];
 };
+
+template <int kSpan>
+SPILLWAY_INLINE const float* span_sums(const Int16Chunk& x) {
+  return kSpan == kGroup ? x.group_sum : x.half_sum;
+}
 
 // For weights that are scale * (code - zero).
 SPILLWAY_INLINE Scales<32> centred(Eight scale, float zero) { return {{scale}, {scale * -zero}}; }
@@ -63,14 +72,17 @@ SPILLWAY_INLINE Words look_up(const NibbleTable& table, Words nibbles) {
 
 // The codes of 16 bytes of split nibbles, for each group of vector v. Those of group 0 are at `first`.
 SPILLWAY_INLINE Words paired_nibbles(const uint8_t* first, int group_bytes, int v) {
-  return load_runs_of_16(first + first_paired_group(v) * group_bytes, 2 * group_bytes) >> (v % 2 * 4) &
-         0x0f0f0f0f;
+  return bits_of(load_runs_of_16(first + first_paired_group(v) * group_bytes, 2 * group_bytes), v % 2 * 4, 4);
 }
 
-// Vector v of the chunk's `bit_pairs`, in order.
+// The bytes that hold vector v of the chunk's `bit_pairs`, and the lower bit of each lane's pairs.
+SPILLWAY_INLINE Words bit_pair_bytes(const uint8_t* from, int v) {
+  return load_runs_of_32(from + group_of(v) / 4 * 32 + start_in_group(v), 0);
+}
+SPILLWAY_INLINE Words bit_pair_place(int v) { return span_of_lanes<16>(v) / 2 % 4 * 2; }
+
 SPILLWAY_INLINE Words ordered_bit_pairs(const uint8_t* from, int v) {
-  return load_runs_of_32(from + v * kVectorGroups / 4 * 32, 0) >> (span_of_lanes<16>(v) / 2 % 4 * 2) &
-         0x03030303;
+  return bits_of(bit_pair_bytes(from, v), bit_pair_place(v), 2);
 }
 
 // Each lane's four lowest fields, a byte each. Its upper half must be zero.
@@ -80,14 +92,22 @@ SPILLWAY_INLINE Words spread_lanes(Words bits) {
   return (bits | bits << (8 - kBits)) & ((1 << kBits) - 1) * 0x01010101;
 }
 
+// A vector of the stream of bit pairs at `from`.
+SPILLWAY_INLINE Words streamed_bit_pairs(const uint8_t* from) {
+  if (!kShiftsBytes) return spread_lanes<2>(Words(widen_u8(from)));
+  const Words bytes =
+      shuffle_runs(Words{load<uint32_t>(from)}, by_lane([](int i) { return i * 0x01010101; }));
+  return Words(UnsignedBytes(bytes) >> UnsignedBytes(Words{} + 0x06040200) & 3);
+}
+
 template <class F>
 struct Decoder {
   static constexpr int kSpan = 16;
 
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
     CodeGroup groups[kVectorGroups];
-    for (int i = 0; i < kVectorGroups; ++i) groups[i] = F::unpack(chunk, v * kVectorGroups + i);
-    return load_runs_of_32(reinterpret_cast<const uint8_t*>(groups), sizeof(CodeGroup));
+    for (int i = 0; i < kVectorGroups; ++i) groups[i] = F::unpack(chunk, group_of(v) + i);
+    return load_runs_of_32(reinterpret_cast<const uint8_t*>(groups) + start_in_group(v), sizeof(CodeGroup));
   }
 
   SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {

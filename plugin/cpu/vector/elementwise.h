@@ -5,7 +5,6 @@ namespace spillway::cpu {
 namespace {
 
 SPILLWAY_INLINE Floats splat(float value) { return value - Floats{}; }
-SPILLWAY_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 // Both keep a NaN in `values`.
 SPILLWAY_INLINE Floats at_most(Floats values, float bound) { return values > bound ? splat(bound) : values; }

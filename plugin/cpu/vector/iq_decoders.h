@@ -66,14 +66,15 @@ SPILLWAY_INLINE Scales<16> grid_scales(const uint8_t* chunk, Eight unit) {
 // The table entries of vector v.
 template <class F>
 SPILLWAY_INLINE Words entries(F, const uint8_t* chunk, int v) {
-  return from_pieces([&](int i)
-                         SPILLWAY_LAMBDA { return F::magnitudes(chunk, v * kVectorGroups + i / 4, i % 4); });
+  return from_pieces([&](int i) SPILLWAY_LAMBDA {
+    return F::magnitudes(chunk, group_of(v) + i / 4, start_in_group(v) / 8 + i % 4);
+  });
 }
 SPILLWAY_INLINE Words entries(blocks::IQ3_XXS, const uint8_t* chunk, int v) {
   return by_lane([&](int i) { return codebooks::iq3_xxs()[chunk[2 + v * kLanes + i]]; });
 }
 SPILLWAY_INLINE Words entries(blocks::IQ3_S, const uint8_t* chunk, int v) {
-  const auto ninth = load<uint32_t>(chunk + 66 + v * kLanes / 8);
+  const auto ninth = load<uint32_t>(chunk + 66 + v * kLanes / 8) >> v * kLanes % 8;
   return by_lane(
       [&](int i) { return codebooks::iq3_s()[chunk[2 + v * kLanes + i] | (ninth >> i & 1) << 8]; });
 }
@@ -84,8 +85,8 @@ struct Decoder<F> {
   static constexpr int kSpan = 16;
 
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const int first = v * kVectorGroups;
-    uint64_t signs = F::signs(chunk, first);
+    const int first = group_of(v);
+    uint64_t signs = F::signs(chunk, first) >> start_in_group(v);
     if constexpr (kVectorGroups == 2) signs |= uint64_t{F::signs(chunk, first + 1)} << 32;
     return Words(negate_where(signs, Bytes(entries(F{}, chunk, v))) + F::kZero);
   }
@@ -105,11 +106,14 @@ struct Decoder<F> {
     constexpr bool kSmall = std::is_same_v<F, blocks::IQ1_S>;
     const uint8_t* numbers = chunk + (kSmall ? 2 : 0) + v * kLanes / 2;
     uint32_t rest = 0;
-    memcpy(&rest, chunk + (kSmall ? 34 : 32) + v * kLanes / 4, kLanes / 4);
+    memcpy(&rest, chunk + (kSmall ? 34 : 32) + 2 * group_of(v), 2 * kVectorGroups);
+    const int skipped = start_in_group(v) / 8;  // entries
     const Words codes = from_pieces([&](int i) SPILLWAY_LAMBDA {
-      return codebooks::iq1()[numbers[i] | (rest >> (i / 4 * 16 + i % 4 * (kSmall ? 3 : 4)) & 7) << 8];
+      return codebooks::iq1()[numbers[i] | (rest >> (i / 4 * 16 + (skipped + i % 4) * (kSmall ? 3 : 4)) & 7)
+                                               << 8];
     });
-    const Words sign = by_lane([](int i) { return 1u << (kSmall ? i / 8 * 16 + 15 : i / 2 * 4 + 3); });
+    const Words sign =
+        by_lane([&](int i) { return 1u << (kSmall ? i / 8 * 16 + 15 : (skipped + i / 2) * 4 + 3); });
     return codes | (Words((rest & sign) == 0) & 0x02020202);
   }
 

@@ -50,7 +50,7 @@ void decode(const Matrix& weights, int row, int column, float* to) {
 }
 
 // The words of a row are its weights.
-struct FloatTiles {
+struct FloatTiles : RowsInLanes {
   static constexpr int kWords = kChunk, kTokens = kFloatTokens;
 
   DecodeChunk decode_exactly;
@@ -92,7 +92,7 @@ SPILLWAY_INLINE Floats multiply_chunk(const float* weights, const float* x, int 
 }
 
 void multiply_float(const Matrix& weights, DType round_weights, const float* const* tokens, Products out) {
-  const FloatTiles kernel{float_decoder(weights.format), round_weights, tokens};
+  const FloatTiles kernel{{}, float_decoder(weights.format), round_weights, tokens};
   if (out.tokens >= kTileTokens) return multiply_tiles(kernel, weights, out);
   const int64_t chunk_bytes = row_bytes(weights.format, kChunk);
   const Lookahead lookahead(weights);

@@ -14,72 +14,53 @@ SPILLWAY_INLINE Words widened(Words codes, int parity) {
   return parity ? Words(Shorts(codes) >> 8) : codes & 0x00ff00ff;
 }
 
-template <int kSpan>
-SPILLWAY_INLINE const float* span_sums(const Int16Chunk& x) {
-  return kSpan == kGroup ? x.group_sum : x.half_sum;
-}
-
-// One weight row, decoded once, against kCount tokens.
-template <class F, int kCount>
-SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int16Chunk* const* tokens,
-                                  const uint8_t* ahead, float* to, int stride) {
-  constexpr int kSpan = Decoder<F>::kSpan;
-  constexpr int kShared = kSpan / 16;  // vectors with the same scales
-  RowReader<F> reader(weights, row);
-  Floats sums[kCount][2] = {};
-  Eight offsets[kCount] = {};
-  for (int64_t c = 0; c * kChunk < weights.columns; ++c) {
-    prefetch(ahead + c * kChunkBytes<F>, kChunkBytes<F>);
-    const auto column = static_cast<int>(c * kChunk);
-    const uint8_t* chunk = reader.chunk(column);
-    const auto scales = reader.scales(chunk, column);
-    SPILLWAY_UNROLL
-    for (int i = 0; i < kChunkVectors / kShared; ++i) {
-      Words codes[kShared];
+template <class F>
+struct Int16Rows {
+  template <int kCount>
+  SPILLWAY_INLINE static void multiply(const Matrix& weights, int row, const Int16Chunk* const* tokens,
+                                       const uint8_t* ahead, float* to, int stride) {
+    constexpr int kSpan = Decoder<F>::kSpan;
+    constexpr int kShared = kSpan / 16;  // vectors with the same scales
+    RowReader<F> reader(weights, row);
+    Floats sums[kCount][2] = {};
+    Eight offsets[kCount] = {};
+    for (int64_t c = 0; c * kChunk < weights.columns; ++c) {
+      prefetch(ahead + c * kChunkBytes<F>, kChunkBytes<F>);
+      const auto column = static_cast<int>(c * kChunk);
+      const uint8_t* chunk = reader.chunk(column);
+      const auto scales = reader.scales(chunk, column);
       SPILLWAY_UNROLL
-      for (int v = 0; v < kShared; ++v) codes[v] = Decoder<F>::codes(chunk, i * kShared + v);
+      for (int i = 0; i < kChunkVectors / kShared; ++i) {
+        Words codes[kShared];
+        SPILLWAY_UNROLL
+        for (int v = 0; v < kShared; ++v) codes[v] = Decoder<F>::codes(chunk, i * kShared + v);
+        SPILLWAY_UNROLL
+        for (int t = 0; t < kCount; ++t) {
+          const Int16Chunk& x = tokens[t][c];
+          const SplitCodes& split = kSpan == kGroup ? paired_codes(x) : x.codes;
+          DotSums products = {};
+          SPILLWAY_UNROLL
+          for (int j = 0; j < 2 * kShared; ++j) {
+            const int16_t* own = split[j % 2] + (i * kShared + j / 2) * kVectorBytes / 2;
+            products = dot(products, widened(codes[j / 2], j % 2), load<Words>(own));
+          }
+          const int half = i * kVectorHalves / 8;
+          const Eight own = kSpan == kGroup ? load<Eight>(x.scale) : doubled(load<Eight>(x.scale), half);
+          const Floats scale = pick(scales.scale[half] * own, span_of_lanes<kSpan>(i * kShared) % 8);
+          sums[t][i % 2] += to_floats(by_word(products)) * scale;
+        }
+      }
       SPILLWAY_UNROLL
       for (int t = 0; t < kCount; ++t) {
-        const Int16Chunk& x = tokens[t][c];
-        const SplitCodes& split = kSpan == kGroup ? x.paired : x.codes;
-        Ints products = {};
-        SPILLWAY_UNROLL
-        for (int j = 0; j < 2 * kShared; ++j) {
-          const int16_t* own = split[j % 2] + (i * kShared + j / 2) * kVectorBytes / 2;
-          products = dot(products, widened(codes[j / 2], j % 2), load<Words>(own));
+        for (int i = 0; i < scales.kCount; ++i) {
+          offsets[t] += scales.offset[i] * load<Eight>(span_sums<kSpan>(tokens[t][c]) + 8 * i);
         }
-        const int half = i * kVectorHalves / 8;
-        const Eight own = kSpan == kGroup ? load<Eight>(x.scale) : doubled(load<Eight>(x.scale), half);
-        const Floats scale = pick(scales.scale[half] * own, span_of_lanes<kSpan>(i * kShared) % 8);
-        sums[t][i % 2] += to_floats(products) * scale;
       }
     }
     SPILLWAY_UNROLL
-    for (int t = 0; t < kCount; ++t) {
-      for (int i = 0; i < scales.kCount; ++i) {
-        offsets[t] += scales.offset[i] * load<Eight>(span_sums<kSpan>(tokens[t][c]) + 8 * i);
-      }
-    }
+    for (int t = 0; t < kCount; ++t) to[t * stride] = total(fold(sums[t][0] + sums[t][1]) + offsets[t]);
   }
-  SPILLWAY_UNROLL
-  for (int t = 0; t < kCount; ++t) to[t * stride] = total(fold(sums[t][0] + sums[t][1]) + offsets[t]);
-}
-
-template <class F>
-void multiply_rows(const Matrix weights, const Int16Chunk* const* tokens, Products out) {
-  const Lookahead lookahead(weights);
-  for (int j = 0; j < weights.rows; ++j) {
-    const uint8_t* ahead = lookahead.after(j);
-    for (int t = 0; t < out.tokens; t += 2) {
-      float* to = out.sums + t * out.stride + j;
-      if (t + 1 < out.tokens) {
-        multiply_row<F, 2>(weights, j, tokens + t, ahead, to, out.stride);
-      } else {
-        multiply_row<F, 1>(weights, j, tokens + t, ahead, to, out.stride);
-      }
-    }
-  }
-}
+};
 
 // The words of a row are its even codes, two to a word, its odd ones, and then its Scales.
 template <class F>
@@ -100,7 +81,7 @@ void decode_codes(const Matrix& weights, int row, int column, float* words) {
 }
 
 template <int kSpan>
-struct Int16Tiles {
+struct Int16Tiles : RowsInLanes {
   static constexpr int kScalesAt = kChunk / 2, kOffsetsAt = kScalesAt + kChunk / kSpan;
   static constexpr int kWords = kOffsetsAt + kChunk / kSpan, kTokens = kInt16Tokens;
 
@@ -114,7 +95,7 @@ struct Int16Tiles {
     for (int t = 0; t < kCount; ++t) x[t] = tokens[first + t] + column / kChunk;
     for (int64_t span = 0; span < columns / kSpan; ++span) {
       const TileLine* span_codes = tile + place_of<kSpan>(static_cast<int>(span), 0) / 4;
-      Ints products[kCount][kPanels] = {};
+      DotSums products[kCount][kPanels] = {};
       SPILLWAY_UNROLL
       for (int j = 0; j < kSpan / 2; ++j) {
         const int i = j / 2, parity = j % 2;
@@ -129,7 +110,7 @@ struct Int16Tiles {
       for (int t = 0; t < kCount; ++t) {
         const float scale = x[t]->scale[span / (kGroup / kSpan)], sum = span_sums<kSpan>(*x[t])[span];
         for (int p = 0; p < kPanels; ++p) {
-          sums[t][p] += to_floats(products[t][p]) * (tile[kScalesAt + span][p] * scale);
+          sums[t][p] += to_floats(by_word(products[t][p])) * (tile[kScalesAt + span][p] * scale);
           sums[t][p] += tile[kOffsetsAt + span][p] * sum;
         }
       }
@@ -140,8 +121,8 @@ struct Int16Tiles {
 void multiply_int16(const Matrix& weights, const Int16Chunk* const* tokens, Products out) {
   visit(weights.format, [&]<class F>(F) {
     if constexpr (F::kCodeBits > 0) {
-      if (out.tokens < kTileTokens) return multiply_rows<F>(weights, tokens, out);
-      multiply_tiles(Int16Tiles<Decoder<F>::kSpan>{decode_codes<F>, tokens}, weights, out);
+      if (out.tokens < kTileTokens) return multiply_rows<Int16Rows<F>>(weights, tokens, out);
+      multiply_tiles(Int16Tiles<Decoder<F>::kSpan>{{}, decode_codes<F>, tokens}, weights, out);
     }
   });
 }

@@ -27,8 +27,7 @@ struct Decoder<F> {
     } else if constexpr (kBits == 8) {
       return load<Words>(from);
     } else if constexpr (kBits == 4) {
-      const auto pairs = Shorts(widen_u8_to_u16(from));
-      const auto nibbles = Words((pairs | pairs << 4) & 0x0f0f);
+      const Words nibbles = ordered_nibbles(chunk, v);
       return std::is_same_v<F, blocks::FP4> ? look_up(e2m1_table(), nibbles) : nibbles;
     } else if constexpr (kBits == 3) {
       // A run is six bytes. Those of the chunk's second half are the last of the 16 that are loaded.
@@ -38,13 +37,13 @@ struct Decoder<F> {
                        by_lane([&](int i) { return 0x80800100 + 0x0101 * (lead + i % 4 * 12 / 8); }));
       return spread_lanes<3>(pairs >> by_lane([](int i) { return i % 2 * 4; }));
     } else {
-      return spread_lanes<2>(Words(widen_u8(from)));
+      return streamed_bit_pairs(from);
     }
   }
 };
 
 SPILLWAY_INLINE Eight eight_numbers(const uint8_t* data, DType type, int64_t index) {
-  if (type == DType::f16) return _mm256_cvtph_ps(load<__m128i>(data + 2 * index));
+  if (type == DType::f16) return eight_f16_in_order(data + 2 * index);
   if (type == DType::bf16) return Eight(eight_shorts(data + 2 * index) << 16);
   if (type == DType::f32) return load<Eight>(data + 4 * index);
   return type == DType::e4m3 ? eight_e4m3(eight_bytes(data + index)) : eight_e8m0(eight_bytes(data + index));
@@ -86,8 +85,8 @@ SPILLWAY_INLINE Scales<16> planar_scales(const Matrix& weights, int row, int col
       }
     }
     const auto inside = lanes + half < static_cast<uint32_t>(rule.halves);
-    out.scale[i] = inside ? choose(size, lanes >> rule.block_shift) : Eight{};
-    out.offset[i] = inside ? choose(-zero * size, lanes >> rule.block_shift) : Eight{};
+    out.scale[i] = select(inside, choose(size, lanes >> rule.block_shift), Eight{});
+    out.offset[i] = select(inside, choose(-zero * size, lanes >> rule.block_shift), Eight{});
   }
   return out;
 }

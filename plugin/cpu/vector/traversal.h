@@ -41,9 +41,26 @@ class Lookahead {
   int last_, distance_;
 };
 
+// The kernel's `multiply<kCount>` takes one weight row, decoded once, against kCount tokens.
+template <class Kernel>
+void multiply_rows(const Matrix weights, const Int16Chunk* const* tokens, Products out) {
+  const Lookahead lookahead(weights);
+  for (int j = 0; j < weights.rows; ++j) {
+    const uint8_t* ahead = lookahead.after(j);
+    for (int t = 0; t < out.tokens; t += 2) {
+      float* to = out.sums + t * out.stride + j;
+      if (t + 1 < out.tokens) {
+        Kernel::template multiply<2>(weights, j, tokens + t, ahead, to, out.stride);
+      } else {
+        Kernel::template multiply<1>(weights, j, tokens + t, ahead, to, out.stride);
+      }
+    }
+  }
+}
+
 // A tile is one chunk of kPanels * kLanes weight rows, decoded into 32-bit words and transposed so that
 // each lane belongs to one row: tile[word][panel]. Sums then need no reduction across lanes.
-constexpr int kPanels = 2, kPanelRows = kPanels * kLanes;
+constexpr int kPanelRows = kPanels * kLanes;
 static_assert(kTileRows % kPanelRows == 0);
 
 using TileLine = Floats[kPanels];
@@ -51,13 +68,18 @@ using TileLine = Floats[kPanels];
 // Decodes the chunk that starts at `column` into a kernel's words.
 using DecodeChunk = void (*)(const Matrix& weights, int row, int column, float* words);
 
-template <int kWords>
-void transpose_panel(const float (&rows)[kLanes][kWords], TileLine* tile, int panel) {
-  for (int word = 0; word < kWords; word += kLanes) {
+// The kernels that read a tile as described above.
+struct RowsInLanes {
+  SPILLWAY_INLINE static void arrange(Floats (&square)[kLanes]) { transpose(square); }
+};
+
+template <class Kernel>
+void transpose_panel(const float (&rows)[kLanes][Kernel::kWords], TileLine* tile, int panel) {
+  for (int word = 0; word < Kernel::kWords; word += kLanes) {
     Floats square[kLanes];
     SPILLWAY_UNROLL
     for (int i = 0; i < kLanes; ++i) square[i] = load<Floats>(&rows[i][word]);
-    transpose(square);
+    Kernel::arrange(square);
     SPILLWAY_UNROLL
     for (int i = 0; i < kLanes; ++i) tile[word + i][panel] = square[i];
   }
@@ -84,7 +106,7 @@ void multiply_tile(const Kernel& kernel, const TileLine* tile, int column, int c
   if constexpr (kTokens > 1) multiply_tile<kTokens / 2>(kernel, tile, column, columns, out, first);
 }
 
-// A kernel gives kWords, kTokens, `decode` with the signature of DecodeChunk, and `accumulate`.
+// A kernel gives kWords, kTokens, `decode` with the signature of DecodeChunk, `arrange` and `accumulate`.
 template <class Kernel>
 void multiply_tiles(const Kernel& kernel, const Matrix& weights, Products out) {
   const int64_t chunk_bytes = row_bytes(weights.format, kChunk);
@@ -102,7 +124,7 @@ void multiply_tiles(const Kernel& kernel, const Matrix& weights, Products out) {
         const int row = std::min(first + j, weights.rows - 1);
         prefetch<Cache::second>(rows[row] + column / kChunk * chunk_bytes + to_next_tile, chunk_bytes + 63);
         kernel.decode(weights, row, column, decoded[j % kLanes]);
-        if (j % kLanes == kLanes - 1) transpose_panel(decoded, tile, j / kLanes);
+        if (j % kLanes == kLanes - 1) transpose_panel<Kernel>(decoded, tile, j / kLanes);
       }
       multiply_tile<Kernel::kTokens>(kernel, tile, column, columns,
                                      {out.sums + first, out.stride, out.tokens}, 0);

@@ -1,8 +1,4 @@
 // The primitives that AVX2 and AVX-512 share. A unit defines SPILLWAY_TARGET and kLanes, then includes this.
-//
-// The unit is compiled with the baseline's flags, and only what follows the pragma below may use wider
-// instructions. All of that has internal linkage, so no wide copy of a shared inline function can reach
-// another unit. Every header that other units use too must be included above the pragma.
 #pragma once
 
 // GCC 12 warns of the undefined vectors inside its own AVX-512 intrinsics.
@@ -13,50 +9,36 @@
 
 #include <immintrin.h>
 
-#include <algorithm>
-#include <cfloat>
-#include <utility>
-
-#include "cpu/kernels.h"
-
-#define SPILLWAY_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
-#define SPILLWAY_BEGIN_TARGET(list) \
-  SPILLWAY_PRAGMA(clang attribute push(__attribute__((target(list))), apply_to = function))
-#define SPILLWAY_END_TARGET SPILLWAY_PRAGMA(clang attribute pop)
-#else
-#define SPILLWAY_BEGIN_TARGET(list) SPILLWAY_PRAGMA(GCC push_options) SPILLWAY_PRAGMA(GCC target(list))
-#define SPILLWAY_END_TARGET SPILLWAY_PRAGMA(GCC pop_options)
-#endif
-#define SPILLWAY_INLINE [[gnu::always_inline]] inline
-#define SPILLWAY_LAMBDA __attribute__((always_inline, target(SPILLWAY_TARGET)))
-#define SPILLWAY_UNROLL SPILLWAY_PRAGMA(GCC unroll 16)
-
-SPILLWAY_BEGIN_TARGET(SPILLWAY_TARGET)
+#include "cpu/vector/target.h"
 
 namespace spillway::cpu {
 namespace {
 
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
+// A tile is this many vectors of weight rows; attention holds this many vectors of sums for each query.
+constexpr int kPanels = 2, kStripVectors = kLanes / 4;
+
+constexpr bool kShiftsBytes = false;  // each by its own count, in one instruction
+
 using Eight = float __attribute__((vector_size(32)));  // scales, whatever the vector's width
 using EightWords = uint32_t __attribute__((vector_size(32)));
-using Quad = uint32_t __attribute__((vector_size(16)));
+using DotSums = Ints;
 
-template <class V>
-SPILLWAY_INLINE V load(const void* from) {
-  V value;
-  memcpy(&value, from, sizeof value);
-  return value;
+// What `dot` has added up, with a lane for each word of its operands.
+SPILLWAY_INLINE Ints by_word(DotSums sums) { return sums; }
+
+// Bits [first, first + count) of each byte. `first` is a number, or a vector with one for each lane.
+SPILLWAY_INLINE Words bits_of(Words bytes, auto first, int count) {
+  return bytes >> first & ((1u << count) - 1) * 0x01010101;
 }
 
-template <class V>
-SPILLWAY_INLINE void store(void* to, V value) {
-  memcpy(to, &value, sizeof value);
+// The same bits, added to codes that are below 2^place.
+SPILLWAY_INLINE Words with_bits(Words codes, int place, Words bytes, auto first, int count) {
+  return codes | (bytes >> first << place & ((1u << count) - 1) * 0x01010101 << place);
 }
+
+SPILLWAY_INLINE Eight select(auto mask, Eight yes, Eight no) { return mask ? yes : no; }
+
+SPILLWAY_INLINE Eight eight_f16_in_order(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 // Float16 number `i` of the eight in `bytes`, in every lane.
 SPILLWAY_INLINE Eight spread_f16(Quad bytes, int i) {
@@ -123,30 +105,16 @@ SPILLWAY_INLINE float greatest(Floats values) {
   return std::max(four[0], four[1]);
 }
 
-// In paired order, vectors 2i and 2i + 1 hold the first and the second halves of the same groups, so their
-// products can add up before they are scaled. Those groups are all even or all odd, as nibbles of a byte are.
-constexpr int kVectorHalves = kLanes / 4;
-
-constexpr int first_paired_group(int v) { return v / 4 * 2 * kVectorHalves + v / 2 % 2; }
-
-// Where the 16 codes of half of a group start.
-constexpr int paired_place(unsigned group, int half) {
-  const unsigned v = group / (2 * kVectorHalves) * 4 + group % 2 * 2 + half;
-  return static_cast<int>(v * kVectorHalves + group / 2 % kVectorHalves) * 16;
-}
+SPILLWAY_INLINE const SplitCodes& paired_codes(const Int16Chunk& chunk) { return chunk.paired; }
 
 inline void quantize_group(const float* from, Int16Chunk& chunk, int group) {
-  // Magnitudes compare as integers, which puts infinity and NaN above every number.
   __m256i most = _mm256_setzero_si256();
   for (int i = 0; i < 4; ++i) {
     most = _mm256_max_epi32(most, load<__m256i>(from + 8 * i) & _mm256_set1_epi32(0x7fffffff));
   }
   __m128i four = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
   four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
-  const int bits = std::max(_mm_cvtsi128_si32(four), _mm_extract_epi32(four, 1));
-  const float largest = bits < 0x7f800000 ? float_from_bits(bits) : NAN;
-  const float scale = largest / kLargestCode,
-              reciprocal = largest >= kSmallestMagnitude ? kLargestCode / largest : 0;
+  const auto [scale, reciprocal] = group_step(std::max(_mm_cvtsi128_si32(four), _mm_extract_epi32(four, 1)));
 
   chunk.scale[group] = scale;
   float* const sums = chunk.half_sum + 2 * group;

@@ -37,7 +37,7 @@ __global__ void copy_heads_kernel(const __grid_constant__ HeadCopies copies, int
   if (at.token < copy.tokens) x = *reinterpret_cast<Vector<T>*>(at.in(copy.from, copy.from_strides, bits));
   if (copy.bias) {
     const Vector<T> bias = static_cast<const Vector<T>*>(copy.bias)[at.head * chunks + at.chunk];
-    for (int i = 0; i < 8; ++i) x.at[i] = float(x.at[i]) + float(bias.at[i]);
+    for (int i = 0; i < kVectorBytes / int{sizeof(T)}; ++i) x.at[i] = float(x.at[i]) + float(bias.at[i]);
   }
   *reinterpret_cast<Vector<T>*>(at.in(copy.to, copy.to_strides, bits)) = x;
 }
@@ -105,7 +105,7 @@ void copy_heads(std::span<const HeadCopy> copies, DType type, int bits, int batc
     rows = std::max(rows, int64_t{copy.heads} * (copy.tokens + copy.cleared));
   }
   const int chunks = head_size * bits / 128;
-  visit_half(type, [&]<class T>(T) {
+  visit_float(type, [&]<class T>(T) {
     launch(copy_heads_kernel<T>, grid_of(rows * chunks, batch, count), stream, all, bits, chunks);
   });
 }

@@ -1,10 +1,14 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
+  cells.cu
   channels.cu
   cublas.cc
   cudnn.cc
+  float_attention.cu
+  integer.cu
   library.cc
   pool.cu
   resize.cu
+  sample.cu
   softmax.cu
 )
 

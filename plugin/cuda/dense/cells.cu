@@ -12,7 +12,9 @@ template <class T>
 __global__ void cells_kernel(const __grid_constant__ Cells p, Phase phase, int step) {
   const int64_t item = thread_item(), row = item / p.size, size = p.size;
   const int unit = item - row * size, entry = row % p.batch, direction = row / p.batch, gates = p.gates();
-  const auto read = [](const void* data, int64_t at) { return data ? float(static_cast<const T*>(data)[at]) : 0; };
+  const auto read = [](const void* data, int64_t at) {
+    return data ? float(static_cast<const T*>(data)[at]) : 0;
+  };
   const auto write = [](void* data, int64_t at, float value) {
     if (data) static_cast<T*>(data)[at] = value;
   };
@@ -34,7 +36,8 @@ __global__ void cells_kernel(const __grid_constant__ Cells p, Phase phase, int s
 
   const int64_t time = p.reverse && direction == p.directions - 1 && step < length ? length - 1 - step : step;
   const int64_t token = p.batch_first ? int64_t{entry} * p.steps + time : time * p.batch + entry;
-  const int64_t place = p.batch_first ? token * p.directions + direction : time * p.directions * p.batch + row;
+  const int64_t place =
+      p.batch_first ? token * p.directions + direction : time * p.directions * p.batch + row;
   if (step >= length) return write(p.outputs, place * size + unit, 0);
 
   // The two halves of a gate's sum, each with its bias.
@@ -43,8 +46,9 @@ __global__ void cells_kernel(const __grid_constant__ Cells p, Phase phase, int s
            read(p.bias, (2 * direction * gates + gate) * size + unit);
   };
   const auto recurrent = [&](int gate) {
-    return (p.resets_first && gate == 2 ? read(p.from_reset, item)
-                                        : read(p.from_hidden, (row * (gates - p.resets_first) + gate) * size + unit)) +
+    return (p.resets_first && gate == 2
+                ? read(p.from_reset, item)
+                : read(p.from_hidden, (row * (gates - p.resets_first) + gate) * size + unit)) +
            read(p.bias, ((2 * direction + 1) * gates + gate) * size + unit);
   };
   const auto squash = [&](int which, float x) {
@@ -59,7 +63,8 @@ __global__ void cells_kernel(const __grid_constant__ Cells p, Phase phase, int s
     const float reset = squash(0, sum(1));
     if (phase == Phase::reset) return write(p.reset_hidden, item, reset * hidden);
     const float update = squash(0, sum(0));
-    hidden = (1 - update) * squash(1, forward(2) + (p.resets_first ? 1 : reset) * recurrent(2)) + update * hidden;
+    hidden =
+        (1 - update) * squash(1, forward(2) + (p.resets_first ? 1 : reset) * recurrent(2)) + update * hidden;
   } else {
     float cell = p.cell[item];
     const auto gate = [&](int which) {
@@ -76,7 +81,8 @@ __global__ void cells_kernel(const __grid_constant__ Cells p, Phase phase, int s
 
 void run_cells(const Cells& p, Phase phase, int step, Stream stream) {
   visit_float(p.type, [&]<class T>(T) {
-    launch(cells_kernel<T>, thread_per_item(int64_t{p.directions} * p.batch * p.size), stream, p, phase, step);
+    launch(cells_kernel<T>, thread_per_item(int64_t{p.directions} * p.batch * p.size), stream, p, phase,
+           step);
   });
 }
 

@@ -1,5 +1,5 @@
-// A block takes 64 queries of one head, 16 a warp, through all their keys with a running softmax. Values arrive
-// while the scores are computed, and the next keys while the values are summed.
+// A block takes 64 queries of one head, 16 a warp, through all their keys with a running softmax. Values
+// arrive while the scores are computed, and the next keys while the values are summed.
 #include "cuda/attention/sequence.cuh"
 #include "cuda/dense/float_attention.h"
 #include "cuda/mma.cuh"
@@ -17,7 +17,8 @@ SPILLWAY_SHARED int pitch_of_values(int size) { return size + 4; }
 __device__ void fetch(float* tile, int pitch, const float* from, int64_t stride, int rows, int size) {
   for (int row = threadIdx.x / 8; row < kTile; row += kThreads / 8) {
     for (int column = threadIdx.x % 8 * 4; column < size; column += 32)
-      copy_async(tile + row * pitch + column, from + (row < rows ? row * stride + column : 0), row < rows ? 16 : 0);
+      copy_async(tile + row * pitch + column, from + (row < rows ? row * stride + column : 0),
+                 row < rows ? 16 : 0);
   }
   commit_copies();
 }
@@ -36,8 +37,8 @@ struct Parts {
   }
 };
 
-// Lane t gives elements 2t and 2t + 1 of the depth as its words t and t + 4, on both sides. So a tile of scores
-// is already laid out as an operand.
+// Lane t gives elements 2t and 2t + 1 of the depth as its words t and t + 4, on both sides. So a tile of
+// scores is already laid out as an operand.
 template <bool kExact>
 __device__ __forceinline__ void accumulate(float (&sums)[4], const Parts<4>& a, const Parts<2>& b) {
   if (kExact) {
@@ -65,7 +66,8 @@ template <int kOctets, bool kExact>
 __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ Attention p, int tiles) {
   extern __shared__ float4 shared[];
   const int size = p.head_size, pitch = pitch_of_keys(size), value_pitch = pitch_of_values(size);
-  float *queries = reinterpret_cast<float*>(shared), *keys = queries + kTile * pitch, *values = keys + kTile * pitch;
+  float *queries = reinterpret_cast<float*>(shared), *keys = queries + kTile * pitch,
+        *values = keys + kTile * pitch;
   const int entry = blockIdx.y, head = blockIdx.x / tiles, first = blockIdx.x % tiles * kTile;
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4, row = threadIdx.x / kWarp * 16 + g;
   const Scoring& scoring = p.scoring;
@@ -80,7 +82,8 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   const KeyRange seen[2] = {visible(row), visible(row + 8)}, all{visible(0).begin, visible(kTile - 1).end};
   const auto fetch_cached = [&](float* tile, int tile_pitch, const void* cache, int key) {
     const Strides& strides = p.present.strides;
-    fetch(tile, tile_pitch, static_cast<const float*>(cache) + strides(entry, head / (p.heads / p.kv_heads), key),
+    fetch(tile, tile_pitch,
+          static_cast<const float*>(cache) + strides(entry, head / (p.heads / p.kv_heads), key),
           strides.token, all.end - key, size);
   };
   if (all.begin < all.end) {
@@ -114,7 +117,8 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     for (int half = 0; half < 2; ++half) {
       const auto each = [&](auto&& body) {
 #pragma unroll
-        for (int i = 0; i < kTile / 4; ++i) body(scores[i / 2][2 * half + i % 2], start + 2 * t + i / 2 * 8 + i % 2);
+        for (int i = 0; i < kTile / 4; ++i)
+          body(scores[i / 2][2 * half + i % 2], start + 2 * t + i / 2 * 8 + i % 2);
       };
       each([&](float& score, int) { score *= scoring.scale; });
       if (scoring.softcap > 0) each([&](float& score, int) { score = cap(score, scoring.softcap); });
@@ -124,7 +128,9 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
         each([&](float& score, int key) { score += key < seen[half].end ? bias[key] : 0; });
       }
       if (start < seen[half].begin || start + kTile > seen[half].end)
-        each([&](float& score, int key) { score = key >= seen[half].begin && key < seen[half].end ? score : -INFINITY; });
+        each([&](float& score, int key) {
+          score = key >= seen[half].begin && key < seen[half].end ? score : -INFINITY;
+        });
 
       float most = largest[half];
       each([&](float& score, int) { most = fmaxf(most, score); });
@@ -158,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) {
       if (token < p.tokens && n * 8 < size)
-        store_vector(output + n * 8, Vector<float, 2>{sums[n][2 * half] * inverse, sums[n][2 * half + 1] * inverse});
+        store_vector(output + n * 8,
+                     Vector<float, 2>{sums[n][2 * half] * inverse, sums[n][2 * half + 1] * inverse});
     }
   }
 }

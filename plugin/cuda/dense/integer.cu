@@ -4,7 +4,9 @@
 namespace spillway::cuda {
 namespace {
 
-__device__ int as_signed(const ByteMatrices& x, uint8_t byte) { return x.is_unsigned ? byte - 128 : int8_t(byte); }
+__device__ int as_signed(const ByteMatrices& x, uint8_t byte) {
+  return x.is_unsigned ? byte - 128 : int8_t(byte);
+}
 
 // A thread takes one vector of a line. Neighbouring threads read neighbouring memory.
 __global__ void pack_kernel(const ByteMatrices x) {
@@ -26,14 +28,16 @@ __global__ void pack_kernel(const ByteMatrices x) {
   if (line < x.lines) atomicAdd(x.sums + matrix * x.lines + line, sum);
 }
 
-// The sum of (a - p)(b - q) is that of ab, less q times a's and p times b's, plus pq for each term. It may wrap.
+// The sum of (a - p)(b - q) is that of ab, less q times a's and p times b's, plus pq for each term. It may
+// wrap.
 __global__ void subtract_kernel(const int32_t* products, const ByteMatrices a, const ByteMatrices b,
                                 const __grid_constant__ Walk batch, int32_t* output) {
   const int64_t item = thread_item(), line = item / b.lines, matrix = line / a.lines;
   const int64_t column = item - line * b.lines, row = line - matrix * a.lines;
   const Offsets at = batch.locate(matrix);
   const auto zero = [](const ByteMatrices& x, int64_t which, int64_t index) -> uint32_t {
-    return as_signed(x, x.zero_points ? x.zero_points[which * x.zero_strides.a + index * x.zero_strides.b] : 0);
+    return as_signed(x,
+                     x.zero_points ? x.zero_points[which * x.zero_strides.a + index * x.zero_strides.b] : 0);
   };
   await_previous();
   if (matrix >= batch.count) return;
@@ -46,12 +50,14 @@ __global__ void subtract_kernel(const int32_t* products, const ByteMatrices a, c
 
 void pack_bytes(const ByteMatrices& x, Stream stream) {
   clear(x.sums, x.count * x.lines * sizeof(int32_t), stream);
-  launch(pack_kernel, thread_per_item(x.count * x.padded_lines() * x.padded_depth() / kBytePadding), stream, x);
+  launch(pack_kernel, thread_per_item(x.count * x.padded_lines() * x.padded_depth() / kBytePadding), stream,
+         x);
 }
 
 void subtract_zero_points(const int32_t* products, const ByteMatrices& a, const ByteMatrices& b,
                           const Walk& batch, int32_t* output, Stream stream) {
-  launch(subtract_kernel, thread_per_item(batch.count * a.lines * b.lines), stream, products, a, b, batch, output);
+  launch(subtract_kernel, thread_per_item(batch.count * a.lines * b.lines), stream, products, a, b, batch,
+         output);
 }
 
 }  // namespace spillway::cuda

@@ -17,17 +17,21 @@ struct ByteMatrices {
   const uint8_t* zero_points;  // or null
   Offsets zero_strides;        // between matrices, and between lines
 
-  // Signed, so less 128 if `is_unsigned`. Both sides are padded with zeros to a positive multiple of kBytePadding.
+  // Signed, so less 128 if `is_unsigned`. Both sides are padded with zeros to a positive multiple of
+  // kBytePadding.
   int8_t* packed;  // [count, lines, depth]
   int32_t* sums;   // [count, lines], of the packed lines
 
   SPILLWAY_SHARED int64_t padded_lines() const { return round_up(lines, kBytePadding); }
-  SPILLWAY_SHARED int64_t padded_depth() const { return depth ? round_up(depth, kBytePadding) : kBytePadding; }
+  SPILLWAY_SHARED int64_t padded_depth() const {
+    return depth ? round_up(depth, kBytePadding) : kBytePadding;
+  }
 };
 
 void pack_bytes(const ByteMatrices& matrices, Stream stream);
 
-// From the `products` of the packed matrices, [batch.count, a.lines, b.padded_lines()]. The walk counts matrices.
+// From the `products` of the packed matrices, [batch.count, a.lines, b.padded_lines()]. The walk counts
+// matrices.
 void subtract_zero_points(const int32_t* products, const ByteMatrices& a, const ByteMatrices& b,
                           const Walk& batch, int32_t* output, Stream stream);
 

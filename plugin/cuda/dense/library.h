@@ -23,8 +23,6 @@ struct Symbol {
   }
 };
 
-using Scratch = std::function<void*(int64_t bytes)>;  // as ops::Context::scratch
-
 struct Buffers {
   const void *a, *b, *bias;
   void* output;

@@ -21,7 +21,8 @@ struct Line {
     if (at >= 0 && at < extent) return at;
     if (p.outside == Outside::zeros) return -1;
     if (p.outside == Outside::border || extent == 1) return at < 0 ? 0 : extent - 1;
-    const unsigned period = 2u * (extent - p.align_corners), phase = (at < 0 ? -at - !p.align_corners : at) % period;
+    const unsigned period = 2u * (extent - p.align_corners),
+                   phase = (at < 0 ? -at - !p.align_corners : at) % period;
     return phase < extent ? phase : period - phase - !p.align_corners;
   }
 
@@ -47,7 +48,8 @@ __device__ __noinline__ Line line_of(const GridSample& p, int64_t point, int axi
 __global__ void grid_kernel(const __grid_constant__ GridSample p) {
   const Images& images = p.images;
   const int64_t position = thread_item() % p.positions, rest = thread_item() / p.positions;
-  const int64_t chunks = ceil_div(images.channels, kChannels), image = rest / chunks, channel = rest % chunks * kChannels;
+  const int64_t chunks = ceil_div(images.channels, kChannels), image = rest / chunks,
+                channel = rest % chunks * kChannels;
   const int64_t plane = image * images.channels + channel, point = image * p.positions + position;
   await_previous();
   if (image >= images.batch) return;
@@ -65,13 +67,15 @@ __global__ void grid_kernel(const __grid_constant__ GridSample p) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         if (channel + c < images.channels)
-          sums[c] += outer * xs.weight(i) * load_float(images.data, images.type, (plane + c) * images.plane() + at);
+          sums[c] +=
+              outer * xs.weight(i) * load_float(images.data, images.type, (plane + c) * images.plane() + at);
       }
     }
   }
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
-    if (channel + c < images.channels) store_float(p.output, images.type, (plane + c) * p.positions + position, sums[c]);
+    if (channel + c < images.channels)
+      store_float(p.output, images.type, (plane + c) * p.positions + position, sums[c]);
   }
 }
 
@@ -86,14 +90,16 @@ __device__ float bilinear(const Images& images, int64_t plane, float y, float x,
     return (1 - fabsf(y - row)) * (1 - fabsf(x - column)) *
            load_float(images.data, images.type, plane * images.plane() + row * width + column);
   };
-  return join(join(corner(top, left), corner(top, left + 1)), join(corner(top + 1, left), corner(top + 1, left + 1)));
+  return join(join(corner(top, left), corner(top, left + 1)),
+              join(corner(top + 1, left), corner(top + 1, left + 1)));
 }
 
 // One side of a bin of RoiAlign.
 struct Bin {
   float start, size, samples, extent;
 
-  __device__ Bin(const RoiAlign& p, int64_t box, int axis, int bin, int bins) : extent(p.images.extents[2 - axis]) {
+  __device__ Bin(const RoiAlign& p, int64_t box, int axis, int bin, int bins)
+      : extent(p.images.extents[2 - axis]) {
     const auto edge = [&](int index) {
       return load_float(p.boxes, p.images.type, 4 * box + index) * p.scale - (p.half_pixel ? 0.5f : 0);
     };
@@ -111,7 +117,8 @@ struct Bin {
 };
 
 __global__ void region_kernel(const __grid_constant__ RoiAlign p) {
-  const int64_t item = thread_item(), line = item / p.columns, plane = line / p.rows, box = plane / p.images.channels;
+  const int64_t item = thread_item(), line = item / p.columns, plane = line / p.rows,
+                box = plane / p.images.channels;
   await_previous();
   if (box >= p.count) return;
   const int64_t image = p.owners[box];
@@ -127,7 +134,8 @@ __global__ void region_kernel(const __grid_constant__ RoiAlign p) {
   for (int y = 0; y < ys.samples; ++y) {
 #pragma unroll 1
     for (int x = 0; x < xs.samples; ++x)
-      result = join(result, bilinear(p.images, plane + (image - box) * p.images.channels, ys.at(y), xs.at(x), join));
+      result = join(result,
+                    bilinear(p.images, plane + (image - box) * p.images.channels, ys.at(y), xs.at(x), join));
   }
   store_float(p.output, p.images.type, item, p.maximum ? result : result / fmaxf(count, 1));
 }
@@ -138,7 +146,8 @@ __global__ void patch_kernel(const __grid_constant__ Patches p) {
   const int64_t positions = int64_t{high.output} * wide.output, taps = int64_t{high.kernel} * wide.kernel;
   const int64_t plane = thread_item() / positions, position = thread_item() % positions;
   const int64_t group = plane / (p.images.channels / p.groups);
-  const int top = position / wide.output * high.stride - high.before, left = position % wide.output * wide.stride - wide.before;
+  const int top = position / wide.output * high.stride - high.before,
+            left = position % wide.output * wide.stride - wide.before;
   const DType type = p.images.type;
   await_previous();
   if (plane >= p.images.batch * p.images.channels) return;
@@ -148,7 +157,8 @@ __global__ void patch_kernel(const __grid_constant__ Patches p) {
     for (int column = 0; column < wide.kernel; ++column) {
       const int64_t tap = int64_t{row} * wide.kernel + column, at = (group * taps + tap) * positions;
       const float y = top + row * high.dilation + load_float(p.offsets, type, 2 * at + position);
-      const float x = left + column * wide.dilation + load_float(p.offsets, type, 2 * at + positions + position);
+      const float x =
+          left + column * wide.dilation + load_float(p.offsets, type, 2 * at + positions + position);
       const float value = bilinear(p.images, plane, y, x, [](float a, float b) { return a + b; });
       store_float(p.output, type, (plane * taps + tap) * positions + position,
                   p.mask ? value * load_float(p.mask, type, at + position) : value);
@@ -159,7 +169,8 @@ __global__ void patch_kernel(const __grid_constant__ Patches p) {
 }  // namespace
 
 void sample_grid(const GridSample& p, Stream stream) {
-  launch(grid_kernel, thread_per_item(p.images.batch * ceil_div(p.images.channels, kChannels) * p.positions), stream, p);
+  launch(grid_kernel, thread_per_item(p.images.batch * ceil_div(p.images.channels, kChannels) * p.positions),
+         stream, p);
 }
 
 void align_regions(const RoiAlign& p, Stream stream) {
@@ -168,7 +179,8 @@ void align_regions(const RoiAlign& p, Stream stream) {
 
 void gather_patches(const Patches& p, Stream stream) {
   const int64_t planes = p.images.batch * p.images.channels;
-  launch(patch_kernel, thread_per_item(planes * p.window.axes[1].output * p.window.axes[2].output), stream, p);
+  launch(patch_kernel, thread_per_item(planes * p.window.axes[1].output * p.window.axes[2].output), stream,
+         p);
 }
 
 }  // namespace spillway::cuda

@@ -12,6 +12,10 @@ using Epilogue = Product::Epilogue;
 using Pending = Product::Pending;
 
 constexpr int kThreads = 128;
+int knob(const char* name, int d) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : d;
+}
 
 bool gate_and_up_differ(const ExpertLayer& layer) {
   const Bank &gate = layer.banks[kGate], &up = layer.banks[kUp];
@@ -20,17 +24,17 @@ bool gate_and_up_differ(const ExpertLayer& layer) {
 
 // Runs the tasks' projections. `pending` is what the kernel before the first of them leaves unfinished.
 void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
-             int count, bool few, Pending pending, Stream stream) {
+             int count, int capacity, Pending pending, Stream stream) {
   const ExpertLayer& layer = placed.layer;
   Product product{.up = layer.banks[kUp],
                   .activation = layer.activation,
                   .tasks = workspace.tasks + first,
                   .sorted_routes = workspace.sorted_routes,
                   .task_count = count,
-                  .rows = call.rows,
+                  .rows = capacity <= kFewRows ? std::min(call.rows, capacity) : call.rows,
                   .routes_per_row = layer.routing.top_k,
                   .usual_task_count = std::min(call.rows * layer.routing.top_k, layer.experts),
-                  .few = few,
+                  .few = capacity <= kFewRows,
                   .input = call.input,
                   .stored_up = workspace.stored_up,
                   .type = call.type,
@@ -41,6 +45,7 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
     product.bank = layer.banks[projection], product.projection = projection;
     std::ranges::copy(placed.layout.offsets[projection], product.places);
     product.epilogue = epilogue, product.output = output;
+    product.warps = knob(projection == kDown ? "SP_DW" : "SP_GW", 0), product.stages = knob("SP_ST", 0);
     multiply(product, stream);
     product.pending = Pending::input;
   };
@@ -154,9 +159,10 @@ int most_tasks(const ExpertLayer& layer, int rows, DType type) {
 
 void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCall& call,
               const Workspace& workspace, bool decode, Stream stream) {
-  route_step(placed, call, workspace, misses ? misses->staging : nullptr, decode, stream);
+  const int capacity = knob("SP_CAP", kFewRows);
+  route_step(placed, call, workspace, misses ? misses->staging : nullptr, decode, capacity, stream);
   if (misses) serve_misses(placed, *misses, call, workspace, stream);
-  project(placed, call, workspace, 0, call.rows * placed.layer.routing.top_k, true,
+  project(placed, call, workspace, 0, call.rows * placed.layer.routing.top_k, capacity,
           misses ? Pending::missed_experts : Pending::anything, stream);
   combine(placed.layer, call, workspace, stream);
 }
@@ -177,8 +183,8 @@ void send_tasks(std::span<const Task> tasks, const Workspace& workspace, Stream 
 void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
                int count, Stream stream) {
   if (count == 0) return;
-  const bool few = task_capacity(placed.layer, call.rows, call.type) == kFewRows;
-  project(placed, call, workspace, first, count, few, Pending::anything, stream);
+  const int capacity = task_capacity(placed.layer, call.rows, call.type);
+  project(placed, call, workspace, first, count, capacity, Pending::anything, stream);
 }
 
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream) {

@@ -28,7 +28,8 @@ __device__ void prefetch_scores(const ExpertCall& call, int first, int count) {
 template <int kKeys>
 __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     route_step_kernel(const __grid_constant__ PlacedLayer placed, const __grid_constant__ ExpertCall call,
-                      const __grid_constant__ Workspace workspace, const uint8_t* staging, bool decode) {
+                      const __grid_constant__ Workspace workspace, const uint8_t* staging, bool decode,
+                      int capacity) {
   __shared__ int slots[kKeys * kWarp], asked[kMaxRoutes], chosen[kMaxRoutes], miss_of[kMaxRoutes], misses;
   __shared__ uint64_t sequence;
   __shared__ int2 cpu;
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     __syncthreads();
   }
 
-  // The first route to an expert leads: the task in its place takes all of that expert's routes.
+  // The first route to an expert leads: it finds where the weights are.
   const int expert = route < routes ? chosen[route] : -1;
   int first = 0, count = 0, earlier = 0, leader = route;
   if (routes == top_k && !placed.shortcuts.any()) {  // one row's experts are distinct
@@ -86,23 +87,28 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     }
   }
   const bool leads = route < routes && earlier == 0 && expert != kNoExpert;
-  Task task{};
   if (leads && slots[expert] >= 0) {
     miss_of[route] = Record::kHit;
-    task = {placed.slots + slots[expert] * placed.layout.bytes, expert, first, count};
   } else if (leads) {
-    const int miss = miss_of[route] = atomicAdd(&misses, 1);
-    journal.missed_expert[miss] = expert;
-    task = {staging + miss * placed.layout.bytes, expert, first, count, cpu.x, cpu.y, true};
+    journal.missed_expert[miss_of[route] = atomicAdd(&misses, 1)] = expert;
   }
   const int distinct = __syncthreads_count(leads);
   if (route >= routes) return;
 
-  workspace.tasks[route] = task;
-  workspace.sorted_routes[first + earlier] = route;
+  // The tasks of an expert are neighbours, so that they run together and share its weights through L2.
+  const int place = first + earlier, miss = expert == kNoExpert ? Record::kDropped : miss_of[leader];
+  Task task{};
+  if (expert != kNoExpert && earlier % capacity == 0) {
+    const int own = min(capacity, count - earlier);
+    task = miss == Record::kHit
+               ? Task{placed.slots + slots[expert] * placed.layout.bytes, expert, place, own}
+               : Task{staging + miss * placed.layout.bytes, expert, place, own, cpu.x, cpu.y, true};
+  }
+  workspace.tasks[place] = task;
+  workspace.sorted_routes[place] = route;
   const auto write = [&](Record& record) {
     record.expert[route] = asked[route];
-    record.miss[route] = expert == kNoExpert ? Record::kDropped : miss_of[leader];
+    record.miss[route] = miss;
     if (route == 0) record.distinct = distinct, record.misses = misses;
   };
   write(journal.current);
@@ -183,10 +189,10 @@ __global__ void __launch_bounds__(kMaxExperts)
 }  // namespace
 
 void route_step(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace,
-                const uint8_t* staging, bool decode, Stream stream) {
+                const uint8_t* staging, bool decode, int capacity, Stream stream) {
   visit_chooser(placed.layer, [&]<int kKeys>() {
     launch(route_step_kernel<kKeys>, {dim3(1), dim3((call.rows + 1) * kWarp)}, stream, placed, call,
-           workspace, staging, decode);
+           workspace, staging, decode, capacity);
   });
 }
 

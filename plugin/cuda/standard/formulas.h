@@ -28,7 +28,7 @@
 // Max, Min and Sum apply theirs to any number of inputs in turn.
 #define SPILLWAY_GENERAL_FORMULAS(X)                                                                      \
   X(Abs, 6, 1, kNumbers, magnitude(a))                                                                    \
-  X(Sign, 9, 1, kNumbers, a > 0 ? 1 : a < 0 ? -1 : a)                                                     \
+  X(Sign, 9, 1, kNumbers, a > 0 ? T(1) : a < 0 ? T(-1) : a)                                                     \
   X(Ceil, 6, 1, kReals, ceil(a))                                                                          \
   X(Floor, 6, 1, kReals, floor(a))                                                                        \
   X(Round, 11, 1, kReals, rint(a))                                                                        \

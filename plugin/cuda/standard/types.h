@@ -1,8 +1,6 @@
 // Sets of element types, and what else the standard operators' kernels share with their contracts.
 #pragma once
 
-#include <functional>
-
 #include "base/dtype.h"
 #include "cuda/runtime.h"
 
@@ -26,8 +24,5 @@ inline constexpr TypeSet kIntegers = kSigned | set_of(DType::u8, DType::u16, DTy
 inline constexpr TypeSet kNumbers = kReals | kIntegers;
 inline constexpr TypeSet kBool = set_of(DType::boolean);
 inline constexpr TypeSet kAnyType = kNumbers | kBool;
-
-// Gives so many bytes of device memory, which last until the work queued on them is done.
-using Scratch = std::function<void*(int64_t bytes)>;
 
 }  // namespace spillway::cuda

@@ -35,12 +35,6 @@ void require_pairs(const Node& node, std::initializer_list<int> firsts) {
   }
 }
 
-bool flag(const Node& node, const char* name, int64_t fallback) {
-  const int64_t value = node.int_attribute(name).value_or(fallback);
-  require(value == 0 || value == 1, name, " must be 0 or 1, got ", value);
-  return value == 1;
-}
-
 int head_count(const Node& node, const char* name) {
   return limited(node.int_attribute(name).value_or(0), 1, 1 << 16, name);
 }
@@ -58,7 +52,7 @@ cuda::Attention read_attention(const Node& node, const char* heads_name) {
 void read_preparation(const Node& node, cuda::Attention& p) {
   p.query.epsilon = epsilon(node, "q_norm_epsilon");
   p.key.epsilon = epsilon(node, "k_norm_epsilon");
-  p.rotary.interleaved = flag(node, "rotary_interleaved", 0);
+  p.rotary.interleaved = flag(node, "rotary_interleaved");
   p.rotary.offset = limited(node.int_attribute("rotary_offset").value_or(0), 0, 1 << 16, "rotary_offset");
   require(p.rotary.offset % 8 == 0, "rotary_offset must be a multiple of 8, got ", p.rotary.offset);
 }
@@ -200,11 +194,15 @@ cuda::Bias bind_bias(const Tensor& tensor, const char* name, const cuda::Attenti
           limited(shape[3], 1, cuda::kMaxAttentionLength, "the number of keys")};
 }
 
-void run_attention(cuda::Attention p, Context& context) {
+bool complete(cuda::Attention& p, Context& context) {
   if (p.scoring.scale == 0) p.scoring.scale = 1 / std::sqrt(static_cast<float>(p.head_size));
+  p.fault = context.fault();
+  return p.batch > 0 && p.tokens > 0;
+}
+
+void run_attention(cuda::Attention p, Context& context) {
   if constexpr (kWithCuda) {
-    if (p.batch == 0 || p.tokens == 0) return;
-    p.fault = context.fault();
+    if (!complete(p, context)) return;
     const int64_t bytes = cuda::workspace_bytes(p);
     cuda::attend(p, bytes > 0 ? context.scratch(bytes) : nullptr, context.stream());
   }

@@ -9,7 +9,6 @@ namespace spillway::ops {
 // Each of `firsts` comes with the input after it.
 void require_pairs(const Node& node, std::initializer_list<int> firsts);
 
-bool flag(const Node& node, const char* name, int64_t fallback);
 int head_count(const Node& node, const char* name);
 // The type, `heads_name` and kv_num_heads or as many, `scale`, `softcap` and `local_window_size`.
 cuda::Attention read_attention(const Node& node, const char* heads_name = "num_heads");
@@ -34,6 +33,8 @@ void return_pages(Context& context, int keys_input);
 // A tensor of up to four axes that broadcasts to [batch, heads, tokens, its own width].
 cuda::Bias bind_bias(const Tensor& tensor, const char* name, const cuda::Attention& p, int64_t tokens);
 
+// Sets what has a default, and says whether there is any query.
+bool complete(cuda::Attention& p, Context& context);
 void run_attention(cuda::Attention p, Context& context);
 
 }  // namespace spillway::ops

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/attention/staging.h"
+#include "cuda/dense/float_attention.h"
 #include "ops/attention/sources.h"
 
 namespace spillway::ops {
@@ -64,12 +65,19 @@ void join_mask(const KeyMask& mask, int width, cuda::Attention& p, Context& cont
   bias = bind_bias(sum, "the mask", p, p.tokens);
 }
 
+void attend(cuda::Attention p, const Libraries& libraries, Context& context) {
+  if (is_half(p.type)) return run_attention(p, context);
+  if (complete(p, context)) cuda::attend_in_float(p, libraries.tf32, context.stream());
+}
+
 // What MultiHeadAttention and com.microsoft's Attention share.
 class Masked : public Kernel {
  protected:
-  explicit Masked(const Node& node)
-      : fixed_(read_attention(node)), fill_(node.float_attribute("mask_filter_value").value_or(-10000)) {
-    fixed_.scoring.causal = flag(node, "unidirectional", 0);
+  Masked(const Node& node, Libraries& libraries)
+      : libraries_(libraries),
+        fixed_(read_attention(node)),
+        fill_(node.float_attribute("mask_filter_value").value_or(-10000)) {
+    fixed_.scoring.causal = flag(node, "unidirectional");
   }
 
   void finish(const Sources& sources, cuda::Attention& p, Context& context, int mask_input) const {
@@ -79,9 +87,10 @@ class Masked : public Kernel {
     require(!p.scoring.bias.data || p.scoring.bias.width == total, "attention_bias must span ", total,
             " keys, got ", p.scoring.bias.width);
     if (const Tensor mask = context.input(mask_input)) join_mask(read_mask(mask, p), total, p, context);
-    run_attention(p, context);
+    attend(p, libraries_, context);
   }
 
+  Libraries& libraries_;
   cuda::Attention fixed_;
 
  private:
@@ -101,9 +110,9 @@ class Masked : public Kernel {
 
 class MultiHeadAttention : public Masked {
  public:
-  explicit MultiHeadAttention(const Node& node) : Masked(node) {
+  MultiHeadAttention(const Node& node, Libraries& libraries) : Masked(node, libraries) {
     decline_extensions(node, 10, 3, {"mask_filter_value", "num_heads", "scale", "unidirectional"});
-    check_types(node, is_half, {1, 2, 3, 5, 6, 7});
+    check_types(node, is_float, {1, 2, 3, 5, 6, 7});
     require_pairs(node, {6});
     require(node.input(1) || !node.input(2), "there is a value but no key");
     decline_unless(!node.input(8) && !node.input(9),
@@ -143,19 +152,19 @@ class MultiHeadAttention : public Masked {
     sources.keys = limited(both.shape[1], 0, cuda::kMaxAttentionLength, "the number of keys");
     const Strides strides = Strides::by_token(sources.keys, 2 * p.heads * p.head_size, 2 * p.head_size);
     sources.key = {data_of(both, "key", {p.batch, sources.keys, p.heads, 2, p.head_size}), strides};
-    sources.value = {both.as<uint16_t>() + p.head_size, strides};
+    sources.value = {after(both.data, p.head_size, p.type), strides};
   }
 };
 
 class ProjectingAttention : public Masked {
  public:
-  explicit ProjectingAttention(const Node& node) : Masked(node) {
+  ProjectingAttention(const Node& node, Libraries& libraries) : Masked(node, libraries) {
     decline_extensions(node, 7, 2,
                        {"do_rotary", "mask_filter_value", "num_heads", "past_present_share_buffer",
                         "qkv_hidden_sizes", "rotary_embedding_dim", "scale", "unidirectional"});
     for (const char* name : {"do_rotary", "past_present_share_buffer"})
-      decline_unless(!flag(node, name, 0), name, " is not supported");
-    check_types(node, is_half, {1, 2, 4, 5});
+      decline_unless(!flag(node, name), name, " is not supported");
+    check_types(node, is_float, {1, 2, 4, 5});
     const std::optional<Shape>& mask = node.input(3).shape;
     decline_unless(!node.input(3) || (mask && mask->rank() < 4),
                    "mask_index must declare at most 3 dimensions");
@@ -173,24 +182,24 @@ class ProjectingAttention : public Masked {
         limited(past ? past.shape[3] : 0, 0, cuda::kMaxAttentionLength, "the past's length");
     Shape shape{2, p.batch, p.heads, held, p.head_size};
     const auto halves = [&](void* both) {
-      return cuda::Cache{both, both ? static_cast<uint16_t*>(both) + shape.elements() / 2 : nullptr, held};
+      return cuda::Cache{both, after(both, shape.elements() / 2, p.type), held};
     };
     p.past = halves(data_of(past, "past", shape));
     shape[3] += p.tokens;
     p.present = halves(context.output(1, shape).data);
-    finish(project(context, p), p, context, 3);
+    finish(project(p, libraries_, context), p, context, 3);
   }
 };
 
 // ONNX's.
 class StandardAttention : public Kernel {
  public:
-  explicit StandardAttention(const Node& node) {
+  StandardAttention(const Node& node, Libraries& libraries) : libraries_(libraries) {
     decline_extensions(
         node, 7, 3,
         {"is_causal", "kv_num_heads", "left_window_size", "q_num_heads", "qk_matmul_output_mode",
          "right_window_size", "scale", "softcap", "softmax_precision"});
-    check_types(node, is_half, {1, 2, 4, 5});
+    check_types(node, is_float, {1, 2, 4, 5});
     require_pairs(node, {4});
     require(!node.input(4) || !node.input(6), "nonpad_kv_seqlen cannot come with a past");
     const DType mask = node.input(3).type;
@@ -215,7 +224,7 @@ class StandardAttention : public Kernel {
       return static_cast<int>(std::min<int64_t>(keys, cuda::kMaxAttentionLength - 1));
     };
     const int left = window("left_window_size"),
-              right = flag(node, "is_causal", 0) ? 0 : window("right_window_size");
+              right = flag(node, "is_causal") ? 0 : window("right_window_size");
     if (left >= 0) fixed_.scoring.window = left + 1;
     fixed_.scoring.causal = right >= 0, fixed_.scoring.ahead = std::max(right, 0);
   }
@@ -250,10 +259,11 @@ class StandardAttention : public Kernel {
     } else {
       p.scoring.bias = given;
     }
-    run_attention(p, context);
+    attend(p, libraries_, context);
   }
 
  private:
+  Libraries& libraries_;
   bool by_head_;
   cuda::Attention fixed_;
 };
@@ -261,9 +271,9 @@ class StandardAttention : public Kernel {
 }  // namespace
 
 void add_dense_attention_operators(std::vector<Operator>& list) {
-  list.push_back(with_kernel<MultiHeadAttention>({"com.microsoft", "MultiHeadAttention"}));
-  list.push_back(with_kernel<ProjectingAttention>({"com.microsoft", "Attention"}));
-  list.push_back(with_kernel<StandardAttention>({"", "Attention", 23}));
+  list.push_back(with_libraries<MultiHeadAttention>({"com.microsoft", "MultiHeadAttention"}));
+  list.push_back(with_libraries<ProjectingAttention>({"com.microsoft", "Attention"}));
+  list.push_back(with_libraries<StandardAttention>({"", "Attention", 23}));
 }
 
 }  // namespace spillway::ops

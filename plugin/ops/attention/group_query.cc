@@ -34,8 +34,8 @@ class GroupQueryAttention : public Kernel {
  public:
   GroupQueryAttention(const Node& node, Device device)
       : on_cpu_(device == Device::cpu),
-        rotary_(flag(node, "do_rotary", 0)),
-        sliding_(flag(node, "sliding_window_cache", 0)) {
+        rotary_(flag(node, "do_rotary")),
+        sliding_(flag(node, "sliding_window_cache")) {
     decline_extensions(
         node, kInputs, 3,
         {"causal", "do_rotary", "k_norm_epsilon", "k_quant_type", "kv_cache_bit_width", "kv_num_heads",
@@ -51,7 +51,7 @@ class GroupQueryAttention : public Kernel {
     fixed_ = read_attention(node);
     read_preparation(node, fixed_);
     cuda::Scoring& scoring = fixed_.scoring;
-    scoring.causal = flag(node, "causal", 1);
+    scoring.causal = flag(node, "causal", true);
     scoring.has_sink = node.input(kSink) || node.int_attribute("smooth_softmax") == 1;
     const bool windowed = node.int_attribute("local_window_size").value_or(-1) > 0;
     require(scoring.causal || !windowed, "local_window_size needs causal attention");

@@ -45,7 +45,7 @@ class Packed : public Kernel {
 
 class PackedAttention : public Packed {
  public:
-  explicit PackedAttention(const Node& node) : Packed(node, 3) {
+  PackedAttention(const Node& node, Libraries& libraries) : Packed(node, 3), libraries_(libraries) {
     decline_extensions(node, 6, 1, {"num_heads", "qkv_hidden_sizes", "scale"});
     check_types(node, is_half, {1, 2, 5});
     fixed_.head_size = projected_head_size(node, fixed_);
@@ -55,8 +55,11 @@ class PackedAttention : public Packed {
     cuda::Attention p = bind_batch(context);
     require(context.input(0).shape.rank() == 2, "input must be [tokens, width], got ",
             context.input(0).shape);
-    finish(project(context, p), p, context);
+    finish(project(p, libraries_, context), p, context);
   }
+
+ private:
+  Libraries& libraries_;
 };
 
 // Without padding, nothing takes mask_filter_value.
@@ -137,7 +140,7 @@ class RestorePadding : public Kernel {
 }  // namespace
 
 void add_packed_attention_operators(std::vector<Operator>& list) {
-  list.push_back(with_kernel<PackedAttention>({"com.microsoft", "PackedAttention"}));
+  list.push_back(with_libraries<PackedAttention>({"com.microsoft", "PackedAttention"}));
   list.push_back(with_kernel<PackedMultiHeadAttention>({"com.microsoft", "PackedMultiHeadAttention"}));
   list.push_back(with_kernel<RemovePadding>(
       {.domain = "com.microsoft", .name = "RemovePadding", .host_inputs = {1}, .host_outputs = {1, 2, 3}}));

@@ -40,7 +40,7 @@ bool holds_int4(const Node& node) {
 
 class PagedAttention : public Kernel {
  public:
-  explicit PagedAttention(const Node& node) : rotary_(flag(node, "do_rotary", 0)) {
+  explicit PagedAttention(const Node& node) : rotary_(flag(node, "do_rotary")) {
     decline_extensions(
         node, kInputs, 3,
         {"do_rotary", "is_causal", "k_cache_dtype", "k_quant_type", "kv_cache_layout", "kv_num_heads",
@@ -54,7 +54,7 @@ class PagedAttention : public Kernel {
     require(!rotary_ || node.input(kCos), "do_rotary needs cos_cache and sin_cache");
     fixed_ = read_attention(node);
     read_preparation(node, fixed_);
-    fixed_.scoring.causal = flag(node, "is_causal", 1);
+    fixed_.scoring.causal = flag(node, "is_causal", true);
     fixed_.scoring.has_sink = bool(node.input(kSink));
     const bool int4 = holds_int4(node);
     fixed_.quantization = read_quantization(node, node.input(kKeyCache).type, int4, kKeyScale);

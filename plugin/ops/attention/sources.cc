@@ -1,28 +1,31 @@
 #include "ops/attention/sources.h"
 
 #include "cuda/attention/staging.h"
+#include "cuda/dense/float_attention.h"
 #include "cuda/matmul.h"
+#include "ops/dense/product.h"
 
 namespace spillway::ops {
-namespace {
 
-const void* after(const void* data, int64_t elements) {
-  return data ? static_cast<const uint16_t*>(data) + elements : nullptr;
+void* after(const void* data, int64_t elements, DType type) {
+  return data ? static_cast<uint8_t*>(const_cast<void*>(data)) + elements * size_of(type) : nullptr;
 }
-
-}  // namespace
 
 Sources split_three(const void* data, const cuda::Attention& p, bool by_head) {
   const int64_t width = int64_t{p.heads} * p.head_size, step = by_head ? p.head_size : width;
   const auto strides = cuda::Strides::by_token(p.lengths.starts ? 0 : p.tokens, 3 * width,
                                                by_head ? 3 * p.head_size : p.head_size);
-  return {{data, strides}, {after(data, step), strides}, {after(data, 2 * step), strides}, p.tokens};
+  return {{data, strides},
+          {after(data, step, p.type), strides},
+          {after(data, 2 * step, p.type), strides},
+          p.tokens};
 }
 
 void bind_projection_bias(const Tensor& bias, const cuda::Attention& p, Sources& sources) {
   const int64_t width = int64_t{p.heads} * p.head_size;
   sources.query.bias = data_of(bias, "bias", {3 * width});
-  sources.key.bias = after(bias.data, width), sources.value.bias = after(bias.data, 2 * width);
+  sources.key.bias = after(bias.data, width, p.type),
+  sources.value.bias = after(bias.data, 2 * width, p.type);
 }
 
 void check_declared_sizes(int64_t query_size, int64_t value_size, const cuda::Attention& p) {
@@ -30,9 +33,12 @@ void check_declared_sizes(int64_t query_size, int64_t value_size, const cuda::At
   decline_unless(query_size == value_size, "queries have heads of ", query_size, " but values of ",
                  value_size);
   check_head_size(query_size, p);
+  decline_unless(is_half(p.type) || query_size <= cuda::kMaxFloatHeadSize,
+                 "in float32 the head size is at most ", cuda::kMaxFloatHeadSize, ", got ", query_size);
 }
 
 int projected_head_size(const Node& node, const cuda::Attention& p) {
+  check_product(node, true);
   const int64_t columns = declared(node, 1, 1);
   const auto sizes =
       node.ints_attribute("qkv_hidden_sizes").value_or(std::vector(3, columns < 0 ? 0 : columns / 3));
@@ -47,22 +53,23 @@ int projected_head_size(const Node& node, const cuda::Attention& p) {
   return static_cast<int>(sizes[0] / p.heads);
 }
 
-Sources project(Context& context, const cuda::Attention& p) {
-  const Tensor input = context.input(0);
-  const auto side = [](int64_t size) { return limited(size, 0, cuda::kMaxDenseSide, "a matrix's side"); };
-  const int rows = side(input.shape.product(0, input.shape.rank() - 1)), depth = side(input.shape.back());
+Sources project(const cuda::Attention& p, Libraries& libraries, Context& context) {
+  const Tensor input = context.input(0), bias = context.input(2);
+  const int64_t rows = input.shape.product(0, input.shape.rank() - 1), depth = input.shape.back();
   const int columns = 3 * p.heads * p.head_size;
-  const cuda::DenseMatMul product{input.data,
-                                  data_of(context.input(1), "weights", {depth, columns}),
-                                  context.scratch(int64_t{rows} * columns * size_of(p.type)),
-                                  p.type,
-                                  rows,
-                                  depth,
-                                  columns};
-  const int64_t bytes = cuda::workspace_bytes(product);
-  cuda::matmul(product, bytes > 0 ? context.scratch(bytes) : nullptr, context.stream());
+  Product product{
+      {input.data, {}, {{rows, depth}}, {{depth, 1}}},
+      {data_of(context.input(1), "weights", {depth, columns}), {}, {{depth, columns}}, {{columns, 1}}},
+      context.scratch(Shape{rows, columns, size_of(p.type)}.elements()),
+      p.type};
   Sources sources = split_three(product.output, p, false);
-  bind_projection_bias(context.input(2), p, sources);
+  // Where the library adds the bias, the heads need no copy.
+  if (rows > cuda::kMaxFewDenseRows && cuda::Cublas::installed() && cuda::alignment_of(bias.data) == 16) {
+    product.bias = data_of(bias, "bias", {columns});
+  } else {
+    bind_projection_bias(bias, p, sources);
+  }
+  multiply(product, libraries, context);
   return sources;
 }
 
@@ -88,13 +95,13 @@ void bind_sources(const Sources& sources, cuda::Attention& p, Context& context) 
       if (!to) to = context.scratch(Shape{batch, strides.entry, size_of(p.type)}.elements());
       copies.push_back({old, to, cuda::Strides::by_head(p.kv_heads, past, p.head_size), strides, nullptr,
                         p.kv_heads, past});
-      copies.push_back({fresh.data, const_cast<void*>(after(to, past * strides.token)), fresh.strides,
-                        strides, fresh.bias, p.kv_heads, sources.keys});
+      copies.push_back({fresh.data, after(to, past * strides.token, p.type), fresh.strides, strides,
+                        fresh.bias, p.kv_heads, sources.keys});
     };
     join(p.past.keys, key, p.present.keys), join(p.past.values, value, p.present.values);
     if (packed) p.present.strides.entry = 0;
   }
-  cuda::copy_heads(copies, p.type, 16, batch, p.head_size, context.stream());
+  cuda::copy_heads(copies, p.type, 8 * size_of(p.type), batch, p.head_size, context.stream());
 }
 
 }  // namespace spillway::ops

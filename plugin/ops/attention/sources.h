@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/contract.h"
+#include "ops/dense/libraries.h"
 
 namespace spillway::ops {
 
@@ -16,6 +17,9 @@ struct Sources {
   int keys;  // of an entry, without the past
 };
 
+// Null stays null.
+void* after(const void* data, int64_t elements, DType type);
+
 // From [batch, tokens, 3, heads, head_size], or with `by_head`, [batch, tokens, heads, 3, head_size].
 Sources split_three(const void* data, const cuda::Attention& p, bool by_head);
 
@@ -26,7 +30,7 @@ void bind_projection_bias(const Tensor& bias, const cuda::Attention& p, Sources&
 // all.
 int projected_head_size(const Node& node, const cuda::Attention& p);
 // Multiplies input 0 by input 1 into scratch memory, with input 2 as the bias.
-Sources project(Context& context, const cuda::Attention& p);
+Sources project(const cuda::Attention& p, Libraries& libraries, Context& context);
 
 // Sets the queries and `p.present`. Keys and values go behind `p.past` into `p.present` if it has buffers,
 // into scratch memory if they must change, and else stay in place.

@@ -26,8 +26,4 @@ Operator with_libraries(Operator entry) {
   return entry;
 }
 
-inline cuda::Scratch scratch_of(Context& context) {
-  return [&context](int64_t bytes) { return context.scratch(bytes); };
-}
-
 }  // namespace spillway::ops

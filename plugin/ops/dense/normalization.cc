@@ -1,7 +1,7 @@
 // Softmax in its three forms, and the normalizations of channels.
 #include "cuda/dense/channels.h"
 #include "cuda/dense/softmax.h"
-#include "ops/dense/attributes.h"
+#include "ops/decoder.h"
 #include "ops/dense/list.h"
 
 namespace spillway::ops {
@@ -12,7 +12,7 @@ class Softmax : public Kernel {
   explicit Softmax(const Node& node)
       : logarithm_(node.type == "LogSoftmax"),
         flattens_(node.version < 13),
-        repeats_bias_(is_set(node, "is_inner_broadcast")),
+        repeats_bias_(flag(node, "is_inner_broadcast")),
         axis_(node.int_attribute("axis").value_or(flattens_ ? 1 : -1)) {
     check_types(node, is_float, {1});
   }
@@ -60,7 +60,7 @@ class ChannelNorm : public Kernel {
       : epsilon_(node.float_attribute("epsilon").value_or(1e-5f)), groups_(node.int_attribute("num_groups")) {
     for (const Value& input : node.inputs)
       decline_unless(is_float(input.type), "there is no GPU kernel for ", input.type);
-    bool trains = is_set(node, "training_mode");
+    bool trains = flag(node, "training_mode");
     for (size_t i = 1; i < node.outputs.size(); ++i) trains |= bool(node.output(i));
     decline_unless(!trains, "training is not supported");
     decline_unless(node.int_attribute("spatial") != 0, "statistics for each position are not supported");

@@ -10,11 +10,11 @@ namespace {
 using Kind = cuda::Pooling::Kind;
 
 cuda::Pooling read_pooling(const Node& node) {
-  cuda::Pooling p{.type = node.input(0).type, .indices_by_column = is_set(node, "storage_order")};
-  p.kind = node.type.ends_with("MaxPool")      ? Kind::maximum
-           : node.type.ends_with("LpPool")     ? Kind::norm
-           : is_set(node, "count_include_pad") ? Kind::mean_with_padding
-                                               : Kind::mean;
+  cuda::Pooling p{.type = node.input(0).type, .indices_by_column = flag(node, "storage_order")};
+  p.kind = node.type.ends_with("MaxPool")    ? Kind::maximum
+           : node.type.ends_with("LpPool")   ? Kind::norm
+           : flag(node, "count_include_pad") ? Kind::mean_with_padding
+                                             : Kind::mean;
   p.power = static_cast<float>(limited(node.int_attribute("p").value_or(2), 1, INT32_MAX, "p"));
   if (node.type != "MaxPool" || (p.type != DType::i8 && p.type != DType::u8)) check_types(node, is_float);
   return p;

@@ -44,9 +44,9 @@ class Recurrent : public Kernel {
     p.type = node.input(0).type;
     std::tie(p.directions, p.reverse) = choice<std::pair<int, bool>>(
         node, "direction", {{"forward", {1, false}}, {"reverse", {1, true}}, {"bidirectional", {2, true}}});
-    p.batch_first = is_set(node, "layout");
-    p.resets_first = p.kind == Kind::gru && !is_set(node, "linear_before_reset");
-    p.couples_gates = is_set(node, "input_forget");
+    p.batch_first = flag(node, "layout");
+    p.resets_first = p.kind == Kind::gru && !flag(node, "linear_before_reset");
+    p.couples_gates = flag(node, "input_forget");
     p.clip = node.float_attribute("clip").value_or(INFINITY);
     require(p.clip > 0, "clip must be positive, got ", p.clip);
     read_activations(node, p);
@@ -60,7 +60,8 @@ class Recurrent : public Kernel {
     const void* w = data_of(context.input(1), "W", {p.directions, width, depth});
     const auto* r = static_cast<uint8_t*>(data_of(context.input(2), "R", {p.directions, width, size}));
     const auto room = [&](int64_t rows, int64_t columns, DType type) {
-      return context.scratch(Shape{p.directions, std::max<int64_t>(rows, 1), columns, size_of(type)}.elements());
+      return context.scratch(
+          Shape{p.directions, std::max<int64_t>(rows, 1), columns, size_of(type)}.elements());
     };
     void *from_input = room(tokens, width, p.type), *from_hidden = room(p.batch, width, p.type);
     void* from_reset = room(p.batch, size, p.type);
@@ -76,7 +77,8 @@ class Recurrent : public Kernel {
     // The steps share one workspace.
     std::pair<int64_t, void*> workspace{};
     const cuda::Scratch scratch = [&](int64_t bytes) {
-      return bytes <= workspace.first ? workspace.second : (workspace = {bytes, context.scratch(bytes)}).second;
+      return bytes <= workspace.first ? workspace.second
+                                      : (workspace = {bytes, context.scratch(bytes)}).second;
     };
     const auto recur = [&](const void* state, int first_gate, int gates, void* output) {
       libraries_.cublas.multiply({{state, false, size, p.batch * size},
@@ -109,7 +111,8 @@ class Recurrent : public Kernel {
     p.steps = limited(x[p.batch_first], 0, kMaxSize, "the number of steps");
     p.batch = limited(x[!p.batch_first], 0, kMaxSize, "the batch size");
     p.size = limited(size_.value_or(r[2]), 1, kMaxSize, "hidden_size");
-    const Shape state = p.batch_first ? Shape{p.batch, p.directions, p.size} : Shape{p.directions, p.batch, p.size};
+    const Shape state =
+        p.batch_first ? Shape{p.batch, p.directions, p.size} : Shape{p.directions, p.batch, p.size};
     Shape all = state;
     all.insert(all.begin() + p.batch_first, p.steps);
     p.bias = data_of(context.input(3), "B", {p.directions, 2 * p.gates() * p.size});

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/dense/attributes.h"
+#include "ops/decoder.h"
 #include "ops/dense/list.h"
 
 namespace spillway::ops {
@@ -41,7 +41,7 @@ class Resize : public Kernel {
  public:
   explicit Resize(const Node& node)
       : old_(node.version < 11),
-        antialias_(is_set(node, "antialias")),
+        antialias_(flag(node, "antialias")),
         axes_(node.ints_attribute("axes")),
         scales_(node.floats_attribute("scales")),
         aspect_(choice<Aspect>(node, "keep_aspect_ratio_policy",
@@ -58,7 +58,7 @@ class Resize : public Kernel {
                                   {"tf_crop_and_resize", Mapping::crop}})),
         fixed_{.type = node.input(0).type,
                .cubic_a = node.float_attribute("cubic_coeff_a").value_or(-0.75f),
-               .exclude_outside = is_set(node, "exclude_outside"),
+               .exclude_outside = flag(node, "exclude_outside"),
                .extrapolate = mapping_ == Mapping::crop,
                .fill = node.float_attribute("extrapolation_value").value_or(0)} {
     const auto nearest = choice<Filter>(node, "nearest_mode",

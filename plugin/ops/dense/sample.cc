@@ -27,11 +27,15 @@ class GridSample : public Kernel {
     using enum cuda::GridSample::Outside;
     check_types(node, is_float);
     decline_unless(is_float(node.input(1).type), "the grid cannot be ", node.input(1).type);
-    fixed_.filter = choice<cuda::GridSample::Filter>(
-        node, "mode", {{"linear", linear}, {"bilinear", linear}, {"nearest", nearest}, {"cubic", cubic}, {"bicubic", cubic}});
-    fixed_.outside = choice<cuda::GridSample::Outside>(node, "padding_mode",
-                                                       {{"zeros", zeros}, {"border", border}, {"reflection", reflection}});
-    fixed_.align_corners = is_set(node, "align_corners");
+    fixed_.filter = choice<cuda::GridSample::Filter>(node, "mode",
+                                                     {{"linear", linear},
+                                                      {"bilinear", linear},
+                                                      {"nearest", nearest},
+                                                      {"cubic", cubic},
+                                                      {"bicubic", cubic}});
+    fixed_.outside = choice<cuda::GridSample::Outside>(
+        node, "padding_mode", {{"zeros", zeros}, {"border", border}, {"reflection", reflection}});
+    fixed_.align_corners = flag(node, "align_corners");
   }
 
   void run(Context& context) override {
@@ -54,13 +58,14 @@ class GridSample : public Kernel {
 class RoiAlign : public Kernel {
  public:
   explicit RoiAlign(const Node& node)
-      : fixed_{.rows = limited(node.int_attribute("output_height").value_or(1), 1, INT32_MAX, "output_height"),
-               .columns = limited(node.int_attribute("output_width").value_or(1), 1, INT32_MAX, "output_width"),
-               .samples = limited(node.int_attribute("sampling_ratio").value_or(0), 0, 1024, "sampling_ratio"),
-               .scale = node.float_attribute("spatial_scale").value_or(1),
-               .half_pixel = choice<bool>(node, "coordinate_transformation_mode",
-                                          {{"half_pixel", node.version >= 16}, {"output_half_pixel", false}}),
-               .maximum = choice<bool>(node, "mode", {{"avg", false}, {"max", true}})} {
+      : fixed_{
+            .rows = limited(node.int_attribute("output_height").value_or(1), 1, INT32_MAX, "output_height"),
+            .columns = limited(node.int_attribute("output_width").value_or(1), 1, INT32_MAX, "output_width"),
+            .samples = limited(node.int_attribute("sampling_ratio").value_or(0), 0, 1024, "sampling_ratio"),
+            .scale = node.float_attribute("spatial_scale").value_or(1),
+            .half_pixel = choice<bool>(node, "coordinate_transformation_mode",
+                                       {{"half_pixel", node.version >= 16}, {"output_half_pixel", false}}),
+            .maximum = choice<bool>(node, "mode", {{"avg", false}, {"max", true}})} {
     check_types(node, is_float, {1});
   }
 
@@ -86,7 +91,8 @@ class DeformConv : public Kernel {
       : libraries_(libraries),
         attributes_(node),
         groups_(limited(node.int_attribute("group").value_or(1), 1, INT32_MAX, "group")),
-        offset_groups_(limited(node.int_attribute("offset_group").value_or(1), 1, INT32_MAX, "offset_group")) {
+        offset_groups_(
+            limited(node.int_attribute("offset_group").value_or(1), 1, INT32_MAX, "offset_group")) {
     check_types(node, is_float, {1, 2, 3, 4});
     const std::optional<Shape>& shape = node.input(0).shape;
     decline_unless(!shape || shape->rank() == 4, "only two spatial axes are supported");
@@ -109,14 +115,20 @@ class DeformConv : public Kernel {
     if (y.bytes() == 0) return;
 
     const int64_t depth = w.shape.product(1, 4), positions = y.shape.product(2, 4);
-    void* patches = context.scratch(Shape{images.batch, groups_, depth, positions, size_of(x.type)}.elements());
+    void* patches =
+        context.scratch(Shape{images.batch, groups_, depth, positions, size_of(x.type)}.elements());
     cuda::gather_patches({images, window, offsets, mask, patches, offset_groups_}, context.stream());
-    const Axes a = axes_of({groups_, w.shape[0] / groups_, depth}), b = axes_of({images.batch, groups_, depth, positions});
-    multiply({{w.data, {{images.batch, 0}, a[0]}, {a[1]}, {a[2]}}, {patches, {b[0], b[1]}, {b[2]}, {b[3]}}, y.data, y.type},
+    const Axes a = axes_of({groups_, w.shape[0] / groups_, depth}),
+               b = axes_of({images.batch, groups_, depth, positions});
+    multiply({{w.data, {{images.batch, 0}, a[0]}, {a[1]}, {a[2]}},
+              {patches, {b[0], b[1]}, {b[2]}, {b[3]}},
+              y.data,
+              y.type},
              libraries_, context);
     if (bias) {
-      cuda::map_channels({.planes = {y.data, y.data, y.type, images.batch, w.shape[0], positions}, .bias = {bias, y.type}},
-                         context.stream());
+      cuda::map_channels(
+          {.planes = {y.data, y.data, y.type, images.batch, w.shape[0], positions}, .bias = {bias, y.type}},
+          context.stream());
     }
   }
 

@@ -36,7 +36,7 @@ WindowAttributes::WindowAttributes(const Node& node)
                                 {"VALID", Padding::none},
                                 {"SAME_UPPER", Padding::more_after},
                                 {"SAME_LOWER", Padding::more_before}})),
-      round_up_(is_set(node, "ceil_mode")),
+      round_up_(flag(node, "ceil_mode")),
       kernel_(read_list(node, "kernel_shape", 1)),
       strides_(read_list(node, "strides", 1)),
       dilations_(read_list(node, "dilations", 1)),

@@ -23,14 +23,14 @@ class SparseAttention : public Kernel {
  protected:
   enum Input { kQuery, kKey, kValue };
 
-  SparseAttention(const Node& node, const Inputs& inputs) : at_(inputs), rotary_(flag(node, "do_rotary", 0)) {
+  SparseAttention(const Node& node, const Inputs& inputs) : at_(inputs), rotary_(flag(node, "do_rotary")) {
     require_pairs(node, {kKey, at_.key_cache, at_.cos, at_.query_norm, at_.key_scale});
     require(!rotary_ || node.input(at_.cos), "do_rotary needs cos_cache and sin_cache");
     cuda::Attention& p = fixed_.dense = read_attention(node);
     limited(p.heads, 1, kMaxHeads, "num_heads");
     read_preparation(node, p);
-    p.scoring.causal = flag(node, "is_causal", 1);
-    p.scoring.has_sink = node.input(at_.sink) || flag(node, "smooth_softmax", 0);
+    p.scoring.causal = flag(node, "is_causal", true);
+    p.scoring.has_sink = node.input(at_.sink) || flag(node, "smooth_softmax");
     read_selection(node);
     read_types(node);
     if (const int64_t pairs = declared(node, at_.cos, 1); rotary_ && pairs >= 0) check_pairs(pairs);
@@ -97,7 +97,7 @@ class SparseAttention : public Kernel {
     require(fixed_.local || node.int_attribute("local_window_size").value_or(-1) == -1,
             "local_window_size needs the attention_mode local_plus_selected");
     const bool keys = bool(node.input(at_.auxiliary_key)), values = bool(node.input(at_.auxiliary_key + 1));
-    const bool shared = flag(node, "auxiliary_kv_shared", 0);
+    const bool shared = flag(node, "auxiliary_kv_shared");
     require(fixed_.selects_auxiliary || !(keys || values || shared),
             "auxiliary_key, auxiliary_value and auxiliary_kv_shared need the selected_kv_source auxiliary");
     require(
@@ -155,7 +155,7 @@ class DynamicSparseAttention : public SparseAttention {
          "rotary_offset", "scale", "selected_kv_source", "smooth_softmax"});
     cuda::Attention& p = fixed_.dense;
     require(p.scoring.causal, "is_causal must be 1");
-    require(!flag(node, "output_bf16", 0) || fixed_.table_type == DType::bf16,
+    require(!flag(node, "output_bf16") || fixed_.table_type == DType::bf16,
             "output_bf16 is set but the output is ", fixed_.table_type);
     const bool quantized = fixed_.cache_type == DType::i8;
     require(bool(node.input(kKeyScale)) == quantized,

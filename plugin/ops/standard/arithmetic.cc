@@ -21,7 +21,7 @@ struct Attribute {
 
   float read(const Node& node) const {
     if (!key) return 0;
-    if (other_word) return choice(node, key, {std::get<const char*>(fallback), other_word});
+    if (other_word) return choice<int>(node, key, {{std::get<const char*>(fallback), 0}, {other_word, 1}});
     if (const int* number = std::get_if<int>(&fallback))
       return node.int_attribute(key).value_or(*number) != 0;
     return node.float_attribute(key).value_or(std::get<float>(fallback));

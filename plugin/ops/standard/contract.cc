@@ -32,15 +32,6 @@ void check_type(const Value& value, cuda::TypeSet types) {
   decline_unless(!value || cuda::has(types, value.type), "there is no GPU kernel for ", value.type);
 }
 
-int choice(const Node& node, const char* key, std::initializer_list<std::string_view> words) {
-  const std::optional<std::string> given = node.string_attribute(key);
-  const auto found = given ? std::ranges::find(words, *given) : words.begin();
-  if (found != words.end()) return found - words.begin();
-  std::string known;
-  for (const std::string_view word : words) known += concat(known.empty() ? "" : ", ", word);
-  fail(key, " must be one of ", known, "; got ", *given);
-}
-
 double host_real(const Tensor& tensor, const char* name) { return host_number<double>(tensor, name); }
 int64_t host_integer(const Tensor& tensor, const char* name) { return host_number<int64_t>(tensor, name); }
 
@@ -67,10 +58,6 @@ Tensor checked_output(Context& context, const Shape& shape) {
   for (const int64_t extent : shape) require(extent >= 0, "a dimension of the output is ", extent);
   checked_product(shape.elements(), sizeof(int64_t), "a tensor's size");
   return context.output(0, shape);
-}
-
-cuda::Scratch scratch_of(Context& context) {
-  return [&context](int64_t bytes) { return context.scratch(bytes); };
 }
 
 Tensor scratch_tensor(Context& context, DType type, const Shape& shape) {

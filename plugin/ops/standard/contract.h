@@ -16,9 +16,6 @@ Operator standard(const char* name, int first_version = 1, std::vector<int> host
 // Declines the node unless the value is absent or has one of the types.
 void check_type(const Value& value, cuda::TypeSet types);
 
-// The place of a string attribute among `words`, of which the first is the default.
-int choice(const Node& node, const char* key, std::initializer_list<std::string_view> words);
-
 // Integers that old opsets give as an attribute, and later ones as a host input.
 class Integers {
  public:
@@ -48,7 +45,6 @@ int64_t checked_sum(int64_t a, int64_t b);
 // An output whose dimensions come from the values of inputs.
 Tensor checked_output(Context& context, const Shape& shape);
 
-cuda::Scratch scratch_of(Context& context);
 Tensor scratch_tensor(Context& context, DType type, const Shape& shape);
 
 // A tensor's elements, or some of them, under other axes.

@@ -145,7 +145,7 @@ class TensorScatter : public Kernel {
  public:
   explicit TensorScatter(const Node& node)
       : axis_(node.int_attribute("axis").value_or(-2)),
-        circular_(choice(node, "mode", {"linear", "circular"})) {
+        circular_(choice<bool>(node, "mode", {{"linear", false}, {"circular", true}})) {
     check_types(node, is_sized);
   }
 

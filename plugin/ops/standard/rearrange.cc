@@ -102,7 +102,7 @@ class Blocks : public Kernel {
   explicit Blocks(const Node& node)
       : side_(limited(node.int_attribute("blocksize").value_or(0), 1, INT32_MAX, "blocksize")),
         to_space_(node.type == "DepthToSpace"),
-        channels_first_(choice(node, "mode", {"DCR", "CRD"})) {
+        channels_first_(choice<bool>(node, "mode", {{"DCR", false}, {"CRD", true}})) {
     check_types(node, is_sized);
   }
 

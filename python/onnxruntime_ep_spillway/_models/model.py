@@ -150,7 +150,7 @@ class Model:
         usage.reused_tokens, started = self._decoder.reusable(tokens), time.perf_counter()
         first = self._decoder.sample(tokens, sampler, True, keep)
         if self._speculator:
-            self._speculator.begin(tokens, keep)
+            self._speculator.begin(tokens, keep, end - len(tokens))
         usage.prefill_tokens = len(tokens) - usage.reused_tokens
         usage.prefill_seconds = time.perf_counter() - started
         yield first

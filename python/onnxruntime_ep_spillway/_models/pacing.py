@@ -3,6 +3,7 @@
 Costs are in plain steps: the time of one that takes a single token.
 """
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ from dataclasses import dataclass
 
 MOST_ROWS = 8  # of a step: the tokens that are certain, and the draft
 
-# What failed drafts may cost: a share of the time, and a stake to start with. Together they are 5% of 100 steps.
-_ALLOWANCE, _STAKE = 0.03, 2.0
+# Failed drafts may cost 5%: a share of the time so far, and a stake that is a share of the reply to come.
+_ALLOWANCE, _STAKE = 0.03, 0.02
+_USUAL_REPLY = 100  # tokens
 _STREAKS = 8  # longer ones count as the longest
 _CHECK_EVERY = 16  # steps, of which one is plain so that its cost stays known
 
@@ -37,12 +39,13 @@ class Pacer:
         self._redoes = redoes
         self._right, self._tried = [0.0] * _STREAKS, [0.0] * _STREAKS  # guesses, by the streak before them
         self._slopes = [_FIRST_SLOPE] * (MOST_ROWS + 1)  # by rows: the cost of each but the first
-        self._credit = _STAKE
-        self.begin()
+        self._credit = math.inf
+        self.begin(_USUAL_REPLY)
 
-    def begin(self) -> None:
-        """A reply does not risk what earlier ones saved."""
-        self._credit, self._unchecked, self._plain = min(self._credit, _STAKE), 0, 0.0
+    def begin(self, room: int) -> None:
+        """Starts a reply of up to `room` tokens. It does not risk what earlier ones saved."""
+        self._credit = min(self._credit, _STAKE * min(room, _USUAL_REPLY))
+        self._unchecked, self._plain = 0, 0.0
         self._plain_times: deque[float] = deque(maxlen=5)
 
     def choose(self, offer: Offer, certain: int) -> int:

@@ -31,17 +31,17 @@ class Speculator:
         self._text: list[int] | None = None
         self._known = 0
 
-    def begin(self, tokens: list[int], keep: int) -> None:
-        """`tokens` is the list that the reply will extend."""
+    def begin(self, tokens: list[int], keep: int, room: int) -> None:
+        """`tokens` is the list that the reply will extend, by at most `room`."""
         self._text = None
         self._drafter.begin(tokens, keep)
-        self._pacer.begin()
+        self._pacer.begin(room)
         self._text, self._known = tokens, len(tokens)
 
     def step(self, tokens: list[int], sampler: Sampler, room: int) -> tuple[list[int], int]:
         """One to `room` tokens that follow, and how many were drafted. All but the last were accepted."""
         if tokens is not self._text:  # another reply came between
-            self.begin(tokens, 0)
+            self.begin(tokens, 0, room)
         started = time.perf_counter()
         self._drafter.extend(tokens[self._known :])
         self._known = len(tokens)
