@@ -54,7 +54,9 @@ def module_of(name, folder, pretrained):
     if name == "resnet18":
         resnet = transformers.ResNetForImageClassification
         config = transformers.ResNetConfig.from_json_file(folder / "resnet.json")
-        return Called(resnet.from_pretrained(RESNET) if pretrained else resnet(config), lambda m, x: m(x)[0]).eval()
+        return Called(
+            resnet.from_pretrained(RESNET) if pretrained else resnet(config), lambda m, x: m(x)[0]
+        ).eval()
     if name == "minilm":
         config = transformers.BertConfig.from_json_file(folder / "minilm.json")
         return Called(transformers.BertModel(config, add_pooling_layer=False), lambda m, *x: m(*x)[0]).eval()
@@ -90,7 +92,9 @@ def export(folder, weights=True):
     for name, source in (("minilm", MINILM), ("resnet", RESNET), ("whisper", WHISPER)):
         (folder / f"{name}.json").write_bytes(Path(hf_hub_download(source, "config.json")).read_bytes())
     for name in NAMES:
-        model = onnx.load(hf_hub_download(MINILM, "onnx/model.onnx")) if name == "minilm" else trace(name, folder)
+        model = (
+            onnx.load(hf_hub_download(MINILM, "onnx/model.onnx")) if name == "minilm" else trace(name, folder)
+        )
         if not weights:
             drop_weights(model)
         onnx.save(model, folder / f"{name}.onnx")

@@ -35,7 +35,10 @@ def on_spillway(model, inputs, like):
     options.add_provider_for_devices([spillway.devices()[0].ep_device], {"enable_cuda_graph": "1"})
     session = ort.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
     binding, output = session.io_binding(), torch.full_like(like, np.nan)
-    for bind, tensors in (binding.bind_input, inputs), (binding.bind_output, {model.graph.output[0].name: output}):
+    for bind, tensors in (
+        (binding.bind_input, inputs),
+        (binding.bind_output, {model.graph.output[0].name: output}),
+    ):
         for name, x in tensors.items():
             bind(name, "cuda", 0, np.dtype(str(x.dtype).removeprefix("torch.")).type, x.shape, x.data_ptr())
     torch.cuda.synchronize()

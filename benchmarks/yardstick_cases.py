@@ -146,7 +146,12 @@ def build_sparse(b: Builder, small: bool, tokens: int, context: int) -> Row:
     starts, pasts, held, total = (b.constant(name, np.int32(value)) for name, value in lengths.items())
     norm, last = b.constant("norm", np.ones(width, F16)), b.input("seqlens_k", np.int32, 1)
     tables = [b.input(name, F16, context, width // 4) for name in ("cos", "sin")]
-    policy = {"policy_mode": "qsa", "compress_ratio": ratio, "token_budget": budget, "state_capacity": entries}
+    policy = {
+        "policy_mode": "qsa",
+        "compress_ratio": ratio,
+        "token_budget": budget,
+        "state_capacity": entries,
+    }
 
     def state(name: str, *shape: int) -> tuple[str, str]:
         return b.input(f"past_{name}", F16, *shape), b.output(f"present_{name}", F16, *shape)
@@ -164,7 +169,11 @@ def build_sparse(b: Builder, small: bool, tokens: int, context: int) -> Row:
         outs = [b.output(f"y{i}", F16, 1, tokens, heads * width), k[1], v[1]]
         b.node("DynamicSparseAttention", ins, outs, num_heads=heads, kv_num_heads=kv_heads)
     size = (entries + 2 * kv_heads * budget) * width * F16.itemsize
-    return {"nodes": nodes, "node_bytes": size, "node_flop": 4 * tokens * width * (2 * entries + heads * budget)}
+    return {
+        "nodes": nodes,
+        "node_bytes": size,
+        "node_flop": 4 * tokens * width * (2 * entries + heads * budget),
+    }
 
 
 def build_moe(b: Builder, small: bool, fmt: str, tokens: int) -> Row:
@@ -269,7 +278,11 @@ def all_cases(small: bool) -> list[Case]:
         for suffix, variant in variants.items():
             params = {"tokens": tokens, "context": context, **variant}
             cases.append(Case(name + suffix, build_gqa, params, "gqa", tokens == 1))
-    for name, build, tokens in (("dense", build_gqa, 1), ("sparse", build_sparse, 1), ("prefill", build_sparse, prompt)):
+    for name, build, tokens in (
+        ("dense", build_gqa, 1),
+        ("sparse", build_sparse, 1),
+        ("prefill", build_sparse, prompt),
+    ):
         params = {"tokens": tokens, "context": 64 * side}
         cases.append(Case(f"long/{name}", build, params, "long", tokens == 1))
     for share, placement in ((1.0, ""), (0.25, "adaptive"), (0.5, "adaptive"), (0.25, "static")):

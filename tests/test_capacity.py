@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper
@@ -12,7 +11,6 @@ from harness import F16, F32, assert_close, make_model, open_session, run
 from runtime_models import plan, since
 from single_node import normal, wide
 from test_loading import in_new_process
-from tools import command
 
 MIB = 1 << 20
 LIMIT, SETTINGS = "ep.spillway.partition_bytes", "session.resource_cuda_partitioning_settings"
@@ -28,7 +26,9 @@ def layers(shared=False):
     names = ["w0" if shared else f"w{i}" for i in range(LAYERS)]
     nodes = [helper.make_node("MatMul", [f"t{i}", name], [f"t{i + 1}"]) for i, name in enumerate(names)]
     kind = (F32, ["rows", WIDTH])
-    return make_model(nodes, {"t0": kind}, {f"t{LAYERS}": kind}, dict(zip(names, weights, strict=True))), weights
+    return make_model(
+        nodes, {"t0": kind}, {f"t{LAYERS}": kind}, dict(zip(names, weights, strict=True))
+    ), weights
 
 
 def devices(report):
@@ -66,17 +66,29 @@ def test_what_is_counted():
 def test_attention_counts_its_cache_and_a_staged_copy():
     inputs = ["q", "k", "v", "past_k", "past_v", "last", "total"]
     node = helper.make_node(
-        "GroupQueryAttention", inputs, ["y", "new_k", "new_v"], domain="com.microsoft", num_heads=2, kv_num_heads=2
+        "GroupQueryAttention",
+        inputs,
+        ["y", "new_k", "new_v"],
+        domain="com.microsoft",
+        num_heads=2,
+        kv_num_heads=2,
     )
     token, cache = (F16, [1, 1, 256]), (F16, [1, 2, "length", 128])
     kinds = [token, token, token, cache, cache, (np.int32, [1]), (np.int32, [])]
-    model = make_model([node], dict(zip(inputs, kinds, strict=True)), {"y": token, "new_k": cache, "new_v": cache})
+    model = make_model(
+        [node], dict(zip(inputs, kinds, strict=True)), {"y": token, "new_k": cache, "new_v": cache}
+    )
     assert memory(plan(model, {SHAPES: "past_k:[1,2,8192,128]"})) == [8, FIXED + 2 * 8]
 
 
 def test_an_embedding_that_is_too_large_does_not_end_the_gpus_stretch():
-    nodes = [helper.make_node("Gather", ["table", "ids"], ["rows"]), helper.make_node("Relu", ["rows"], ["y"])]
-    model = make_model(nodes, {"ids": (np.int64, [3])}, {"y": (F32, None)}, {"table": np.zeros((MIB, 1), F32)})
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["rows"]),
+        helper.make_node("Relu", ["rows"], ["y"]),
+    ]
+    model = make_model(
+        nodes, {"ids": (np.int64, [3])}, {"y": (F32, None)}, {"table": np.zeros((MIB, 1), F32)}
+    )
     report = plan(model, {LIMIT: (FIXED + 1) * MIB})
     assert devices(report) == "CG"
     assert "Gather 'rows': with it the GPU would need 36.0 MiB, and the limit is 33.0 MiB" in report
@@ -120,7 +132,9 @@ def under_the_cuda_name(key, value):
     options = ort.SessionOptions()
     options.add_session_config_entry(key, value)
     providers = [("CUDAExecutionProvider", {"use_tf32": 0, "device_id": 0, "gpu_mem_limit": TWO_LAYERS})]
-    check_product(ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0), weights)
+    check_product(
+        ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0), weights
+    )
 
 
 @pytest.mark.gpu

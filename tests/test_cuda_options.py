@@ -34,7 +34,10 @@ def test_gpu_mem_limit_fails_only_the_run_that_passes_it():
     with pytest.raises(Exception, match="gpu_mem_limit leaves"):
         run(session, {"x": np.zeros(3 * MIB, F32)})
     assert_array_equal(run(session, {"x": np.zeros(9, F32)})[0], 1)
-    run(open_session(chain("Add"), "gpu", None, {"gpu_mem_limit": str(2**64 - 1)}), {"x": np.zeros(3 * MIB, F32)})
+    run(
+        open_session(chain("Add"), "gpu", None, {"gpu_mem_limit": str(2**64 - 1)}),
+        {"x": np.zeros(3 * MIB, F32)},
+    )
 
 
 def test_an_exact_arena_takes_only_what_is_asked():
@@ -85,7 +88,11 @@ def test_weights_arrive_intact(external, config, provider_options, expected, cap
     config = {LOADER + key: value for key, value in config.items()}
     session = open_session(external, "gpu", config, provider_options, severity=1)
     log = capfd.readouterr().err
-    assert re.search(f"loaded {4 * sum(SIZES[1:])} bytes with {expected}", log) if expected else "] loaded" not in log
+    assert (
+        re.search(f"loaded {4 * sum(SIZES[1:])} bytes with {expected}", log)
+        if expected
+        else "] loaded" not in log
+    )
     check_weights(session)
 
 

@@ -110,7 +110,10 @@ def test_an_entry_that_is_all_padding_keeps_its_weights():
 @pytest.mark.parametrize("size", [8, 64, 72, 128])
 @pytest.mark.parametrize(("tf32", "rounding"), [("0", F32), ("1", F16)])
 def test_float32_with_and_without_tf32(size, tf32, rounding):
-    case = "com.microsoft::MultiHeadAttention", [normal((BATCH, 200, HEADS * size), F32, seed) for seed in range(3)]
+    case = (
+        "com.microsoft::MultiHeadAttention",
+        [normal((BATCH, 200, HEADS * size), F32, seed) for seed in range(3)],
+    )
     (actual,), (expected,) = on_gpu(*case, tf32=tf32, num_heads=HEADS), on_cpu(*case, num_heads=HEADS)
     assert_close(actual, expected, 4 * ROUNDING[rounding])
 
@@ -126,7 +129,11 @@ def projection(dtype=F16):
 )
 @pytest.mark.parametrize("dtype", [F32, F16], ids=str)
 def test_attention_with_its_projection(tokens, mask, causal, past, dtype):
-    inputs = [normal((BATCH, tokens, 56), dtype), *projection(dtype), padding_mask(mask, tokens, past + tokens)]
+    inputs = [
+        normal((BATCH, tokens, 56), dtype),
+        *projection(dtype),
+        padding_mask(mask, tokens, past + tokens),
+    ]
     inputs.append(normal((2, BATCH, HEADS, past, SIZE), dtype) if past else None)
     inputs.append(None if past else normal((BATCH, 1, tokens, tokens), dtype))
     case, attributes = (

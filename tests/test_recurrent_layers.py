@@ -40,7 +40,10 @@ def test_directions_and_lengths(layer, dtype, direction, lengths):
     [
         ("RNN", {"activations": ["Relu"]}),
         ("GRU", {"linear_before_reset": 1}),
-        ("GRU", {"activations": ["HardSigmoid", "Softsign"], "activation_alpha": [0.3], "activation_beta": [0.4]}),
+        (
+            "GRU",
+            {"activations": ["HardSigmoid", "Softsign"], "activation_alpha": [0.3], "activation_beta": [0.4]},
+        ),
         ("LSTM", {"input_forget": 1}),
         ("RNN", {"clip": 0.7}),
     ],

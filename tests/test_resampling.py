@@ -88,7 +88,9 @@ def test_grid_sample(mode, padding_mode, align_corners):
 
 @every_float
 def test_grid_sample_of_a_volume(dtype):
-    check("GridSample", [normal((2, 3, 4, 5, 6), dtype), normal((2, 3, 7, 2, 3), dtype, 1)], roundings=ROUNDINGS)
+    check(
+        "GridSample", [normal((2, 3, 4, 5, 6), dtype), normal((2, 3, 7, 2, 3), dtype, 1)], roundings=ROUNDINGS
+    )
 
 
 def test_a_wild_grid_reads_nothing():
@@ -101,7 +103,12 @@ def test_a_wild_grid_reads_nothing():
 def test_roi_align(dtype, sampling_ratio):
     boxes = np.array([[0, 0, 9, 9], [2.5, 1, 20, 7], [-4, 3, 5, 30]], dtype)
     inputs = [normal((2, 3, 10, 12), dtype), boxes, np.int64([1, 0, 1])]
-    attributes = {"output_height": 3, "output_width": 4, "sampling_ratio": sampling_ratio, "spatial_scale": 0.5}
+    attributes = {
+        "output_height": 3,
+        "output_width": 4,
+        "sampling_ratio": sampling_ratio,
+        "spatial_scale": 0.5,
+    }
     check("RoiAlign", inputs, roundings=ROUNDINGS, **attributes)
     with pytest.raises(Exception, match="index 2 is out of range"):
         on_gpu("RoiAlign", [*inputs[:2], np.int64([0, 2, 1])], **attributes)
@@ -111,4 +118,6 @@ def test_roi_align(dtype, sampling_ratio):
 def test_deformable_convolution(dtype):
     shapes = [(2, 4, 9, 8), (6, 2, 3, 2), (2, 24, 5, 7), (6,), (2, 12, 5, 7)]
     inputs = [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
-    check("DeformConv", inputs, roundings=ROUNDINGS, group=2, offset_group=2, pads=[1, 0, 1, 0], strides=[2, 1])
+    check(
+        "DeformConv", inputs, roundings=ROUNDINGS, group=2, offset_group=2, pads=[1, 0, 1, 0], strides=[2, 1]
+    )
