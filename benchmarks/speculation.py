@@ -10,10 +10,10 @@ from onnxruntime_ep_spillway import Model, OffloadOptions
 
 NOTICE = (
     "The reservoir at Harlow Creek will be lowered by two metres in March so that the spillway can be "
-    "inspected. During the work, the footpath along the dam is closed to walkers and cyclists, and boats must "
-    "be removed from the eastern shore. Anglers may still use the northern bank, but should take care on the "
-    "exposed mud. Drinking water is not affected. The engineers expect to refill the reservoir at Harlow Creek "
-    "before the summer, provided that the spring brings the usual amount of rain."
+    "inspected. During the work, the footpath along the dam is closed to walkers and cyclists, and boats "
+    "must be removed from the eastern shore. Anglers may still use the northern bank, but should take care "
+    "on the exposed mud. Drinking water is not affected. The engineers expect to refill the reservoir at "
+    "Harlow Creek before the summer, provided that the spring brings the usual amount of rain."
 )
 TASKS = {
     "edit": f"Repeat this notice, changing March to April and nothing else.\n\n{NOTICE}",

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times single standard operators on the GPU, as many copies of one node in a CUDA graph.
 
-Bandwidth counts each input and output once. The large tensors do not fit in L2, and the small ones stay there.
+Bandwidth counts each input and output once. The large tensors do not fit in L2; the small ones stay there.
 """
 
 from __future__ import annotations

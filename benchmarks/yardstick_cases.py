@@ -139,7 +139,7 @@ def build_gqa(b: Builder, small: bool, tokens: int, context: int, page: int = 0,
 
 
 def build_sparse(b: Builder, small: bool, tokens: int, context: int) -> Row:
-    """`build_gqa`'s heads. A node is an indexer that picks 2,048 keys in blocks of 4, and attention to those."""
+    """`build_gqa`'s heads. A node is an indexer, of 2,048 keys in blocks of 4, and attention to those."""
     heads, kv_heads, width, ratio, budget = 32, 4, 128, 4, 2048
     nodes, past, entries = 2 if small or tokens > 1 else 8, context - tokens, context // ratio
     lengths = {"starts": [0, tokens], "past": [past], "lengths": [divmod(past, ratio)], "total": [context]}

@@ -24,7 +24,8 @@ OPERATORS = {
         sparse_reference.packed_indexer,
         "q k q_norm k_norm cos sin starts past gate bias mixing positions state buffer gate_buffer lengths "
         "capture active mode merged merged_counts merged_status",
-        "chosen counts state_out buffer_out gate_buffer_out lengths_out state_update share_status state_status",
+        "chosen counts state_out buffer_out gate_buffer_out lengths_out state_update share_status "
+        "state_status",
     ),
     MERGE: (
         sparse_reference.merge,

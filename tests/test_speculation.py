@@ -1,4 +1,4 @@
-"""Generation with a draft. Steps of tiny models are too quick to gain, so the tests dictate a draft's length."""
+"""Generation with a draft. Tiny models are too quick to gain, so the tests dictate a draft's length."""
 
 import itertools
 from collections import Counter

@@ -50,7 +50,7 @@ class Speculator:
         count = self._pacer.choose(offer, certain)
         guesses = self._drafter.guess(count, sampler)
 
-        # Each token is drawn as plain decoding would draw it. A row counts if the guesses before it were right.
+        # Each token is drawn as in plain decoding. A row counts if the guesses before it were right.
         drafted, chosen = time.perf_counter(), []
         for token in self.decoder.samples(tokens + guesses[:count], count + 1, sampler, guessed=count):
             chosen.append(token)
