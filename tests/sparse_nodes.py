@@ -77,6 +77,9 @@ class Node:
             **self.attributes,
         )
         declared = {name: (value.dtype, value.shape) for name, value in self.x.items()}
+        for name in declared.keys() & {"past_k", "past_v"}:  # or the runtime infers that they cannot grow
+            dtype, (batch, heads, _, size) = declared[name]
+            declared[name] = dtype, (batch, heads, None, size)
         return make_model([node], declared, {name: (dtype, None) for name, dtype in self.types.items()})
 
     def like(self):
@@ -112,7 +115,8 @@ class Node:
                 assert abs(value - wanted).max() <= 0.5001, name
             else:
                 assert name != "y" or np.isfinite(wanted).all()
-                known = ~np.isnan(wanted)
+                known, infinite = np.isfinite(wanted), np.isinf(wanted)
+                np.testing.assert_array_equal(value[infinite], wanted[infinite], name)
                 bound = (
                     ROUNDING[value.dtype] * (2 if name == "y" else 3 if value.dtype == F32 else 1) * roundings
                 )

@@ -147,3 +147,10 @@ def test_the_limits_under_the_cuda_name(capfd):
     log = capfd.readouterr().err
     assert re.findall(r"declined MatMul '(\w+)'", log) == ["t3", "t3"]
     assert "no effect" not in log
+
+
+def test_a_value_that_one_node_reads_in_two_places_stays_on_the_cpu():
+    node = helper.make_node("Expand", ["shape", "shape"], ["y"])
+    report = plan(make_model([node], {"shape": (np.int64, [1])}, {"y": (np.int64, None)}))
+    assert devices(report) == "C"
+    assert "both on the host and on the GPU" in report

@@ -27,7 +27,7 @@ def script(monkeypatch, speaker, text):
     for part in re.split(r"(<\|\w+\|>)", text):
         tokens += [596 + MARKS.index(part)] if part in MARKS else speaker.encode(part)
     replies = iter(tokens)
-    monkeypatch.setattr(speaker._decoder, "sample", lambda *_: next(replies))
+    monkeypatch.setattr(speaker._decoder, "sample", lambda *_, **__: next(replies))
 
 
 @pytest.mark.parametrize(

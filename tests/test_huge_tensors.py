@@ -53,8 +53,8 @@ def test_an_index_past_32_bits():
     place = ROWS * WIDTH - 5
     nodes = [
         helper.make_node("OneHot", ["place", "depth", "values"], ["huge"]),
-        helper.make_node("ArgMax", ["huge"], ["y"], keepdims=0),
+        helper.make_node("ArgMax", ["huge"], ["y"], axis=1, keepdims=0),
     ]
     constants = {"depth": np.array(ROWS * WIDTH), "values": np.uint8([3, 4])}
-    model = make_model(nodes, {"place": (np.int64, [])}, {"y": (np.int64, None)}, constants)
-    assert run(open_session(model, "gpu"), {"place": np.array(place)})[0] == place
+    model = make_model(nodes, {"place": (np.int64, [1])}, {"y": (np.int64, None)}, constants)
+    assert run(open_session(model, "gpu"), {"place": np.array([place])})[0].item() == place

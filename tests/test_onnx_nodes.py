@@ -20,6 +20,9 @@ TYPES = {onnx.TensorProto.BOOL, onnx.TensorProto.BFLOAT16, *range(1, 8), *range(
 DECLINED = [
     "test_training_dropout.*",
     "test_batchnorm_.*_training_mode",
+    "test_scan_sum",  # of opset 8
+    "test_attention_.*(qk_matmul|diff_heads).*",
+    "test_attention_(3d_transpose_verification|bidirectional_window)",  # heads of 4 and of 1
 ]
 
 

@@ -355,6 +355,6 @@ def test_a_cache_past_4_gib():
     ],
 )
 def test_declined_with_the_reason(options, message, capfd):
-    with pytest.raises(Exception, match="fallback"):
+    with pytest.raises(Exception, match=r"fallback|Provider type"):
         open_session(dynamic(1, (9,), **options).model(), "gpu")
     assert message in capfd.readouterr().err

@@ -303,11 +303,11 @@ const Option kOptions[] = {
       "Writes which nodes a GPU would run to this file, and fails the session before it loads weights. It "
       "needs no GPU."},
      [](Options& o, Text v) { o.partition.plan_file = v; }},
-    {{LOADER "threads", "auto, or 0 to 64", "auto",
+    {{LOADER "threads", "0 to 64", "",
       "Threads that [load](partitioning.md#loading-weights) external weights through pinned memory. 0 copies "
-      "from pageable memory."},
+      "from pageable memory. Unset, it follows the usable cores."},
      [](Options& o, Text v) {
-       o.loader.threads = is_auto(v) ? std::nullopt : std::optional(number<int>(v, 0, 64));
+       o.loader.threads = v.empty() ? std::nullopt : std::optional(number<int>(v, 0, 64));
      }},
     {{LOADER "pinned_memory_bytes", "1 MiB to 1 GiB, in bytes", "33554432",
       "The pinned memory of all those threads."},

@@ -31,7 +31,7 @@ class MatMul : public Kernel {
         b_{flag(node, "transB"), flag(node, "transBatchB")},
         alpha_(node.float_attribute("alpha").value_or(1)) {
     check_types(node, is_real, {1, 2});
-    check_product(node, node.type == "MatMul");
+    libraries.check_product(node, node.type == "MatMul");
   }
 
   void run(Context& context) override {

@@ -15,6 +15,17 @@ constexpr int64_t kLargestShapeConstant = 64;  // elements
 bool has_experts(const ops::Node& node) { return std::ranges::count(kExpertOperators, node.type); }
 bool is_index(DType type) { return type == DType::i64 || type == DType::i32 || type == DType::boolean; }
 
+// The runtime would give the kernel the same copy of the value for both inputs.
+void decline_two_places(const ops::Node& node, const ops::Operator& op) {
+  for (int i = 0; i < std::ssize(node.inputs); ++i) {
+    if (!node.inputs[i] || std::ranges::count(op.host_inputs, i)) continue;
+    for (const int on_host : op.host_inputs) {
+      decline_unless(node.input(on_host).name != node.inputs[i].name, node.inputs[i].name,
+                     " would be read both on the host and on the GPU");
+    }
+  }
+}
+
 std::string mebibytes(double bytes, int width = 0) {
   return concat(std::fixed, std::setprecision(1), std::setw(width), bytes / (1 << 20), " MiB");
 }
@@ -80,6 +91,7 @@ bool Partitioner::supports(const ops::Node& node, const ops::Operator* op) {
     return false;
   }
   try {
+    if (session_.device() == ops::Device::gpu) decline_two_places(node, *op);
     op->check(node, session_);
   } catch (const Unsupported& reason) {
     // On the CPU, the runtime's own kernel can stand in for a standard operator at no cost in copies.

@@ -36,8 +36,6 @@ __device__ __noinline__ Line line_of(const GridSample& p, int64_t point, int axi
   if (axis < 3 - p.rank) return line;
   const float given = load_float(p.grid, p.grid_type, point * p.rank + 2 - axis);
   float x = p.align_corners ? (given + 1) / 2 * (line.extent - 1) : ((given + 1) * line.extent - 1) / 2;
-  const float margin = p.align_corners ? 0 : 0.5f, last = line.extent - 1;
-  if (p.outside == Outside::border && (x < -margin || x > last + margin)) x = x < 0 ? 0 : last;
   x = fminf(fmaxf(x, -kFar), kFar);
   line.count = 1 << int(p.filter);
   line.first = p.filter == Filter::nearest ? rintf(x) : floorf(x) - (p.filter == Filter::cubic);

@@ -168,6 +168,7 @@ class ProjectingAttention : public Masked {
     const std::optional<Shape>& mask = node.input(3).shape;
     decline_unless(!node.input(3) || (mask && mask->rank() < 4),
                    "mask_index must declare at most 3 dimensions");
+    libraries.check_product(node, true);
     fixed_.head_size = projected_head_size(node, fixed_);
   }
 

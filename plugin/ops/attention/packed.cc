@@ -48,6 +48,7 @@ class PackedAttention : public Packed {
   PackedAttention(const Node& node, Libraries& libraries) : Packed(node, 3), libraries_(libraries) {
     decline_extensions(node, 6, 1, {"num_heads", "qkv_hidden_sizes", "scale"});
     check_types(node, is_half, {1, 2, 5});
+    libraries.check_product(node, true);
     fixed_.head_size = projected_head_size(node, fixed_);
   }
 

@@ -38,7 +38,6 @@ void check_declared_sizes(int64_t query_size, int64_t value_size, const cuda::At
 }
 
 int projected_head_size(const Node& node, const cuda::Attention& p) {
-  check_product(node, true);
   const int64_t columns = declared(node, 1, 1);
   const auto sizes =
       node.ints_attribute("qkv_hidden_sizes").value_or(std::vector(3, columns < 0 ? 0 : columns / 3));

@@ -41,7 +41,7 @@ class Conv : public Kernel {
     const auto parameters = node.floats_attribute("activation_params").value_or(std::vector<float>{});
     std::span<const float> left = parameters;
     activation_ = read_activation(node.string_attribute("activation").value_or("Identity"), left, left);
-    cuda::Cudnn::open();
+    libraries.check_convolution();
   }
 
   void run(Context& context) override {

@@ -125,7 +125,7 @@ class Einsum : public Kernel {
  public:
   Einsum(const Node& node, Libraries& libraries) : libraries_(libraries) {
     check_types(node, [](DType type) { return is_float(type) || type == DType::f64; });
-    if (node.inputs.size() > 1) check_product(node, false);
+    if (node.inputs.size() > 1) libraries.check_product(node, false);
     std::string equation = node.string_attribute("equation").value_or("");
     std::erase_if(equation, [](unsigned char c) { return std::isspace(c); });
     const size_t arrow = equation.find("->");

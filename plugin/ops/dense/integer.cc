@@ -47,7 +47,7 @@ class MatMulInteger : public Kernel {
   MatMulInteger(const Node& node, Libraries& libraries) : libraries_(libraries) {
     check_types(node, is_byte, {2});
     decline_unless(is_byte(node.input(1).type), "there is no GPU kernel for ", node.input(1).type);
-    check_product(node, false);
+    libraries.check_product(node, false);
   }
 
   void run(Context& context) override {

@@ -19,8 +19,16 @@ Libraries& Libraries::of(Session& session) {
       .small_workspace = !options.conv_max_workspace};
   session.libraries.reset(new Libraries{cuda::Cublas({options.use_tf32, tune_products}),
                                         cuda::Cudnn(convolutions), options.use_tf32, tune_products,
-                                        options.conv1d_as_row});
+                                        options.conv1d_as_row, !options.partition.plan_file.empty()});
   return *session.libraries;
+}
+
+void Libraries::check_product(const Node& node, bool plain) const {
+  if (!assumed && (!plain || !is_half(node.input(0).type))) cuda::Cublas::open();
+}
+
+void Libraries::check_convolution() const {
+  if (!assumed) cuda::Cudnn::open();
 }
 
 }  // namespace spillway::ops

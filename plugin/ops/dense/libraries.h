@@ -11,9 +11,15 @@ class Libraries {
  public:
   static Libraries& of(Session& session);
 
+  // These decline a node whose library is missing. `plain` products multiply dense tensors of its first
+  // input's type with no factor, bias or transposition, which our own kernel does in the half types.
+  void check_product(const Node& node, bool plain) const;
+  void check_convolution() const;
+
   cuda::Cublas cublas;
   cuda::Cudnn cudnn;
   bool tf32, tune_products, conv1d_as_row;
+  bool assumed;  // to be installed, by a plan for another machine
 };
 
 // As with_kernel(), for a kernel whose constructor also takes the session's libraries.

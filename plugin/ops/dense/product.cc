@@ -107,10 +107,6 @@ void copy_view(Context& context, const void* data, DType type, const Axes& axes,
   cuda::copy_strided(to, data, size_of(type), walk, context.stream());
 }
 
-void check_product(const Node& node, bool plain) {
-  if (!plain || !is_half(node.input(0).type)) cuda::Cublas::open();
-}
-
 void multiply(Product p, Libraries& libraries, Context& context) {
   if (extents_of(p.a.batch).elements() == 0 || side(p.a.rows) == 0 || side(p.b.columns) == 0) return;
   if (side(p.a.columns) == 0) replace_with_zeros(p, context);

@@ -33,10 +33,6 @@ struct Product {
   const void* bias = nullptr;  // as cuda::Gemm's
 };
 
-// Declines the node if its products need cuBLASLt and that is missing. `plain` ones multiply dense tensors of
-// its first input's type with no factor, bias or transposition, which our own kernel does in the half types.
-void check_product(const Node& node, bool plain);
-
 // An operand that no kernel can address is copied first.
 void multiply(Product product, Libraries& libraries, Context& context);
 

@@ -38,7 +38,7 @@ class Recurrent : public Kernel {
   Recurrent(const Node& node, Libraries& libraries)
       : libraries_(libraries), size_(node.int_attribute("hidden_size")) {
     check_types(node, is_float, {1, 2, 3, 5, 6, 7});
-    check_product(node, false);
+    libraries.check_product(node, false);
     cuda::Cells& p = fixed_;
     p.kind = node.type == "LSTM" ? Kind::lstm : node.type == "GRU" ? Kind::gru : Kind::plain;
     p.type = node.input(0).type;

@@ -148,7 +148,9 @@ class Resize : public Kernel {
       axis.denominator = single ? 1 : static_cast<float>(change.length - 1);
       axis.offset = change.start * last + (single && mapping_ == Mapping::crop ? axis.numerator / 2 : 0);
     } else if (mapping_ != Mapping::pytorch || axis.output > 1) {
-      axis.denominator = change.scale;
+      // The scale that stands for a size is rounded, which would move a coordinate off a tie.
+      const bool sized = change.length == change.output && change.scale == change.output / float(axis.input);
+      axis.numerator = sized ? axis.input : 1, axis.denominator = sized ? axis.output : change.scale;
       axis.shift = mapping_ == Mapping::asymmetric ? 0 : 0.5f;
       axis.offset = mapping_ == Mapping::shifted ? 0 : -axis.shift;
       if (mapping_ == Mapping::symmetric)

@@ -96,7 +96,7 @@ class DeformConv : public Kernel {
     check_types(node, is_float, {1, 2, 3, 4});
     const std::optional<Shape>& shape = node.input(0).shape;
     decline_unless(!shape || shape->rank() == 4, "only two spatial axes are supported");
-    check_product(node, true);
+    libraries.check_product(node, true);
   }
 
   void run(Context& context) override {

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 MOST_ROWS = 8  # of a step: the tokens that are certain, and the draft
 
-# Failed drafts may cost 5%: a share of the time so far, and a stake that is a share of the reply to come.
-_ALLOWANCE, _STAKE = 0.03, 0.02
+# Failed drafts may cost a share of the time so far, and a stake that is a share of the reply to come. The
+# rest of 5% covers a step that costs more than its estimate.
+_ALLOWANCE, _STAKE = 0.02, 0.02
 _USUAL_REPLY = 100  # tokens
 _STREAKS = 8  # longer ones count as the longest
 _CHECK_EVERY = 16  # steps, of which one is plain so that its cost stays known
