@@ -23,6 +23,7 @@ DECLINED = [
     "test_scan_sum",  # of opset 8
     "test_attention_.*(qk_matmul|diff_heads).*",
     "test_attention_(3d_transpose_verification|bidirectional_window)",  # heads of 4 and of 1
+    "test_attention_(3d_local_window|local_window_gqa_rank4_mask)",  # narrower values; the weights as output
 ]
 
 

@@ -73,7 +73,7 @@ struct Options {
   bool use_tf32{}, gemm_auto_tune{}, conv_max_workspace{}, conv1d_as_row{};
   ConvSearch conv_search{};
 
-  bool fuse_swish{}, fuse_causal_conv{};
+  bool fuse_swish{}, fuse_causal_conv{}, fuse_transformer{};
   Partition partition;
   Loader loader;
 

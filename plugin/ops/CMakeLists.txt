@@ -24,6 +24,7 @@ if(SPILLWAY_CUDA)
     attention/packed.cc
     attention/paged.cc
     attention/sources.cc
+    attention/spelled_out.cc
     causal_conv.cc
     elementwise.cc
     experts/cpu_batch.cc

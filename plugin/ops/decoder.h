@@ -11,6 +11,7 @@ namespace spillway::ops {
 
 Operator group_query_attention();
 Operator paged_attention();
+Operator spelled_out_attention();
 void add_causal_conv_operators(std::vector<Operator>& list);
 void add_dense_attention_operators(std::vector<Operator>& list);
 void add_elementwise_operators(std::vector<Operator>& list);

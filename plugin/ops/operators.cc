@@ -19,6 +19,7 @@ std::span<const Operator> operators() {
       list.push_back(group_router());
       list.push_back(linear());
       list.push_back(paged_attention());
+      list.push_back(spelled_out_attention());
       add_causal_conv_operators(list);
       add_dense_attention_operators(list);
       add_dense_operators(list);

@@ -34,7 +34,7 @@ class Matcher {
 
   // Leaves `match` as it was if the value is not what the term describes.
   bool extend(Match& match, const Term& term, const ops::Value& value) const {
-    if (!value) return false;
+    if (!value || (term.scalar && !graph_.scalar(value))) return false;
     if (const auto known = match.values.find(term.name); known != match.values.end())
       return known->second->name == value.name;
     const auto fits = [&](const Term& alternative) { return extend(match, alternative, value); };
@@ -107,7 +107,7 @@ std::vector<Fusion> find_fusions(const Graph& graph, ops::Session& session) {
       try {
         pattern.build(*match, fusion);
         check_boundary(graph, fusion);
-        fusion.op = find_operator("com.microsoft", fusion.node, session.device());
+        fusion.op = find_operator(fusion.domain, fusion.node, session.device());
         decline_unless(fusion.op != nullptr, "there is no kernel for ", fusion.node.type);
         fusion.op->check(fusion.node, session);
       } catch (const Error& reason) {

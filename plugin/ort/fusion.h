@@ -15,6 +15,7 @@ struct Term {
   std::string type;          // of the node, after its domain and a dot where it has one
   std::vector<Term> inputs;  // its first ones; those of Add and Mul match in either order
   bool (*accepts)(const ops::Node&) = nullptr;
+  bool scalar = false;             // a constant float without axes
   std::vector<Term> alternatives;  // the first that matches is taken
 };
 
@@ -29,7 +30,8 @@ struct Match {
 
 // The node that stands for a group.
 struct Fusion {
-  MadeNode node;                 // of the domain com.microsoft
+  MadeNode node;
+  Text domain = "com.microsoft";
   std::vector<int> flat_inputs;  // which its kernel sees with one dimension
   const ops::Operator* op = nullptr;
   std::set<int> members;

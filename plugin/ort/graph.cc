@@ -41,17 +41,22 @@ std::vector<int> Graph::readers(const std::string& value) const {
   return positions;
 }
 
+const uint8_t* Graph::only_element(const ops::Value& value) const {
+  if (!value.constant || !value.shape || value.shape->elements() != 1) return nullptr;
+  const OrtValue* tensor = api_.get(fn::ValueInfo_GetInitializerValue, infos_.at(value.name));
+  return tensor ? static_cast<const uint8_t*>(api_.get(fn::GetTensorData, tensor)) : nullptr;
+}
+
 std::optional<int64_t> Graph::integer(const ops::Value& value) const {
   const bool wide = value.type == DType::i64;
-  if (!value.constant || (!wide && value.type != DType::i32) || !value.shape || value.shape->elements() != 1)
-    return std::nullopt;
-  const OrtValue* tensor = api_.get(fn::ValueInfo_GetInitializerValue, infos_.at(value.name));
-  if (!tensor) return std::nullopt;
-  const void* data = api_.get(fn::GetTensorData, tensor);
-  int64_t number = 0;
-  int32_t narrower = 0;
-  std::memcpy(wide ? static_cast<void*>(&number) : &narrower, data, size_of(value.type));
-  return wide ? number : narrower;
+  const uint8_t* data = wide || value.type == DType::i32 ? only_element(value) : nullptr;
+  if (!data) return std::nullopt;
+  return wide ? load_bits<int64_t>(data) : load_bits<int32_t>(data);
+}
+
+std::optional<float> Graph::scalar(const ops::Value& value) const {
+  const uint8_t* data = is_float(value.type) && value.shape == ops::Shape{} ? only_element(value) : nullptr;
+  return data ? std::optional(load_number(data, value.type, 0)) : std::nullopt;
 }
 
 std::vector<std::string> Graph::symbols(const ops::Value& value) const {

@@ -23,9 +23,12 @@ class Graph {
   std::vector<int> readers(const std::string& value) const;
 
   std::optional<int64_t> integer(const ops::Value& value) const;    // of a constant that is one integer
+  std::optional<float> scalar(const ops::Value& value) const;       // of a constant float without axes
   std::vector<std::string> symbols(const ops::Value& value) const;  // the names of its dimensions, or empty
 
  private:
+  const uint8_t* only_element(const ops::Value& value) const;  // null unless it is a constant with one
+
   const Api& api_;
   std::map<std::string, int> producers_;
   std::multimap<std::string, int> readers_;

@@ -1,5 +1,6 @@
-// The groups of nodes that ep.cuda.runtime_fusion.* fuses.
+// The groups of nodes that are fused.
 #include <algorithm>
+#include <cmath>
 
 #include "ort/fusion.h"
 
@@ -24,6 +25,12 @@ Term one_of(std::vector<Term> alternatives) {
 
 Term named(Text name, Term term) {
   term.name = name;
+  return term;
+}
+
+Term scalar(Text name) {
+  Term term(name);
+  term.scalar = true;
   return term;
 }
 
@@ -101,10 +108,79 @@ void build_causal_conv(const Match& match, Fusion& fusion) {
   fusion.flat_inputs = {2};
 }
 
+// x (1 + erf(x / √2)) / 2, with its three factors in any order.
+Term gelu(const Term& x) {
+  const Term scaled = one_of({op("Div", {x, scalar("root")}), op("Mul", {x, scalar("inverse root")})});
+  const Term sum = op("Add", {op("Erf", {scaled}), scalar("one")}), half = scalar("half");
+  return one_of({op("Mul", {op("Mul", {sum, x}), half}), op("Mul", {sum, op("Mul", {x, half})}),
+                 op("Mul", {op("Mul", {sum, half}), x})});
+}
+
+void build_gelu(const Match& match, Fusion& fusion) {
+  const Value& x = match["x"];
+  const auto is = [&](Text name, double wanted) {
+    return !match[name] ||
+           std::abs(*match.graph->scalar(match[name]) / wanted - 1) < (is_half(x.type) ? 2e-4 : 1e-6);
+  };
+  decline_unless(
+      is("root", std::sqrt(2.0)) && is("inverse root", std::sqrt(0.5)) && is("one", 1) && is("half", 0.5),
+      "its constants are not those of GELU");
+  if (!match["first"]) return fusion.node.set("Gelu", {x}, {});
+  const bool swapped = match["first"].constant;
+  const Value &input = match[swapped ? "second" : "first"], &bias = match[swapped ? "first" : "second"];
+  decline_unless(input.shape && !input.shape->empty() && input.shape->back() > 0 &&
+                     bias.shape == Shape{input.shape->back()},
+                 "what is added is not one bias for each column");
+  fusion.node.set("BiasGelu", {input, bias}, {});
+}
+
+// Two products with a softmax between. It is `whole` with the transposes and factors of its operands.
+Term attention(bool whole) {
+  const auto times = [](const Term& x, Text factor) { return one_of({op("Mul", {x, scalar(factor)}), x}); };
+  const auto operand = [&](Text name, Text transposed) -> Term {
+    const auto has_order = [](const Node& node) { return node.ints_attribute("perm").has_value(); };
+    return whole ? one_of({named(transposed, op("Transpose", {name}, has_order)), name}) : name;
+  };
+  const Term query = operand("query", "query_order"), key = operand("key", "key_order");
+  const Term product =
+      op("MatMul", {whole ? times(query, "query factor") : query, whole ? times(key, "key factor") : key});
+  const Term scaled = one_of({op("Div", {product, scalar("divisor")}), times(product, "factor")});
+  const Term weights = named("weights", op("Softmax", {one_of({op("Add", {scaled, "bias"}), scaled})}));
+  return op("MatMul", {weights, operand("value", "value_order")});
+}
+
+void build_attention(const Match& match, Fusion& fusion) {
+  const auto rank = [&](Text name) { return match[name].shape ? match[name].shape->rank() : -1; };
+  decline_unless(!match["bias"] || (rank("bias") >= 1 && rank("bias") <= 4),
+                 "its bias is not declared to have 1 to 4 dimensions");
+  const Node& softmax = match.node("weights");
+  const int64_t axis = softmax.int_attribute("axis").value_or(softmax.version < 13 ? 1 : -1);
+  decline_unless(axis == 3 || axis == -1, "the softmax is not over the keys");
+  const auto factor = [&](Text name) { return match[name] ? *match.graph->scalar(match[name]) : 1; };
+  const float scale = factor("query factor") * factor("key factor") * factor("factor") / factor("divisor");
+  decline_unless(std::isfinite(scale), "its scale is not finite");
+  MadeNode::Attributes attributes{{"scale", scale}};
+  for (const std::string operand : {"query", "key", "value"}) {
+    const std::string name = operand + "_order";
+    const bool transposed = bool(match[name.c_str()]);
+    const auto order =
+        transposed ? *match.node(name.c_str()).ints_attribute("perm") : std::vector<int64_t>{0, 1, 2, 3};
+    decline_unless(transposed ? order.size() == 4 : rank(operand.c_str()) == 4, "its ", operand,
+                   " is not declared to have 4 dimensions");
+    attributes[name] = order;
+  }
+  fusion.domain = "ai.spillway";
+  fusion.node.set("Attention", {match["query"], match["key"], match["value"], match["bias"]}, attributes);
+}
+
 }  // namespace
 
 std::span<const Pattern> patterns() {
   static const Pattern all[] = {
+      {&Options::fuse_transformer, {attention(true)}, build_attention},
+      {&Options::fuse_transformer, {attention(false)}, build_attention},
+      {&Options::fuse_transformer, {gelu(named("x", op("Add", {"first", "second"})))}, build_gelu},
+      {&Options::fuse_transformer, {gelu("x")}, build_gelu},
       {&Options::fuse_causal_conv, causal_conv(), build_causal_conv},
       {&Options::fuse_swish,
        {op("Mul", {silu("gate"), "up"})},

@@ -28,11 +28,12 @@ __global__ void merge_kernel(const Partials partials, T* output, int chunks, int
   for (int i = 0; i < kSplitsPerLane; ++i) {
     const bool exists = chunk < chunks && lane + i * lanes < partials.splits;
     states[i] = exists ? partials.softmax[first + i * lanes] : Softmax{kNoScore, 0};
+    if (exists)
+      parts[i] = load_vector<kChunk>(partials.output + int64_t{first + i * lanes} * head_size + column);
   }
 #pragma unroll
   for (int i = 0; i < kSplitsPerLane; ++i) {
-    const float* from = partials.output + int64_t{first + i * lanes} * head_size + column;
-    if (states[i].sum != 0) parts[i] = load_vector<kChunk>(from);
+    if (states[i].sum == 0) parts[i] = {};  // it was not written
     peak = fmaxf(peak, states[i].peak);
   }
   for (int step = 1; step < lanes; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));

@@ -78,29 +78,24 @@ class TileCopy {
   __device__ static void start(const Attention& p, const Sequence& sequence, int kv_head, bool values,
                                int first, int end, Tile tile) {
     const int left = column() < p.head_size ? end - first - row() : 0;
-    if (!p.pages.table && p.quantization.bits == 16) {
-      const uint8_t* from =
-          cache_address(p, values, cache_offset(p, sequence, kv_head, first + row()) + column());
-#pragma unroll
-      for (int i = 0; i < kKeys; i += kStep, from += kStep * sizeof(T) * p.present.strides.token)
-        copy_async(tile.at(row() + i, column()), from, i < left ? 16 : 0);
-      return;
-    }
-    int64_t offsets[kKeys / kStep];
-    const auto find = [&] {
-#pragma unroll
-      for (int i = 0; i < kKeys; i += kStep)
-        offsets[i / kStep] = cache_offset(p, sequence, kv_head, min(first + row() + i, end - 1));
-    };
-    p.pages.table ? find() : find();  // so that each has no branch
+    // The lanes of a row each find one of the rows that they share.
+    const int sought = first + row() + (p.pages.table ? threadIdx.x % kRows * kStep : 0);
+    const int64_t found = cache_offset(p, sequence, kv_head, p.pages.table ? min(sought, end - 1) : sought);
     const auto copy = [&]<int kBytes>() {
-      const uint8_t* const origin = cache_address(p, values, 0) + column() / kChunk * kBytes;
+      const uint8_t* from = cache_address(p, values, 0) + column() / kChunk * kBytes;
+      if (p.pages.table) {
 #pragma unroll
-      for (int i = 0; i < kKeys; i += kStep) {
-        const int64_t offset = offsets[i / kStep];
-        copy_chunk<kBytes>(tile.at(row() + i, column()), origin + (offset >> 3) * kBytes,
-                           i < left && offset >= 0);
+        for (int i = 0; i < kKeys; i += kStep) {
+          const int64_t offset = __shfl_sync(kAllLanes, found, i / kStep, kRows);
+          copy_chunk<kBytes>(tile.at(row() + i, column()), from + (offset >> 3) * kBytes,
+                             i < left && offset >= 0);
+        }
+        return;
       }
+      from += (found >> 3) * kBytes;
+#pragma unroll
+      for (int i = 0; i < kKeys; i += kStep, from += kStep * kBytes * (p.present.strides.token >> 3))
+        copy_chunk<kBytes>(tile.at(row() + i, column()), from, i < left);
     };
     p.quantization.bits == 16  ? copy.template operator()<16>()
     : p.quantization.bits == 8 ? copy.template operator()<8>()
@@ -135,7 +130,7 @@ class TileCopy {
     }
   }
 
-  static constexpr int kChunks = kDim / kChunk, kStep = kThreads / kChunks;
+  static constexpr int kChunks = kDim / kChunk, kStep = kThreads / kChunks, kRows = kKeys / kStep;
   static_assert(kKeys % kStep == 0);
 
   __device__ static int row() { return threadIdx.x / kChunks; }

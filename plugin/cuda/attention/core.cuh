@@ -77,6 +77,8 @@ struct AttentionRows {
   }
 
   // Turns the scores into weights; `scale` is positive and takes them to base 2. Masked scores are -inf.
+  // With `kRounded` the sum is of the weights as the product will see them, which cancels most of that error.
+  template <bool kRounded = false>
   __device__ __forceinline__ void weigh(float scale) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -86,7 +88,10 @@ struct AttentionRows {
       peak = fmaxf(peak * scale, softmax[i].peak);
       decays[i] = fast_exp2(softmax[i].peak - peak);
       float sum = softmax[i].sum * decays[i];
-      each_score(i, [&](float& score, int) { sum += score = fast_exp2(fmaf(score, scale, -peak)); });
+      each_score(i, [&](float& score, int) {
+        score = fast_exp2(fmaf(score, scale, -peak));
+        sum += kRounded ? float(T(score)) : score;
+      });
       softmax[i] = {peak, sum};
     }
   }

@@ -13,7 +13,7 @@ inline constexpr int kWarpgroup = 4 * kWarp;
 template <int kHeadDim>
 struct WarpgroupTiles {
   static constexpr int kThreads = kWarpgroup, kBlockThreads = 3 * kWarpgroup, kBlocksPerMultiprocessor = 1;
-  static constexpr int kDim = kHeadDim, kRows = 128, kKeys = kDim > 128 ? 64 : 128, kMinSplitTiles = 2;
+  static constexpr int kDim = kHeadDim, kRows = 128, kKeys = kDim > 128 ? 64 : 128, kMinSplitTiles = 1;
   static constexpr bool kDecode = false;
   static constexpr int kSlots = kDim > 128 ? 4 : 6;
   static constexpr int kSharedBytes = kSwizzleAlignment + (kRows + kSlots * kKeys) * kDim * sizeof(__half);

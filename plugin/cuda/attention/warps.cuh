@@ -135,15 +135,18 @@ __device__ __forceinline__ void attend_by_warps(const Attention& p, const Partia
 #pragma unroll 1
   for (int first_key = begin; first_key < end; first_key += kKeys) {
     rows.score(queries.from(warp_row), next_tile(first_key, false));
-    rows.weigh(share.adjust(rows, warp_row, first_key));
+    rows.template weigh<Tiles::kDecode>(share.adjust(rows, warp_row, first_key));
     rows.decay();
     rows.accumulate(next_tile(first_key, true).from(0, warp_column));
   }
   share.write(rows, warp_row, warp_column, partials);
 }
 
+// With more registers, two blocks of decode would keep the merge from starting early.
 template <class T, class Tiles>
-__global__ void __launch_bounds__(Tiles::kBlockThreads, Tiles::kBlocksPerMultiprocessor)
+__global__ void __maxnreg__(Tiles::kDecode&& Tiles::kDim <= 128 ? 128
+                            : Tiles::kDecode                    ? 168
+                                                                : 255)
     attend_kernel(const __grid_constant__ Attention p, const __grid_constant__ Partials partials) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if constexpr (Tiles::kDecode)

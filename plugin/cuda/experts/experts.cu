@@ -45,7 +45,12 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
     product.bank = layer.banks[projection], product.projection = projection;
     std::ranges::copy(placed.layout.offsets[projection], product.places);
     product.epilogue = epilogue, product.output = output;
-    product.warps = knob(projection == kDown ? "SP_DW" : "SP_GW", 0), product.stages = knob("SP_ST", 0);
+    // With blocks to spare, short rows are not worth dividing among warps.
+    const bool short_rows =
+        product.few && product.rows > 1 && product.bank.columns <= 1024 &&
+        int64_t{product.usual_task_count} * product.bank.rows / 16 > 32 * properties().multiprocessors;
+    product.warps = knob(projection == kDown ? "SP_DW" : "SP_GW", short_rows ? 1 : 0),
+    product.stages = knob("SP_ST", 0);
     multiply(product, stream);
     product.pending = Pending::input;
   };
@@ -159,11 +164,15 @@ int most_tasks(const ExpertLayer& layer, int rows, DType type) {
 
 void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCall& call,
               const Workspace& workspace, bool decode, Stream stream) {
-  const int capacity = knob("SP_CAP", kFewRows);
+  // Small tasks are quicker. Where routes seldom meet, reading an expert twice through L2 costs less.
+  const int routes = call.rows * placed.layer.routing.top_k, experts = placed.layer.experts;
+  const int capacity = knob("SP_CAP", 4 * routes <= experts ? 1
+                                      : routes <= experts   ? kFewRows / 2
+                                                            : kFewRows);
   route_step(placed, call, workspace, misses ? misses->staging : nullptr, decode, capacity, stream);
   if (misses) serve_misses(placed, *misses, call, workspace, stream);
-  project(placed, call, workspace, 0, call.rows * placed.layer.routing.top_k, capacity,
-          misses ? Pending::missed_experts : Pending::anything, stream);
+  project(placed, call, workspace, 0, routes, capacity, misses ? Pending::missed_experts : Pending::anything,
+          stream);
   combine(placed.layer, call, workspace, stream);
 }
 

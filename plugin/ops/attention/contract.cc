@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/dense/float_attention.h"
+
 namespace spillway::ops {
 namespace {
 
@@ -198,6 +200,13 @@ bool complete(cuda::Attention& p, Context& context) {
   if (p.scoring.scale == 0) p.scoring.scale = 1 / std::sqrt(static_cast<float>(p.head_size));
   p.fault = context.fault();
   return p.batch > 0 && p.tokens > 0;
+}
+
+void run_attention(cuda::Attention p, [[maybe_unused]] bool tf32, Context& context) {
+  if (is_half(p.type)) return run_attention(p, context);
+  if constexpr (kWithCuda) {
+    if (complete(p, context)) cuda::attend_in_float(p, tf32, context.stream());
+  }
 }
 
 void run_attention(cuda::Attention p, Context& context) {

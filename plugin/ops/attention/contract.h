@@ -36,5 +36,6 @@ cuda::Bias bind_bias(const Tensor& tensor, const char* name, const cuda::Attenti
 // Sets what has a default, and says whether there is any query.
 bool complete(cuda::Attention& p, Context& context);
 void run_attention(cuda::Attention p, Context& context);
+void run_attention(cuda::Attention p, bool tf32, Context& context);  // also in float32
 
 }  // namespace spillway::ops

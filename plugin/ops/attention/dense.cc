@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "cuda/attention/staging.h"
-#include "cuda/dense/float_attention.h"
 #include "ops/attention/sources.h"
 
 namespace spillway::ops {
@@ -65,11 +64,6 @@ void join_mask(const KeyMask& mask, int width, cuda::Attention& p, Context& cont
   bias = bind_bias(sum, "the mask", p, p.tokens);
 }
 
-void attend(cuda::Attention p, const Libraries& libraries, Context& context) {
-  if (is_half(p.type)) return run_attention(p, context);
-  if (complete(p, context)) cuda::attend_in_float(p, libraries.tf32, context.stream());
-}
-
 // What MultiHeadAttention and com.microsoft's Attention share.
 class Masked : public Kernel {
  protected:
@@ -87,7 +81,7 @@ class Masked : public Kernel {
     require(!p.scoring.bias.data || p.scoring.bias.width == total, "attention_bias must span ", total,
             " keys, got ", p.scoring.bias.width);
     if (const Tensor mask = context.input(mask_input)) join_mask(read_mask(mask, p), total, p, context);
-    attend(p, libraries_, context);
+    run_attention(p, libraries_.tf32, context);
   }
 
   Libraries& libraries_;
@@ -260,7 +254,7 @@ class StandardAttention : public Kernel {
     } else {
       p.scoring.bias = given;
     }
-    attend(p, libraries_, context);
+    run_attention(p, libraries_.tf32, context);
   }
 
  private:

@@ -4,7 +4,6 @@ Costs are in plain steps: the time of one that takes a single token.
 """
 
 import math
-import statistics
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,6 +39,7 @@ class Pacer:
         self._redoes = redoes
         self._right, self._tried = [0.0] * _STREAKS, [0.0] * _STREAKS  # guesses, by the streak before them
         self._slopes = [_FIRST_SLOPE] * (MOST_ROWS + 1)  # by rows: the cost of each but the first
+        self._latest_slope = 1.0  # until one is measured, a row may cost a whole step
         self._credit = math.inf
         self.begin(_USUAL_REPLY)
 
@@ -62,8 +62,9 @@ class Pacer:
             )
             expected += chance
             cost, redone = self._cost(rows) + count * each, self._redoes * (self._cost(rows) - 1)
+            extra = max(self._cost(rows) - 1, (rows - 1) * self._latest_slope)
             # A long draft must leave enough for another try.
-            if (cost - 1 + redone) * min(count, 2) + first > self._credit:
+            if (extra * (1 + self._redoes) + count * each) * min(count, 2) + first > self._credit:
                 break
             if (rate := expected / (cost + (1 - chance) * redone)) > best_rate:
                 best, best_rate = count, rate
@@ -82,7 +83,7 @@ class Pacer:
         """A step of `rows` gave `tokens`. `seconds` also holds the drafting and the bookkeeping."""
         if rows == 1:
             self._plain_times.append(step_seconds)
-            self._plain, self._unchecked = statistics.median_low(self._plain_times), 0
+            self._plain, self._unchecked = min(self._plain_times), 0  # so that a gain is never noise
             self._credit += _ALLOWANCE - (seconds - step_seconds) / self._plain
             self._slopes = [_FIRST_SLOPE + (slope - _FIRST_SLOPE) * _FADING for slope in self._slopes]
         elif self._plain:
@@ -90,6 +91,7 @@ class Pacer:
             self._credit += tokens * (1 + _ALLOWANCE) - seconds / self._plain
             # Other sizes learn a little too. One stalled step must not rule them all out.
             measured = min(max((step_seconds / self._plain - 1) / (rows - 1), 0), 1.5)
+            self._latest_slope = measured
             for size, slope in enumerate(self._slopes):
                 self._slopes[size] += (measured - slope) * (0.3 if size == rows else 0.1)
 

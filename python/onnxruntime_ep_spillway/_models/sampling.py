@@ -48,11 +48,14 @@ class Sampler:
         self._key = np.random.default_rng(seed).bytes(16)
 
     def __call__(self, logits: NDArray[np.float32], position: int, ids: Tokens | None = None) -> int:
-        """The token at this position of the text. `ids` are those of the logits, if they are not all."""
+        """The token at this position of the text. With `ids`, the logits are only the best, falling."""
         if self.reach == 1:
             return int(logits.argmax() if ids is None else ids[logits.argmax()])
-        tokens = _largest(logits, self.reach) if self.reach else np.arange(len(logits))
-        scores, tokens = logits[tokens] if self.reach else logits, tokens if ids is None else ids[tokens]
+        if ids is not None:
+            scores, tokens = logits[: self.reach], ids[: self.reach]
+        else:
+            tokens = _largest(logits, self.reach) if self.reach else np.arange(len(logits))
+            scores = logits[tokens] if self.reach else logits
         weights = np.exp((scores - scores.max()) / np.float32(min(self._temperature, 1e30)))
         if self._top_p < 1:
             # Weights under this floor add up to less than what top-p leaves out, and need no sorting.
