@@ -24,6 +24,8 @@ def build(source, folder, model, tokens, *options):
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
     arguments = ["-i", source, "-o", folder, "-c", folder / "cache", "-p", "int4", "-e", "cuda"]
     subprocess.run([*builder, *arguments, "--extra_options", "exclude_embeds=false", *options], check=True)
+    settings = folder / "tokenizer_config.json"  # onnxruntime-genai knows the published model's class only
+    settings.write_text(settings.read_text().replace("Qwen3_5Tokenizer", "Qwen2Tokenizer"))
     with torch.no_grad():
         logits = model(torch.tensor([tokens])).logits[0].numpy()
     np.savez_compressed(folder / "reference.npz", tokens=tokens, logits=logits.astype(np.float16))

@@ -12,14 +12,18 @@ using Epilogue = Product::Epilogue;
 using Pending = Product::Pending;
 
 constexpr int kThreads = 128;
-int knob(const char* name, int d) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : d;
-}
 
 bool gate_and_up_differ(const ExpertLayer& layer) {
   const Bank &gate = layer.banks[kGate], &up = layer.banks[kUp];
   return layer.gated() && (gate.format != up.format || gate.scaling != up.scaling);
+}
+
+// With many blocks for each multiprocessor, a warp takes a long stretch of its rows, so that fewer pay for
+// starting. Otherwise the product chooses.
+int warps_for(const Product& p) {
+  const int64_t blocks = int64_t{p.usual_task_count} * p.bank.rows / 16;
+  const bool plenty = p.few && p.rows > 1 && blocks > 16 * properties().multiprocessors;
+  return plenty ? std::clamp(p.bank.columns / 1024, 1, 4) : 0;
 }
 
 // Runs the tasks' projections. `pending` is what the kernel before the first of them leaves unfinished.
@@ -45,12 +49,7 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
     product.bank = layer.banks[projection], product.projection = projection;
     std::ranges::copy(placed.layout.offsets[projection], product.places);
     product.epilogue = epilogue, product.output = output;
-    // With blocks to spare, short rows are not worth dividing among warps.
-    const bool short_rows =
-        product.few && product.rows > 1 && product.bank.columns <= 1024 &&
-        int64_t{product.usual_task_count} * product.bank.rows / 16 > 32 * properties().multiprocessors;
-    product.warps = knob(projection == kDown ? "SP_DW" : "SP_GW", short_rows ? 1 : 0),
-    product.stages = knob("SP_ST", 0);
+    product.warps = warps_for(product);
     multiply(product, stream);
     product.pending = Pending::input;
   };
@@ -166,9 +165,7 @@ void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCal
               const Workspace& workspace, bool decode, Stream stream) {
   // Small tasks are quicker. Where routes seldom meet, reading an expert twice through L2 costs less.
   const int routes = call.rows * placed.layer.routing.top_k, experts = placed.layer.experts;
-  const int capacity = knob("SP_CAP", 4 * routes <= experts ? 1
-                                      : routes <= experts   ? kFewRows / 2
-                                                            : kFewRows);
+  const int capacity = 4 * routes <= experts ? 1 : routes <= experts ? kFewRows / 2 : kFewRows;
   route_step(placed, call, workspace, misses ? misses->staging : nullptr, decode, capacity, stream);
   if (misses) serve_misses(placed, *misses, call, workspace, stream);
   project(placed, call, workspace, 0, routes, capacity, misses ? Pending::missed_experts : Pending::anything,
