@@ -15,8 +15,19 @@ NOTICE = (
     "on the exposed mud. Drinking water is not affected. The engineers expect to refill the reservoir at "
     "Harlow Creek before the summer, provided that the spring brings the usual amount of rain."
 )
+PROGRAM = """def release(level, inflow, gates):
+    if level < MINIMUM_LEVEL:
+        return 0.0
+    capacity = sum(gate.width * gate.opening for gate in gates if gate.works)
+    wanted = inflow + (level - TARGET_LEVEL) * SURFACE / SECONDS_PER_DAY
+    if wanted > capacity:
+        logging.warning("the gates pass %.1f of %.1f", capacity, wanted)
+    return max(0.0, min(wanted, capacity))
+"""
 TASKS = {
-    "edit": f"Repeat this notice, changing March to April and nothing else.\n\n{NOTICE}",
+    "edit code": f"Rename `wanted` to `demand`. Reply with the code only.\n\n```python\n{PROGRAM}```",
+    "edit prose": f"Correct the spelling. Reply with the text only.\n\n{NOTICE.replace('ould', 'oud')}",
+    "paraphrase": f"Say this in other words.\n\n{NOTICE}",
     "story": "Write a story about a lighthouse keeper.",
 }
 
