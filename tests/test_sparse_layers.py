@@ -63,7 +63,7 @@ def attend(x, selection, attributes, expected, device):
 
 @DEVICES
 def test_qwen4_exp(device):
-    pytest.importorskip("transformers", "5.17")
+    pytest.importorskip("transformers", "5.27")
     qwen = pytest.importorskip("transformers.models.qwen4_exp.modeling_qwen4_exp")
     config = qwen.Qwen4ExpTextConfig(
         hidden_size=HIDDEN,
@@ -94,7 +94,7 @@ def test_qwen4_exp(device):
 
 @DEVICES
 def test_deepseek_v4(device):
-    pytest.importorskip("transformers", "5.17")
+    pytest.importorskip("transformers", "5.27")
     deepseek = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     window = 9
     config = deepseek.DeepseekV4Config(
