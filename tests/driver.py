@@ -6,8 +6,7 @@ import functools
 import numpy as np
 import onnxruntime as ort
 
-from harness import onnx_type
-from runtime_models import MINOR_VERSION
+from harness import MINOR_VERSION, onnx_type
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 import onnxruntime_ep_spillway as spillway
 
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+MINOR_VERSION = int(ort.__version__.split(".")[1])
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 

@@ -55,8 +55,11 @@ class Case:
         self.rng, self.dtype = np.random.default_rng(0), dtype
 
     def model(self):
+        inputs = list(self.inputs)
+        while inputs and not inputs[-1]:  # an older core knows fewer
+            inputs.pop()
         node = helper.make_node(
-            self.operator, self.inputs, ["y"], "the_node", domain=self.domain, **self.attributes
+            self.operator, inputs, ["y"], "the_node", domain=self.domain, **self.attributes
         )
         constants = {name: value for name, value in self.constants.items() if name in self.inputs}
         return make_model([node], self.declared, {"y": (self.dtype, None)}, constants)

@@ -4,7 +4,7 @@ import numpy as np
 
 import packed
 import planar
-from harness import F16, F32
+from harness import F16, F32, MINOR_VERSION
 from packed_cases import Case, Experts, MatMul
 
 
@@ -106,11 +106,9 @@ class QMoE(FloatMoE):
         self.quant_type, self.block, self.zeros, self.prepacked = quant_type, block, zeros, prepacked
         self.bits = dict(zip(["fc1", "fc2"], np.broadcast_to(bits, 2).tolist(), strict=True))
         self.scale_type = scale_type or dtype
-        settings |= {
-            "quant_type": quant_type,
-            "weights_prepacked": prepacked,
-            "expert_weight_bits": self.bits["fc1"],
-        }
+        settings["expert_weight_bits"] = self.bits["fc1"]
+        if MINOR_VERSION > 24 or quant_type != "int" or prepacked:  # 1.24 has neither attribute
+            settings |= {"quant_type": quant_type, "weights_prepacked": prepacked}
         if self.bits["fc2"] != self.bits["fc1"]:
             settings["fc2_expert_weight_bits"] = self.bits["fc2"]
         super().__init__(dtype, **settings, **({"block_size": block} if block else {}))

@@ -8,9 +8,7 @@ import onnxruntime as ort
 import pytest
 from onnx import helper
 
-from harness import F32, make_model, open_session
-
-MINOR_VERSION = int(ort.__version__.split(".")[1])
+from harness import F32, MINOR_VERSION, make_model, open_session
 
 
 def since(minor):

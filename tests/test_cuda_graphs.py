@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import driver
-from harness import F32, open_session, run
-from runtime_models import MINOR_VERSION, chain, division, into_pairs, run_options, since
+from harness import F32, MINOR_VERSION, open_session, run
+from runtime_models import chain, division, into_pairs, run_options, since
 
 pytestmark = pytest.mark.gpu
 

@@ -7,9 +7,10 @@ import pytest
 from onnx import helper
 
 import planar
-from harness import BF16, DEVICES, F16, F32, assert_close, make_model, open_session, run
+from harness import BF16, DEVICES, F16, F32, MINOR_VERSION, assert_close, make_model, open_session, run
 from packed_cases import FLOAT_ACTIVATIONS, ROUNDED_WEIGHTS, ROUNDING, describe
 from planar_cases import NBITS_FORMATS, QMOE_FORMATS, FloatMoE, NBits, QMoE
+from runtime_models import since
 
 CONSTANTS = {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 0.75}
 VARIANTS = [
@@ -61,7 +62,7 @@ def test_swiglu_without_fusion_or_fc3_is_interleaved(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_layout_where_the_node_does_not_say(device, option):
     case = QMoE(prepacked=int(device == "gpu" if option == "auto" else option))
-    del case.attributes["weights_prepacked"]
+    case.attributes.pop("weights_prepacked", None)
     case.open(device, {"ep.spillway.qmoe_prepacked": option}).check(case.feeds(3))
 
 
@@ -84,7 +85,9 @@ def test_weights_may_declare_columns_first_and_leave_out_the_block_size(device):
             for n in ["int4", "int4-channel"]
         ),
         # Its 2-bit kernel is approximate from blocks of 32 on.
-        lambda: QMoE(F32, bits=2, block=16, zeros="packed", normalize_routing_weights=1),
+        pytest.param(
+            lambda: QMoE(F32, bits=2, block=16, zeros="packed", normalize_routing_weights=1), marks=since(30)
+        ),
         *(
             lambda n=n: NBits(F32, **NBITS_FORMATS[n])
             for n in ["2-bit-16", "4-bit-64", "8-bit-128", "ragged"]
@@ -161,7 +164,7 @@ def test_gather_block_quantized(
     feeds = {"indices": np.array([[0, size - 1, 4], [-1, -size, 4]])}
     expected = values.take(feeds["indices"], gather_axis)
     assert_close(run(session, feeds)[0], expected, 2 * ROUNDING[np.dtype(dtype)])
-    if dtype != BF16:
+    if dtype != BF16 and MINOR_VERSION >= 30:  # before, its own kernel lacks some of these forms
         assert_close(runtime_output(model, feeds), expected, 2 * ROUNDING[np.dtype(dtype)])
     (outside,) = run(session, {"indices": np.array([size, -size - 1, 2**40])})
     assert outside.shape[gather_axis] == 3

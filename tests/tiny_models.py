@@ -14,8 +14,8 @@ import tokenizers
 from gguf import GGMLQuantizationType, GGUFReader
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from harness import MINOR_VERSION
 from onnxruntime_ep_spillway._models.convert import convert, start_gguf
-from runtime_models import MINOR_VERSION
 
 EXPORTS = os.environ.get("SPILLWAY_TEST_EXPORTS", "").split(os.pathsep)  # folders from builder_exports.py
 VOCABULARY, CONTEXT = 601, 512

@@ -310,7 +310,7 @@ const Option kOptions[] = {
       "Threads that [load](partitioning.md#loading-weights) external weights through pinned memory. 0 copies "
       "from pageable memory. Unset, it follows the usable cores."},
      [](Options& o, Text v) {
-       o.loader.threads = v.empty() ? std::nullopt : std::optional(number<int>(v, 0, 64));
+       o.loader.threads = v.empty() || is_auto(v) ? std::nullopt : std::optional(number<int>(v, 0, 64));
      }},
     {{LOADER "pinned_memory_bytes", "1 MiB to 1 GiB, in bytes", "33554432",
       "The pinned memory of all those threads."},
