@@ -42,6 +42,14 @@ def test_sampling_follows_the_distribution(temperature, top_k, top_p, weights):
     assert not shares[weights == 0].any()
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(40, 0.95), (64, 0.5), (5, 1)])
+def test_the_best_logits_give_the_token_that_all_would(top_k, top_p, rng):
+    sampler = Sampler(0.7, top_k, top_p, seed=0)
+    for position, logits in enumerate(rng.standard_normal((100, 999), np.float32)):
+        best = np.argsort(-logits)[:64]
+        assert sampler(logits[best], position, best) == sampler(logits, position)
+
+
 @pytest.mark.parametrize("count", [1, 2, 40, 3000, 151935, 200000])
 def test_top_k_is_exact_on_a_large_vocabulary(count):
     logits = (

@@ -12,6 +12,13 @@ TEMPERATURE, TOP_K, TOP_P = 0.7, 40, 0.95
 
 Tokens = NDArray[np.int64]
 
+# As arrays, which NumPy need not convert at each use.
+_STRIDE, _SPARE_BITS = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(12, np.uint64)
+_ROUNDS = [
+    (np.array(shift, np.uint64), np.array(factor, np.uint64))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+]
+
 
 def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """The indices of the `count` largest values. A sample bounds them from below, leaving few to sort."""
@@ -22,10 +29,10 @@ def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
 
 def _waiting_times(stream: int, tokens: Tokens) -> NDArray[np.float64]:
     """Independent and exponential, and fixed by the stream and the token: the high bits of SplitMix64."""
-    bits = tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(stream)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    times: NDArray[np.float64] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+    bits = tokens.view(np.uint64) * _STRIDE + np.uint64(stream)
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ (bits >> shift)) * factor
+    times: NDArray[np.float64] = -np.log(((bits >> _SPARE_BITS) + 0.5) * 2.0**-52)
     return times
 
 
@@ -56,13 +63,21 @@ class Sampler:
         else:
             tokens = _largest(logits, self.reach) if self.reach else np.arange(len(logits))
             scores = logits[tokens] if self.reach else logits
-        weights = np.exp((scores - scores.max()) / np.float32(min(self._temperature, 1e30)))
+        best = scores.max() if ids is None else scores[0]
+        weights = np.exp((scores - best) / min(self._temperature, 1e30))
         if self._top_p < 1:
-            # Weights under this floor add up to less than what top-p leaves out, and need no sorting.
-            total = float(weights.sum(dtype=np.float64))
-            falling = np.sort(weights[weights >= min((1 - self._top_p) * total / len(weights), 1)])[::-1]
-            last = np.searchsorted(falling.cumsum(dtype=np.float64)[:-1], self._top_p * total)
-            kept = np.flatnonzero(weights >= falling[last])
+            kept = weights >= self._least_kept(weights, falling=ids is not None)
             tokens, weights = tokens[kept], weights[kept]
         stream = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
         return int(tokens[(weights / _waiting_times(int.from_bytes(stream, "little"), tokens)).argmax()])
+
+    def _least_kept(self, weights: NDArray[np.float32], falling: bool) -> np.float32:
+        """The smallest weight that top-p keeps."""
+        if falling:
+            sums = weights.cumsum(dtype=np.float64)
+            total = sums[-1]
+        else:  # weights under this floor add up to less than what top-p leaves out, and need no sorting
+            total = weights.sum(dtype=np.float64)
+            weights = np.sort(weights[weights >= min((1 - self._top_p) * total / len(weights), 1)])[::-1]
+            sums = weights.cumsum(dtype=np.float64)
+        return np.float32(weights[sums[:-1].searchsorted(self._top_p * total)])
