@@ -150,7 +150,7 @@ def installs(session: nox.Session, source: str) -> None:
         session.run("python", "-m", "build", "--sdist")
         location = next(Path("dist").glob(f"*-{PROJECT['project']['version']}.tar.gz")).absolute().as_uri()
     else:
-        location = f"git+{Path.cwd().as_uri()}"
+        location = "git+" + Path.cwd().as_uri().replace("//", "//localhost", 1)  # older pips want a host
     session.chdir("/")
     session.install(f"{PROJECT['project']['name']}[cpu] @ {location}", *session.posargs)
     question = ["--prompt", "What is the capital of France?", "--temperature", "0", "--max-tokens", "16"]
