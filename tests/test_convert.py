@@ -1,11 +1,11 @@
-"""Conversion of safetensors models, its cache, and the choice of files on the hub."""
+"""Conversion of safetensors models, and its cache."""
 
 import json
+import os
 import shutil
 import subprocess
-from types import SimpleNamespace
+from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -43,7 +43,7 @@ def edit_config(folder, **changes):
 
 def test_a_folder_is_converted_once_to_q8_0(folder, cache):
     assert_close(Model(folder, device="cpu").logits(TOKENS, 12), tiny("mixtral").expected(TOKENS), 0.04)
-    (path,) = cache.iterdir()
+    (path,) = cache.glob("*.gguf")
     assert load_gguf(path)[1]["blk.0.attn_q.weight"][0].name == "Q8_0"
     written = path.stat().st_mtime_ns
     assert find_gguf(f"{folder}/") == path
@@ -58,7 +58,85 @@ def test_the_key_holds_the_source_the_type_and_the_version(folder, cache, monkey
     monkeypatch.setattr(convert, "CACHE_VERSION", convert.CACHE_VERSION + 1)
     third = find_gguf(folder)
     assert len({first, half, second, third}) == 4
-    assert set(cache.iterdir()) == {half, third}
+    assert {path.with_suffix(".gguf") for path in cache.iterdir()} == {half, third}
+
+
+def test_new_weights_of_the_same_size_and_time_are_converted(folder):
+    weights = folder / "model.safetensors"
+    before, status = find_gguf(f"{folder}:F32").read_bytes(), weights.stat()
+    with weights.open("r+b") as file:
+        file.seek(status.st_size // 8 * 4)
+        file.write(np.float32(0.123).tobytes())
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    after = find_gguf(f"{folder}:F32").read_bytes()
+    assert after != before
+    assert np.float32(0.123).tobytes() in after
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_the_same_content_is_not_converted_again_and_is_read_once(folder, tmp_path):
+    path = find_gguf(folder)
+    written = path.stat().st_mtime_ns
+    folder.rename(tmp_path / "backup")
+    shutil.copytree(tmp_path / "backup", folder, copy_function=shutil.copyfile)
+    assert find_gguf(folder) == path
+
+    (folder / "eval_results.json").write_text("{}")
+    (folder / "._config.json").write_bytes(b"\0\5\26\7")
+    start = bytes_read()
+    assert find_gguf(folder) == path
+    assert bytes_read() - start < (folder / "model.safetensors").stat().st_size / 10
+    assert path.stat().st_mtime_ns == written
+
+
+def test_weights_in_a_folder_that_the_index_names_count(folder):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "weights").mkdir()
+    (folder / "model.safetensors").rename(folder / "weights" / "all.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "weights/all.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    before = find_gguf(folder).read_bytes()
+    tensors["model.norm.weight"] *= 2
+    save_file(tensors, folder / "weights" / "all.safetensors")
+    assert find_gguf(folder).read_bytes() != before
+
+
+def test_a_source_that_changes_during_conversion_is_refused(folder, cache, monkeypatch):
+    def quantize(*arguments, original=convert.quantize):
+        edit_config(folder, rms_norm_eps=0.5)
+        return original(*arguments)
+
+    monkeypatch.setattr(convert, "quantize", quantize)
+    with pytest.raises(SpillwayError, match="the source changed meanwhile"):
+        find_gguf(folder)
+    assert not list(cache.iterdir())
+
+
+def test_what_version_1_left_is_removed_but_no_other_file(folder, cache):
+    path = find_gguf(folder)
+    old = "My [Model]" + path.name.removeprefix("My__Model_").replace("-v2-", "-v1-")
+    path.rename(cache / old)
+    kept = [cache / f"{old}.bak", cache / old.replace(".gguf", "-Q4_K_M.gguf"), cache / "notes.partial"]
+    for other in (*kept, cache / f"{old}.0a1b2c3d.partial"):
+        other.touch()
+    assert find_gguf(folder) == path
+    assert set(cache.iterdir()) == {path, path.with_suffix(".stamp"), *kept}
+
+
+def test_a_folder_named_in_latin_1(folder):
+    expected = Model(folder, device="cpu").logits(TOKENS)
+    renamed = folder.rename(folder.with_name(os.fsdecode(b"mod\xe8le")))
+    np.testing.assert_array_equal(Model(renamed, device="cpu").logits(TOKENS), expected)
+
+
+def test_a_cache_that_cannot_be_found_or_made(folder, monkeypatch):
+    for place, cause in (("~nobody-at-all/x", "SPILLWAY_CACHE"), (folder / "config.json", "File exists")):
+        monkeypatch.setenv("SPILLWAY_CACHE", str(place))
+        with pytest.raises(SpillwayError, match=cause):
+            find_gguf(folder)
 
 
 def test_an_interrupted_conversion_leaves_nothing(folder, cache, monkeypatch):
@@ -180,66 +258,3 @@ def test_llama_cpp_reads_our_files_to_the_same_perplexity(name, tmp_path):
     assert Model(tiny(name).gguf, device="cpu", context=64).perplexity(text, 2) == pytest.approx(
         expected, rel=3e-3
     )
-
-
-class FakeHub:
-    FILES = (
-        "README.md",
-        "m-Q4_K.gguf",
-        "m-q4_k_m.gguf",
-        "m-BF16.gguf",
-        "m.F16.gguf",
-        "mmproj-F16.gguf",
-        "Q8_0/m-Q8_0-00002-of-00002.gguf",
-        "Q8_0/m-Q8_0-00001-of-00002.gguf",
-    )
-
-    def __init__(self, root, monkeypatch):
-        self.snapshot, self.fetched = root / "models--some--model" / "snapshots" / "0a1b", []
-        monkeypatch.setattr(huggingface_hub, "model_info", self.describe)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self.download)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root))
-
-    def describe(self, _):
-        if self.fetched is None:
-            raise ConnectionError("no network")
-        return SimpleNamespace(sha="0a1b", siblings=[SimpleNamespace(rfilename=name) for name in self.FILES])
-
-    def download(self, _, name, revision):
-        self.fetched.append(name)
-        (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.snapshot / name).touch()
-        return str(self.snapshot / name)
-
-
-@pytest.mark.parametrize(("quant", "files"), [("Q4_K", [1]), ("Q4_K_M", [2]), ("f16", [4]), ("Q8_0", [7, 6])])
-def test_only_the_chosen_files_are_downloaded_and_then_work_offline(quant, files, tmp_path, monkeypatch):
-    hub = FakeHub(tmp_path / "hub", monkeypatch)
-    path = find_gguf(f"some/model:{quant}")
-    assert hub.fetched == [hub.FILES[index] for index in files]
-    assert path == hub.snapshot / hub.fetched[0]
-    hub.fetched = None
-    assert find_gguf(f"some/model:{quant}") == path
-    with pytest.raises(SpillwayError, match=r"hub model other/model: no network"):
-        find_gguf("other/model")
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"), [("some/model", "add :QUANT"), ("some/model:Q2_K", "no GGUF file is Q2_K")]
-)
-def test_an_unclear_choice_downloads_nothing(source, cause, tmp_path, monkeypatch):
-    hub = FakeHub(tmp_path / "hub", monkeypatch)
-    with pytest.raises(SpillwayError, match=f"{cause}.*m-q4_k_m.gguf"):
-        find_gguf(source)
-    assert not hub.fetched
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"), [("some/model", "config.json"), ("some/model:Q2_K", "cannot convert")]
-)
-def test_weights_that_cannot_be_converted_are_not_downloaded(source, cause, tmp_path, monkeypatch):
-    hub = FakeHub(tmp_path / "hub", monkeypatch)
-    hub.FILES = ("model.safetensors", "config.json")
-    with pytest.raises(SpillwayError, match=cause):
-        find_gguf(source)
-    assert "model.safetensors" not in hub.fetched

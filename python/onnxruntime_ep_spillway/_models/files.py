@@ -1,12 +1,23 @@
 """Reads users' text, and writes files that appear whole or not at all."""
 
+import fcntl
 import os
+import re
+import shutil
+import struct
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
+from ..errors import SpillwayError
 from .checks import blaming, require
+
+_EXISTS = "already exists; remove it or choose another name"
+_PARTIAL_NAME = re.compile(r"spillway-[0-9a-f]{32}\.partial")
+# A `struct flock` for one byte far past any file's end: on SMB, a lock on the data would block its writer.
+_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 2**62, 1, 0)
 
 
 def read_text(path: Path) -> str:
@@ -16,17 +27,63 @@ def read_text(path: Path) -> str:
 
 def require_new(path: Path) -> None:
     with blaming(path):
-        require(not path.exists(), "already exists; remove it or choose another name")
+        require(not (path.exists() or path.is_symlink()), _EXISTS)
+
+
+def require_space(folder: Path, size: int) -> None:
+    disk = shutil.disk_usage(folder)
+    require(
+        size <= disk.free or not disk.total,  # some file systems do not tell
+        f"not enough disk space: {size / 1e6:,.1f} MB are needed, and {disk.free / 1e6:,.1f} MB are free",
+    )
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Removes the partial files of killed processes. A live process holds a lock on each of its own."""
+    with suppress(OSError):
+        for path in folder.iterdir():
+            if _PARTIAL_NAME.fullmatch(path.name):
+                with suppress(OSError), path.open("r+b") as file:
+                    fcntl.fcntl(file, fcntl.F_OFD_SETLK, _LOCK)
+                    path.unlink()
+
+
+def _open_partial(folder: Path) -> BinaryIO:
+    while True:
+        path = folder / f"spillway-{uuid.uuid4().hex}.partial"
+        file = path.open("xb")
+        with suppress(OSError):  # where there are no locks, nothing counts as abandoned either
+            fcntl.fcntl(file, fcntl.F_OFD_SETLKW, _LOCK)
+        if path.exists():
+            return file
+        file.close()  # another process took it for abandoned, just before it was locked
+
+
+def _publish(partial: Path, path: Path) -> None:
+    """A rename alone would overwrite a file that has appeared meanwhile."""
+    try:
+        try:
+            os.link(partial, path)
+        except OSError:  # as on FAT, which has no hard links: claim the name, then take its place
+            path.touch(exist_ok=False)
+            partial.replace(path)
+    except FileExistsError:
+        raise SpillwayError(_EXISTS) from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes `path` unless the block fails."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Yields a path to write to, which becomes the new file `path` unless the block fails."""
+    require_new(path)
+    remove_abandoned(path.parent)
+    with blaming(path):
+        file = _open_partial(path.parent)
+    partial = Path(file.name)
+    with file:
+        try:
+            yield partial
+            with blaming(path):
+                os.fsync(file.fileno())
+                _publish(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
