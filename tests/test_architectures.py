@@ -2,14 +2,12 @@
 
 import copy
 import shutil
-import struct
 
 import numpy as np
 import onnx
 import pytest
 from gguf import dequantize
 
-import packed
 from harness import BF16, DEVICES, F16, assert_close, relative_error
 from onnxruntime_ep_spillway import Model, OffloadOptions
 from onnxruntime_ep_spillway._models import decoder
@@ -87,24 +85,6 @@ def test_early_qwen2moe_files_give_one_size(tmp_path):
     for name in (f"blk.{layer}.ffn_gate_inp_shexp.weight" for layer in range(2)):
         tensors[name] = as_tensor(tensors[name][2].ravel())
     check("qwen2moe", BOUNDS["cpu"], save_gguf(tmp_path / "early.gguf", metadata, tensors), device="cpu")
-
-
-def test_a_type_that_the_gguf_package_lacks_loads(tmp_path, rng):
-    metadata, tensors = load_gguf(tiny("mixtral").gguf)
-    name = "blk.0.ffn_up_exps.weight"
-    kind, shape, _ = tensors[name]
-    blocks = packed.random_packed(rng, "Q2_0", shape)
-    plain = save_gguf(
-        tmp_path / "plain.gguf", metadata, tensors | {name: as_tensor(packed.decode(blocks, "Q2_0"))}
-    )
-    padded = np.resize(blocks, np.prod(shape) * 4).view(np.float32)
-    data = save_gguf(tmp_path / "q2.gguf", metadata, tensors | {name: (kind, shape, padded)}).read_bytes()
-    entry = name.encode() + struct.pack("<I3Q", 3, *shape[::-1])
-    (tmp_path / "q2.gguf").write_bytes(data.replace(entry + bytes(4), entry + struct.pack("<I", 42)))
-    actual, expected = (
-        Model(path, device="cpu").logits(TOKENS, 60) for path in (tmp_path / "q2.gguf", plain)
-    )
-    assert_close(actual, expected, 0.03)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -164,7 +164,7 @@ def test_a_quantized_conversion(name, device, tmp_path):
         ("ssm.conv_kernel", 3, r"ssm_conv1d.weight has shape \[640, 4\]"),
         ("attention.recurrent_layers", [True], "1 entries for 3 layers"),
         ("attention.recurrent_layers", [True] * 3, "no attention layer"),
-        ("attention.recurrent_layers", [True, False, False], "blk.2.attn_q.weight is missing"),
+        ("attention.recurrent_layers", [True, False, False], "blk.2.attn_output.weight is missing"),
         ("nextn_predict_layers", 3, "nextn_predict_layers is 3"),
         ("rope.dimension_count", 24, "dimension_count 24 is not supported"),
     ],

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -77,6 +78,7 @@ def _rope(kind, **values):
 
 MODELS = {
     "granitemoe": ("granitemoe", _EXPERTS | _GRANITE | {"tie_word_embeddings": True}),
+    "granitemoe-shared": ("granitemoeshared", _EXPERTS | _GRANITE | {"shared_intermediate_size": 64}),
     "granite": ("granite", _GRANITE),
     "llama": ("llama", {}),
     "mixtral": ("mixtral", _EXPERTS),
@@ -234,6 +236,14 @@ def load_gguf(path):
     return metadata, tensors
 
 
+def as_published(name):
+    """Like `load_gguf` of a tiny model, with the first keys as llama.cpp's converter writes them."""
+    metadata, tensors = load_gguf(tiny(name).gguf)
+    architecture = metadata["general.architecture"]
+    first = {"general.architecture": architecture, "general.type": "model", "general.name": name}
+    return first | {f"{architecture}.block_count": None} | metadata, tensors
+
+
 def as_tensor(values):
     return GGMLQuantizationType.F32, values.shape, np.ascontiguousarray(values, np.float32)
 
@@ -246,6 +256,36 @@ def save_gguf(path, metadata, tensors):
         writer.write_tensor_data(data)
     writer.close()
     return path
+
+
+def save_packed(path, metadata, tensors, packed):
+    """`packed` has more tensors as (type's id, shape, bytes), in types that the `gguf` package may lack."""
+    as_bytes = {name: (GGMLQuantizationType.I8, data.shape, data) for name, (_, _, data) in packed.items()}
+    file = bytearray(save_gguf(path, metadata, tensors | as_bytes).read_bytes())
+    for name, (kind, shape, _) in packed.items():
+        start = struct.pack("<Q", len(name)) + name.encode()
+        struct.pack_into(
+            f"<I{len(shape)}QI", file, file.index(start) + len(start), len(shape), *shape[::-1], kind
+        )
+    path.write_bytes(file)
+    return path
+
+
+def llama_cpp_logits(path, tokens):
+    """Within about 0.1%: its KV cache is FP32 here, but its attention is not exact."""
+    llama_cpp = pytest.importorskip("llama_cpp")
+    model = llama_cpp.Llama(
+        str(path),
+        n_ctx=256,
+        n_threads=1,
+        n_threads_batch=1,
+        logits_all=True,
+        type_k=0,
+        type_v=0,
+        verbose=False,
+    )
+    model.eval(tokens)
+    return np.array(model.scores[: len(tokens)])
 
 
 COMMAND = [sys.executable, "-c", "from onnxruntime_ep_spillway.cli import main; main()"]

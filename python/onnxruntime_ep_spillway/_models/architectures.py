@@ -1,11 +1,13 @@
 """The supported architectures, and what a file of each must hold. What is not understood is refused."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .checks import Fields, require
 from .delta_net import DeltaNet, read_delta_net
+from .gguf_file import MOST_ENTRIES
 from .rotary import Rotary, read_rotary
 
 Shape = tuple[int, ...]
@@ -56,7 +58,7 @@ ARCHITECTURES = {
         swiglu={"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 7.0},
     ),
     "granite": Architecture(("granite",), interleaved_rotary=True, multipliers=True),
-    "granitemoe": Architecture(("granitemoe",), interleaved_rotary=True, multipliers=True),
+    "granitemoe": Architecture(("granitemoe", "granitemoeshared"), interleaved_rotary=True, multipliers=True),
     "llama": Architecture(("llama", "mistral", "mixtral"), interleaved_rotary=True),
     "olmoe": Architecture(("olmoe",), qk_norm="all heads", normalizes_routing=False),
     "qwen2moe": Architecture(("qwen2_moe",), normalizes_routing=False, shared_expert=True),
@@ -75,10 +77,11 @@ _NEUTRAL = {
     "expert_gating_func": (0, 1),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
-    "expert_shared_count": (0,),
-    "expert_shared_feed_forward_length": (0,),
     "expert_weights_scale": (0, 1),
-    "pooling_type": (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "rope.scaling.alpha": (0,),
+    "rope.section_order": ("tyxz",),
     "tensor_data_layout": ("Meta AI original pth", "reference"),
 }
 
@@ -112,14 +115,31 @@ class Config:
         return [n for n in range(self.layers) if not (self.delta_net and n in self.delta_net.layers)]
 
     def uses(self, tensor: str) -> bool:
-        return not tensor.startswith(tuple(f"blk.{self.layers + n}." for n in range(self.draft_layers)))
+        block = re.match(r"blk\.([0-9]+)\.", tensor)
+        return not (block and self.layers <= int(block[1]) < self.layers + self.draft_layers)
+
+    def merges(self, layer: int) -> dict[str, dict[str, int]]:
+        """The matrices that a file may hold as one: under that one's name, each part and its rows."""
+        if not (self.delta_net and layer in self.delta_net.layers):
+            weights = _attention_weights(self)
+            return {"attn_qkv": {part: weights[part][0] for part in ("attn_q", "attn_k", "attn_v")}}
+        d = self.delta_net
+        return {
+            "attn_qkv_gate": {"attn_qkv": d.channels, "attn_gate": d.value_heads * d.head_size},
+            "ssm_beta_alpha": {"ssm_beta": d.value_heads, "ssm_alpha": d.value_heads},
+        }
+
+
+def find_architecture(name: str) -> Architecture:
+    supported = ", ".join(ARCHITECTURES)
+    require(name in ARCHITECTURES, f"architecture '{name:.80}' is not supported; {supported} are")
+    return ARCHITECTURES[name]
 
 
 def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Config:
     """Checks a model's metadata, and the names and shapes of its tensors against it."""
     name = Fields(metadata).get("general.architecture", str)
-    require(name in ARCHITECTURES, f"architecture '{name}' is not supported; {', '.join(ARCHITECTURES)} are")
-    architecture, fields = ARCHITECTURES[name], Fields(metadata, f"{name}.")
+    architecture, fields = find_architecture(name), Fields(metadata, f"{name}.")
     require("token_embd.weight" in shapes, "tensor token_embd.weight is missing")
 
     hidden, heads = fields.count("embedding_length"), fields.count("attention.head_count")
@@ -130,33 +150,40 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
     require(fields.count("attention.value_length", head_size) == head_size, "key and value lengths differ")
     experts = fields.count("expert_count", 0, least=0)
     used = fields.count("expert_used_count", 0, least=min(experts, 1), most=experts)
-    intermediate, shared = fields.count("feed_forward_length", 0, least=0), 0
-    if architecture.shared_expert:  # early files give only the shared expert's size
-        shared = fields.count("expert_shared_feed_forward_length", intermediate)
-        intermediate //= max(used, 1)
+    dense = fields.count("feed_forward_length", 0, least=0)
+    expert = fields.count("expert_feed_forward_length", 0, least=0)
+    intermediate = (expert if experts else 0) or fields.count("feed_forward_length")
+    shared = fields.count("expert_shared_feed_forward_length", 0, least=0)
+    if architecture.shared_expert:
+        shared = shared or dense  # as early files give it
+    elif not (architecture.multipliers and experts):  # Granite's has no gate; the other families have none
+        shared = 0
     # Granite uses this key as a switch; for the others it is only a remark.
     rotates = fields.get("rope.scaling.finetuned", bool, True) or not architecture.multipliers
     require(rotates, "attention without rotary positions (rope.scaling.finetuned = false) is not supported")
     blocks = fields.count("block_count", most=4096)
     drafts = fields.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
     layers, tiled = blocks - drafts, architecture.delta_net == "tiled"
+    only_drafts = drafts and not any(tensor.startswith("blk.0.") for tensor in shapes)
+    require(not only_drafts, "this file holds only a model's layers for multi-token prediction")
+    alternates = architecture.window_period > 1
 
     def multiplier(key: str, default: float = 1.0) -> float:
         return fields.positive(key, default) if architecture.multipliers else default
 
     config = Config(
         architecture=architecture,
-        vocabulary=fields.count("vocab_size", shapes["token_embd.weight"][0]),
+        vocabulary=fields.count("vocab_size", shapes["token_embd.weight"][0], most=MOST_ENTRIES),
         layers=layers,
         draft_layers=drafts,
         delta_net=read_delta_net(fields, layers, tiled) if architecture.delta_net else None,
         hidden=hidden,
-        intermediate=fields.count("expert_feed_forward_length", intermediate),
+        intermediate=intermediate,
         shared_intermediate=shared,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        window=fields.count("attention.sliding_window", 0, least=0),
+        window=fields.count("attention.sliding_window", None if alternates else 0, least=0),
         epsilon=fields.positive("attention.layer_norm_rms_epsilon"),
         rotary=read_rotary(fields, head_size, architecture.rotary_share, architecture.truncates_yarn),
         experts=experts,
@@ -167,7 +194,12 @@ def read_config(metadata: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Con
         residual_scale=multiplier("residual_scale"),
         logit_divisor=multiplier("logit_scale"),
     )
-    fields.refuse_unread(_NEUTRAL)
+    usual: dict[str, tuple[object, ...]] = {
+        "attention.rope_pattern": ([True] * blocks,),
+        "attention.sliding_window_pattern": (2, [layer % 2 == 0 for layer in range(blocks)]) * alternates,
+        "rope.freq_base_swa": (fields.positive("rope.freq_base", 10000.0),),
+    }
+    fields.refuse_unread(_NEUTRAL | usual)
     _check_tensors(config, {name: shape for name, shape in shapes.items() if config.uses(name)})
     return config
 
@@ -196,19 +228,29 @@ def _feed_forward_weights(c: Config, prefix: str, shapes: Mapping[str, Shape]) -
     weights: dict[str, Shape] = {"ffn_gate_inp": (c.experts, c.hidden), "ffn_down_exps": (c.experts, *down)}
     if size := c.shared_intermediate:
         weights |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), (size, c.hidden))
+        weights["ffn_down_shexp"] = (c.hidden, size)
+    if c.architecture.shared_expert:
         is_vector = shapes.get(f"{prefix}ffn_gate_inp_shexp.weight") == (c.hidden,)
-        weights |= {
-            "ffn_down_shexp": (c.hidden, size),
-            "ffn_gate_inp_shexp": (c.hidden,) if is_vector else (1, c.hidden),
-        }
+        weights["ffn_gate_inp_shexp"] = (c.hidden,) if is_vector else (1, c.hidden)
     if f"{prefix}ffn_gate_up_exps.weight" in shapes:
         return weights | {"ffn_gate_up_exps": (c.experts, 2 * c.intermediate, c.hidden)}
     return weights | {"ffn_gate_exps": (c.experts, *up), "ffn_up_exps": (c.experts, *up)}
 
 
+def _companions(name: str, shape: Shape) -> dict[str, Shape]:
+    """What may come with a matrix: a bias, and one scale, or one for each expert."""
+    if len(shape) == 1:
+        return {}
+    if name.endswith(("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")):
+        return {f"{name}.bias": shape[:-1]}
+    return {f"{name}.bias": shape[:-1], f"{name}.scale": shape[:-2] or (1,)}
+
+
 def _check_tensors(c: Config, shapes: Mapping[str, Shape]) -> None:
     required = {"token_embd.weight": (c.vocabulary, c.hidden), "output_norm.weight": (c.hidden,)}
     optional = {"output.weight": (c.vocabulary, c.hidden), "rope_freqs.weight": c.rotary.frequencies.shape}
+    if "output.weight" in shapes:
+        optional |= _companions("output", optional["output.weight"])
     for layer in range(c.layers):
         prefix = f"blk.{layer}."
         weights: dict[str, Shape] = {"attn_norm": (c.hidden,), c.architecture.ffn_norm: (c.hidden,)}
@@ -217,10 +259,15 @@ def _check_tensors(c: Config, shapes: Mapping[str, Shape]) -> None:
             required |= dict.fromkeys((f"{prefix}ssm_a", f"{prefix}ssm_dt.bias"), (c.delta_net.value_heads,))
         else:
             weights |= _attention_weights(c)
+        for merged, parts in c.merges(layer).items():
+            if f"{prefix}{merged}.weight" in shapes and parts.keys() <= weights.keys():
+                weights = {name: shape for name, shape in weights.items() if name not in parts}
+                weights[merged] = (sum(parts.values()), c.hidden)
+                if f"{prefix}{merged}.bias" not in shapes:  # the biases may have stayed apart
+                    optional |= {f"{prefix}{part}.bias": (rows,) for part, rows in parts.items()}
         for name, shape in (weights | _feed_forward_weights(c, prefix, shapes)).items():
             required[f"{prefix}{name}.weight"] = shape
-            if len(shape) > 1:
-                optional[f"{prefix}{name}.bias"] = shape[:-1]
+            optional |= _companions(prefix + name, shape)
     for name in required:
         require(name in shapes, f"tensor {name} is missing")
     known = required | optional

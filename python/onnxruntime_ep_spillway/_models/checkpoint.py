@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from .architectures import ARCHITECTURES, Architecture, Config, Shape, read_config
-from .checks import Fields, blaming, require
+from .checks import blaming, require
 from .delta_net import DeltaNet
-from .settings import llama3_divisors, read_json, read_settings, rope_parameters
+from .file_names import names_in, weight_names
+from .settings import llama3_divisors, read_settings, rope_parameters
 
 # In the order of the output, where Q, K and V, and gate and up, are neighbours and so multiply as one.
 _LAYER_NAMES = {
@@ -44,19 +45,23 @@ _LAYER_NAMES = {
     "ffn_down": r"mlp\.down_proj",
     "ffn_gate_shexp": r"mlp\.shared_expert\.gate_proj",
     "ffn_up_shexp": r"mlp\.shared_expert\.up_proj",
-    "ffn_down_shexp": r"mlp\.shared_expert\.down_proj",
+    "ffn_gate_up_shexp": r"shared_mlp\.input_linear",
+    "ffn_down_shexp": r"(mlp\.shared_expert\.down_proj|shared_mlp\.output_linear)",
     "ffn_gate_inp_shexp": r"mlp\.shared_expert_gate",
     "ffn_gate_inp": r"mlp\.(gate|router|router\.layer)",
     "ffn_gate_up_exps": r"mlp\.(input_linear|experts\.gate_up_proj)",
-    "ffn_gate_exps": r"mlp\.experts\.(?P<expert>\d+)\.(w1|gate_proj)",
-    "ffn_up_exps": r"mlp\.experts\.(?P<expert>\d+)\.(w3|up_proj)",
-    "ffn_down_exps": r"mlp\.(output_linear|experts\.down_proj|experts\.(?P<expert>\d+)\.(w2|down_proj))",
+    "ffn_gate_exps": r"mlp\.experts\.(?P<expert>\d{1,9})\.(w1|gate_proj)",
+    "ffn_up_exps": r"mlp\.experts\.(?P<expert>\d{1,9})\.(w3|up_proj)",
+    "ffn_down_exps": r"mlp\.(output_linear|experts\.down_proj|experts\.(?P<expert>\d{1,9})\.(w2|down_proj))",
 }
 _NAMES = {
     "token_embd": r"model\.embed_tokens",
     "output_norm": r"model\.norm",
     "output": r"lm_head",
-    **{f"blk.{{layer}}.{name}": rf"model\.layers\.(?P<layer>\d+)\.{p}" for name, p in _LAYER_NAMES.items()},
+    **{
+        f"blk.{{layer}}.{name}": rf"model\.layers\.(?P<layer>\d{{1,9}})\.{p}"
+        for name, p in _LAYER_NAMES.items()
+    },
 }
 _PATTERNS = {
     name: re.compile(rf"{pattern}(\.weight|(?P<bias>[._]bias))?") for name, pattern in _NAMES.items()
@@ -78,20 +83,14 @@ def _load(file: Path, name: str) -> Iterator[NDArray[Any]]:
 
 
 def _stored_tensors(folder: Path) -> dict[str, Source]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        names = Fields(read_json(index)).get("weight_map", dict).values()
-        files = sorted({folder / str(name) for name in names})
-    else:
-        files = sorted(file for file in folder.iterdir() if file.suffix.lower() == ".safetensors")
     tensors: dict[str, Source] = {}
-    for file in files:
+    for file in (folder / name for name in weight_names(folder, names_in(folder))):
         with blaming(file.name, SafetensorError), safe_open(file, "numpy") as reader:
             for name in reader.keys():  # noqa: SIM118
                 view = reader.get_slice(name)
                 kind, shape = view.get_dtype(), tuple(view.get_shape())
                 require(kind in ("F32", "F16", "BF16"), f"tensor {name} has the unsupported type {kind}")
-                require(shape, f"tensor {name} has no dimension")
+                require(shape and all(shape), f"tensor {name} has the shape {list(shape)}")
                 require(name not in tensors, f"tensor {name} is in another file too")
                 tensors[name] = Source(shape, partial(_load, file, name))
     return tensors
@@ -111,6 +110,11 @@ def _half(both: Source, index: int, alternate: bool) -> Source:
     rows = np.s_[index::2] if alternate else np.s_[index * size : (index + 1) * size]
     shape = (both.shape[0], size, *both.shape[2:])
     return Source(shape, lambda: (expert[rows] for bank in both.read() for expert in bank))
+
+
+def _dense_half(both: Source, index: int) -> Source:
+    size = both.shape[0] // 2
+    return _select(both, np.arange(index * size, (index + 1) * size))
 
 
 def _transpose(bank: Source) -> Source:
@@ -195,7 +199,10 @@ def _rename(stored: dict[str, Source], architecture: Architecture) -> dict[str, 
             source = _mapped(source, lambda weights: weights + 1)
         if ".ssm_conv1d." in name and source.shape[1:-1] == (1,):
             source = Source(source.shape[::2], source.read)
-        if "gate_up" in name and len(source.shape) > 1 and source.shape[1] % 2 == 0:
+        if "gate_up_shexp" in name and source.shape[0] % 2 == 0:
+            for index, part in enumerate(("gate", "up")):
+                tensors[name.replace("gate_up", part)] = _dense_half(source, index)
+        elif "gate_up" in name and len(source.shape) > 1 and source.shape[1] % 2 == 0:
             for index, part in enumerate(("gate", "up")):
                 tensors[name.replace("gate_up", part)] = _half(source, index, architecture.experts_by_columns)
         else:
@@ -211,13 +218,14 @@ def read_checkpoint(folder: Path) -> tuple[dict[str, Any], Config, dict[str, Sou
     require(
         tied or "output.weight" in tensors, "tensor lm_head.weight is missing, and embeddings are not tied"
     )
+    require("output.bias" not in tensors, "tensor lm_head.bias is not supported")
     if architecture.interleaved_rotary:
         tensors |= {
             n: _interleave(s, head_size) for n, s in tensors.items() if re.search(r"\.attn_[qk]\.", n)
         }
     rope, kind, base = rope_parameters(config)
     if kind == "llama3":
-        divisors = llama3_divisors(rope, base, head_size)
+        divisors = llama3_divisors(config, rope, base, values["rope.dimension_count"])
         rope.refuse_unread({"partial_rotary_factor": (1,)})
         tensors["rope_freqs.weight"] = Source(divisors.shape, lambda: iter([divisors]))
     metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in values.items()}

@@ -1,5 +1,6 @@
 """Turns bad input, and the failures of libraries that were given it, into errors that name the source."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -44,7 +45,9 @@ class Fields:
         if kind is int and isinstance(value, list) and value and value.count(value[0]) == len(value):
             value = value[0]  # one entry a layer, all alike
         if kind is float and type(value) is int:
-            value = float(value)
+            value = float(value) if abs(value) < 1e300 else math.inf  # JSON's integers have no bound
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if not isinstance(value, kind):
             raise SpillwayError(f"{key} must be one {kind.__name__}, but is {value!r:.80}")
         return value
@@ -56,7 +59,9 @@ class Fields:
 
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self.get(key, int, default)
-        require(least <= value <= most, f"{self._prefix}{key} is {value}, but must be {least} to {most}")
+        require(
+            least <= value <= most, f"{self._prefix}{key} is {value!r:.80}, but must be {least} to {most}"
+        )
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -64,6 +69,10 @@ class Fields:
         value = self.get(key, float, default) or default or 0.0
         require(1e-30 < value < 1e30, f"{self._prefix}{key} is {value}, but must be positive and finite")
         return value
+
+    def skip(self, *keys: str) -> None:
+        """These may hold anything."""
+        self._read.update(self._prefix + key for key in keys)
 
     def refuse_unread(self, neutral: Mapping[str, tuple[object, ...]]) -> None:
         """Every key under the prefix was read, or holds one of its `neutral` values."""

@@ -64,7 +64,10 @@ def read_delta_net(fields: Fields, layers: int, tiled: bool) -> DeltaNet:
         fields.count("ssm.inner_size") == values * size,
         f"ssm.inner_size must be {values * size}: keys and values need heads of one size",
     )
-    if tiled:  # text has the same position on each of these sections' axes
-        fields.items("rope.dimension_sections", int, [])
+    require(
+        fields.get("ssm.v_head_reordered", bool, tiled) == tiled,
+        f"ssm.v_head_reordered = {not tiled} is not supported",
+    )
+    fields.items("rope.dimension_sections", int, [])  # text has the same position on each section's axis
     recurrent = frozenset(layer for layer, mark in enumerate(marks) if mark)
     return DeltaNet(recurrent, tiled, keys, values, size, fields.count("ssm.conv_kernel", least=2))

@@ -7,11 +7,13 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, dequantize
 from numpy.typing import NDArray
@@ -25,6 +27,11 @@ SHARD_SUFFIX = re.compile(r"-(\d{5})(-of-(\d{5})\.gguf)$", re.IGNORECASE)
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
+# The largest vocabularies have 262,144 tokens and half a million merges, in a header of 15 MB.
+MOST_ENTRIES = 2**20  # of one array
+_LONGEST_STRING, _LONGEST_NAME = 2**25, 2**10
+_TOTALS = {"bytes": 2**26, "values": 2**22, "keys": 2**16, "tensors": 2**16}  # of all shards together
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -34,9 +41,24 @@ class TensorType:
     block_bytes: int
 
 
-_TYPES = {42: TensorType(42, "Q2_0", 64, 18)} | {  # `gguf` lacks that one
-    int(kind): TensorType(int(kind), kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()
+_TYPES = {int(kind): TensorType(int(kind), kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()} | {
+    41: TensorType(41, "Q1_0", 128, 18),
+    42: TensorType(42, "Q2_0", 64, 18),
+    43: TensorType(43, "F8_E4M3", 1, 1),
 }
+
+
+def _dequantize(rows: NDArray[np.uint8], kind: TensorType) -> NDArray[Any]:
+    """`gguf` lacks the newest types."""
+    if kind.name == "F8_E4M3":
+        return np.asarray(rows.view(ml_dtypes.float8_e4m3fn), np.float32)
+    if kind.name not in ("Q1_0", "Q2_0"):
+        return dequantize(rows, GGMLQuantizationType(kind.id))
+    blocks = rows.reshape(-1, kind.block_bytes)
+    scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.int8)
+    codes = 2 * bits if kind.name == "Q1_0" else bits[:, 0::2] + 2 * bits[:, 1::2]
+    return np.asarray(scales * (codes - 1))
 
 
 @dataclass(frozen=True)
@@ -56,10 +78,19 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.packed_shape)
 
+    def rows(self, name: str, start: int, count: int) -> "Tensor":
+        """A range of the outermost axis, as a tensor of its own in the same place of the file."""
+        require(
+            len(self.shape) > 1 or self.type.block_elements == 1,
+            f"tensor {self.name} cannot be {self.type.name}",
+        )
+        offset = self.offset + self.size // self.shape[0] * start
+        return replace(self, name=name, shape=(count, *self.shape[1:]), offset=offset)
+
     def decode(self) -> NDArray[np.float32]:
-        require(self.type.id in GGML_QUANT_SIZES, f"tensor {self.name} cannot be {self.type.name}")
         data = np.fromfile(self.file, np.uint8, self.size, offset=self.offset)
-        values = dequantize(data.reshape(self.packed_shape), GGMLQuantizationType(self.type.id))
+        with np.errstate(all="ignore"):
+            values = _dequantize(data.reshape(self.packed_shape), self.type).reshape(self.shape)
         require(np.isfinite(values).all(), f"tensor {self.name} holds values that are not finite")
         return values
 
@@ -71,44 +102,59 @@ class GgufFile:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap, totals: Counter[str]) -> None:
         self.data = data
         self.position = 0
+        self._totals = totals
+
+    def count(self, what: str, amount: int) -> None:
+        self._totals[what] += amount
+        require(
+            self._totals[what] <= _TOTALS[what],
+            f"the header's counts are damaged, or it passes the limit of {_TOTALS[what]:,} {what}",
+        )
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{count}{code}", self.data, self.position)
         self.position += count * struct.calcsize(code)
+        self.count("bytes", count * struct.calcsize(code))
         return values
 
-    def strings(self, count: int) -> list[str]:
-        data, end, limit, values = self.data, self.position, len(self.data), []
-        if count * 8 > limit - end:
-            raise EOFError
+    def strings(self, subject: str, count: int, longest: int) -> list[str]:
+        data, end, size, values = self.data, self.position, len(self.data), []
+        last = end + _TOTALS["bytes"] - self._totals["bytes"]
         for _ in range(count):
             start = end + 8
             length = _LENGTH.unpack_from(data, end)[0]
             end = start + length
-            if end > limit or length > 2**28:
+            if end > size:
                 raise EOFError
+            if length > longest:
+                raise SpillwayError(f"{subject} has a string of {length:,} bytes; the limit is {longest:,}")
+            if end > last:
+                break  # for `count` to refuse
             values.append(data[start:end].decode(errors="replace"))
+        self.count("bytes", end - self.position)
         self.position = end
         return values
 
     def values(self, key: str, kind: int, count: int) -> list[Any]:
-        require(count <= 2**26, f"{key} has {count} entries; the header is damaged")
+        require(count <= MOST_ENTRIES, f"{key} has {count:,} entries; the limit is {MOST_ENTRIES:,}")
+        self.count("values", count)
         if kind == GGUFValueType.STRING:
-            return self.strings(count)
+            return self.strings(key, count, _LONGEST_STRING)
+        require(kind != GGUFValueType.ARRAY, f"{key} is an array of arrays, which is not supported")
         require(kind in _SCALARS, f"{key} has the unknown value type {kind}")
         return list(self.numbers(_SCALARS[kind], count))
 
     def field(self) -> tuple[str, Any]:
-        (key,), (kind,) = self.strings(1), self.numbers("I", 1)
+        (key,), (kind,) = self.strings("a key", 1, _LONGEST_NAME), self.numbers("I", 1)
         if kind == GGUFValueType.ARRAY:
             return key, self.values(key[:80], *self.numbers("I", 1), *self.numbers("Q", 1))
         return key, self.values(key[:80], kind, 1)[0]
 
     def tensor(self) -> tuple[str, TensorType, tuple[int, ...], int]:
-        (name,), (rank,) = self.strings(1), self.numbers("I", 1)
+        (name,), (rank,) = self.strings("a tensor's name", 1, _LONGEST_NAME), self.numbers("I", 1)
         require(1 <= rank <= 4, f"tensor {name:.80} has {rank} dimensions")
         shape, (code,), (offset,) = self.numbers("Q", rank)[::-1], self.numbers("I", 1), self.numbers("Q", 1)
         require(all(shape), f"tensor {name} has a zero dimension: {list(shape)}")
@@ -126,7 +172,8 @@ def _parse(cursor: _Cursor, file: Path) -> GgufFile:
     require(version & 0xFFFF or not version, "big-endian GGUF files are not supported")
     require(version in (2, 3), f"GGUF version {version} is not supported; versions 2 and 3 are")
     tensor_count, field_count = cursor.numbers("Q", 2)
-    require(max(tensor_count, field_count) <= 2**20, "the header's counts are damaged")
+    cursor.count("tensors", tensor_count)
+    cursor.count("keys", field_count)
     metadata = dict(cursor.field() for _ in range(field_count))
     require(len(metadata) == field_count, "a metadata key appears twice")
     entries = [cursor.tensor() for _ in range(tensor_count)]
@@ -144,17 +191,22 @@ def _parse(cursor: _Cursor, file: Path) -> GgufFile:
             f"but tensor {name} ends at {tensor.offset + tensor.size}",
         )
     for first, second in pairwise(sorted(tensors.values(), key=lambda tensor: tensor.offset)):
-        require(first.offset + first.size <= second.offset, f"tensors {first.name} and {second.name} overlap")
+        gap = second.offset - first.offset - first.size
+        require(gap >= 0, f"tensors {first.name} and {second.name} overlap")
+        require(  # forks of llama.cpp gave this type's number to formats with a scale in each block
+            first.type.name != "F8_E4M3" or gap < alignment,
+            f"tensor {first.name} has the type {first.type.id}, but is too large for F8_E4M3",
+        )
     return GgufFile(metadata, tensors)
 
 
-def _read_one(path: Path) -> GgufFile:
+def _read_one(path: Path, totals: Counter[str]) -> GgufFile:
     with blaming(path), path.open("rb") as file:
         magic = file.read(4)
         require(magic == b"GGUF", f"not a GGUF file: it starts with {magic!r}")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _parse(_Cursor(data), path.resolve())
+                return _parse(_Cursor(data, totals), path.resolve())
             except (EOFError, struct.error):
                 raise SpillwayError("the header is cut short or damaged") from None
 
@@ -165,7 +217,8 @@ def shard_name(name: str, number: int) -> str:
 
 def read_gguf(path: Path) -> GgufFile:
     """`path` is a whole model or any one of its shards."""
-    given = _read_one(path)
+    totals: Counter[str] = Counter()
+    given = _read_one(path, totals)
     with blaming(path):
         count = Fields(given.metadata).count("split.count", 0, least=0, most=99999)
         if count <= 1:
@@ -182,13 +235,13 @@ def read_gguf(path: Path) -> GgufFile:
     for index in range(count):
         file = named.with_name(shard_name(named.name, index + 1))
         require(file.exists(), f"{file}: shard {index + 1} of {count} is missing")
-        shard = given if file == named else _read_one(file)
+        shard = given if file == named else _read_one(file, totals)
         place = shard.metadata.get("split.no"), shard.metadata.get("split.count")
         require(
             place == (index, count),
             f"{file}: its header does not say that it is shard {index + 1} of {count}",
         )
-        repeated = tensors.keys() & shard.tensors.keys()
+        repeated = [name for name in shard.tensors if name in tensors]
         require(not repeated, f"{file}: tensor {min(repeated, default='')} is in an earlier shard too")
         metadata = metadata or shard.metadata
         tensors |= shard.tensors

@@ -157,7 +157,8 @@ def add_experts(g: Nodes, block: str, value: str, used: int, normalize: bool, **
     parts = ("gate_up", "down") if fused else ("gate", "down", "up")
     banks = {part: g.tensors[f"{block}.ffn_{part}_exps.weight"] for part in parts}
     biases = {part: g.vector(f"{block}.ffn_{part}_exps.bias") for part in parts}
-    if not (fused or swiglu or any(biases.values())):
+    scales = {part: g.tensors.get(f"{block}.ffn_{part}_exps.scale") for part in parts}
+    if not (fused or swiglu or any(biases.values()) or any(scales.values())):
         inputs += [g.packed(banks[part]) for part in ("gate", "up", "down")]
         attributes |= {f"{part}_type": bank.type.id for part, bank in banks.items()}
         return g.add("com.microsoft::MoEPacked", f"{block}.experts", inputs, **attributes)
@@ -166,6 +167,8 @@ def add_experts(g: Nodes, block: str, value: str, used: int, normalize: bool, **
         elements, size = bank.type.block_elements, bank.type.block_bytes
         inputs += [g.packed(bank, (*bank.shape[:2], bank.shape[2] // elements, size)), biases[part]]
         attributes[f"fc{index}_format"] = bank.type.name.lower()
+        if scale := scales[part]:
+            attributes[f"fc{index}_expert_scales"] = scale.decode().tolist()
     attributes |= {"activation_type": "swiglu", "swiglu_fusion": 2 if fused else 0}
     return g.add("pkg.nxrt::BlockQuantizedMoE", f"{block}.experts", inputs, **attributes)
 
@@ -176,6 +179,8 @@ def _mixture(g: Nodes, c: Config, block: str, value: str) -> str:
         return routed
     gate, mixture = f"{block}.ffn_gate_inp_shexp", f"{block}.mixture"
     shared = _feed_forward(g, block, value, "_shexp")
+    if not c.architecture.shared_expert:  # Granite's has no gate
+        return g.add("Add", mixture, [routed, shared])
     has_gated_add = c.delta_net is not None  # the other families also run on cores that lack it
     if has_gated_add and g.target.fused_gate_projection and f"{gate}.bias" not in g.tensors:
         column = g.constant(f"{gate}.weight", g.tensors[f"{gate}.weight"].decode().reshape(-1, 1))
@@ -203,10 +208,10 @@ def _embed(g: Nodes, factor: float) -> str:
 
 def _head(g: Nodes, c: Config, value: str) -> None:
     value = g.add("Gather", "wanted", [value, "rows"], axis=1)
-    # A tied head is the embedding's own initializer, so that the device holds it once.
-    matrix = g.tensors.get("output.weight", g.tensors["token_embd.weight"])
-    attributes = {"packed_type": matrix.type.id, "N": c.vocabulary, "K": c.hidden}
-    value = g.add("com.microsoft::MatMulPacked", "output", [value, g.packed(matrix)], **attributes)
+    if "output.weight" in g.tensors:
+        value = g.linear(value, "output")
+    else:  # a tied head is the embedding's own initializer, so that the device holds it once
+        value = g.product("output", value, g.tensors["token_embd.weight"])
     value = g.cast("output.cast", value, TensorProto.FLOAT)
     if c.logit_divisor != 1:
         g.scale("output.scaled", value, 1 / c.logit_divisor)

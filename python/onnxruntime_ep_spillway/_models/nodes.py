@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, StringStringEntryProto, TensorProto, helper, numpy_helper
 
 from .architectures import Shape
 from .gguf_file import Tensor
@@ -28,6 +28,15 @@ class Target:
     fused_gate_projection: bool = False  # GatedAdd takes `gate_weight`
     fused_linear: bool = False  # one node multiplies by several matrices, and adds a bias
     shortlist: bool = False  # the graph also gives the best few logits, to spare the copy of all
+
+
+def _location(path: Path) -> StringStringEntryProto:
+    """A file's name need not be UTF-8. Protobuf refuses to be given such a string, but parses one."""
+    name = os.fsencode(path)
+    value_field = bytes([0x12, len(name) & 0x7F | 0x80, len(name) >> 7])  # its tag, and its length
+    entry = StringStringEntryProto(key="location")
+    entry.MergeFromString(value_field + name)
+    return entry
 
 
 class Nodes:
@@ -64,13 +73,9 @@ class Nodes:
     def packed(self, tensor: Tensor, shape: Shape | None = None) -> str:
         proto = TensorProto(name=tensor.name, data_type=TensorProto.UINT8, dims=shape or tensor.packed_shape)
         proto.data_location = TensorProto.EXTERNAL
-        place = {
-            "location": tensor.file.relative_to(self.folder),
-            "offset": tensor.offset,
-            "length": tensor.size,
-        }
-        for key, value in place.items():
-            proto.external_data.add(key=key, value=str(value))
+        proto.external_data.append(_location(tensor.file.relative_to(self.folder)))
+        proto.external_data.add(key="offset", value=str(tensor.offset))
+        proto.external_data.add(key="length", value=str(tensor.size))
         self.initializers[tensor.name] = proto
         return tensor.name
 
@@ -97,10 +102,17 @@ class Nodes:
         """Of a float32 value."""
         return self.add("Mul", name, [value, self.constant(f"{name}.factor", factor, np.float32)])
 
+    def _factor(self, name: str) -> float:
+        """What a matrix's product is multiplied by, before the bias."""
+        return self.tensors[f"{name}.scale"].decode().item() if f"{name}.scale" in self.tensors else 1.0
+
     def joinable(self, *names: str) -> bool:
         """Whether one node can multiply by all these matrices."""
-        kinds = {(self.tensors[f"{name}.weight"].type.id, f"{name}.bias" in self.tensors) for name in names}
-        return len(kinds) == 1 and (self.target.fused_linear or self._adjacent(names))
+        kinds = {
+            (self.tensors[f"{n}.weight"].type.id, f"{n}.bias" in self.tensors, self._factor(n)) for n in names
+        }
+        gathers = self.target.fused_linear and self._factor(names[0]) == 1
+        return len(kinds) == 1 and (gathers or self._adjacent(names))
 
     def _adjacent(self, names: Sequence[str]) -> bool:
         parts = (self.tensors[f"{name}.weight"] for name in names)
@@ -110,17 +122,40 @@ class Nodes:
         """Up to three names, which must be `joinable`; their results are concatenated."""
         name, parts = "+".join(names), [self.tensors[f"{name}.weight"] for name in names]
         rows, columns = sum(math.prod(part.shape[:-1]) for part in parts), parts[0].shape[-1]
-        attributes = {"packed_type": parts[0].type.id, "N": rows, "K": columns}
         if self._adjacent(names):
             parts = [replace(parts[0], name=f"{name}.weight", shape=(rows, columns))]
-        matrices, bias = [self.packed(part) for part in parts], ""
+        factor, bias = self._factor(names[0]), ""
         if f"{names[0]}.bias" in self.tensors:
             biases = [self.tensors[f"{name}.bias"].decode() for name in names]
             bias = self.constant(f"{name}.bias", np.concatenate(biases))
-        if self.target.fused_linear and (bias or len(parts) > 1):
-            return self.add("ai.spillway::Linear", name, [value, bias, *matrices], **attributes)
-        self.add("com.microsoft::MatMulPacked", name, [value, *matrices], **attributes)
-        return self.add("Add", f"{name}.biased", [name, bias]) if bias else name
+        if self.target.fused_linear and factor == 1 and (bias or len(parts) > 1):
+            inputs = [value, bias, *map(self.packed, parts)]
+            return self.add(
+                "ai.spillway::Linear", name, inputs, packed_type=parts[0].type.id, N=rows, K=columns
+            )
+        value = self.product(name, value, parts[0], factor)
+        return self.add("Add", f"{name}.biased", [value, bias]) if bias else value
+
+    def product(self, name: str, value: str, matrix: Tensor, factor: float = 1.0) -> str:
+        """With one matrix, times `factor`."""
+
+        def multiply(value: str, *global_scale: str) -> str:
+            rows, columns = matrix.shape
+            inputs = [value, self.packed(matrix), *global_scale]
+            return self.add(
+                "com.microsoft::MatMulPacked", name, inputs, packed_type=matrix.type.id, N=rows, K=columns
+            )
+
+        if factor == 1:
+            return multiply(value)
+        if matrix.type.name == "NVFP4":  # the only format that the operator scales itself
+            return multiply(value, self.constant(f"{name}.factor", [factor], np.float32))
+        if self.element_type != TensorProto.FLOAT16:
+            inputs = [multiply(value), self.constant(f"{name}.factor", factor)]
+            return self.add("Mul", f"{name}.scaled", inputs)
+        # Before it is scaled, the product can be thousands of times too large for float16.
+        wide = multiply(self.cast(f"{name}.widened", value, TensorProto.FLOAT))
+        return self.cast(f"{name}.narrowed", self.scale(f"{name}.scaled", wide, factor), self.element_type)
 
     def norm(self, value: str, name: str, epsilon: float) -> str:
         inputs = [value, self.vector(f"{name}.weight")]

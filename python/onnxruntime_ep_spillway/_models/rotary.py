@@ -13,6 +13,10 @@ def plain_frequencies(base: float, size: int) -> NDArray[np.float64]:
     return np.power(base, -np.arange(0, size, 2, dtype=np.float64) / size)
 
 
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 @dataclass(frozen=True)
 class Rotary:
     frequencies: NDArray[np.float64]  # [rotated size / 2], in radians a position
@@ -42,7 +46,9 @@ def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bo
     factor = fields.positive("rope.scaling.factor", fields.positive("rope.scale_linear", 1.0))
     magnitude = fields.positive("rope.scaling.attn_factor", 1.0)
     trained = fields.count("context_length")
-    original = fields.count("rope.scaling.original_context_length", trained)
+    original = fields.count("rope.scaling.original_context_length", 0, least=0) or trained
+    turns = [fields.positive(f"rope.scaling.yarn_beta_{end}", n) for end, n in (("fast", 32), ("slow", 1))]
+    truncates = fields.get("rope.scaling.yarn_truncate", bool, truncates_yarn)
 
     frequencies = plain_frequencies(base, size)
     if kind == "none":
@@ -50,14 +56,11 @@ def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bo
     slowed = np.ones(size // 2)
     if kind == "yarn":
         # Pairs that turn often within the original context keep their speed; a ramp leads to the slow ones.
-        turns = [
-            fields.positive(f"rope.scaling.yarn_beta_{end}", n) for end, n in (("fast", 32), ("slow", 1))
-        ]
         fast, slow = (size / 2 * math.log(original / (2 * math.pi * n), base) for n in turns)
-        if fields.get("rope.scaling.yarn_truncate", bool, truncates_yarn):
+        if truncates:
             fast, slow = math.floor(fast), math.ceil(slow)
         first, last = max(fast, 0), min(slow, size - 1)
         slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
-        magnitude *= 1 + 0.1 * math.log(max(factor, 1))
+        magnitude *= yarn_magnitude(factor)
     frequencies *= 1 - slowed + slowed / factor
     return Rotary(frequencies, magnitude, max(trained, int(original * factor)))

@@ -1,6 +1,7 @@
 """What a GPU session of a model would hold, by the plugin's own planner, and how fast it should be."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -177,8 +178,8 @@ def plan(
     trace: Path | None,
 ) -> str:
     """`context_bytes` of `memory_bytes` go to the CUDA context."""
-    for name, rate in vars(rates).items():
-        require(1e-3 <= rate <= 1e9, f"--{name}-rate is {rate}, but must be 0.001 to 1e9")
+    for kind, rate in vars(rates).items():
+        require(1e-3 <= rate <= 1e9, f"--{kind}-rate is {rate}, but must be 0.001 to 1e9")
     require(hit_rate is None or 0 <= hit_rate <= 1, f"--hit-rate is {hit_rate}, but must be 0 to 1")
     require(hit_rate is None or trace is None, "give --hit-rate or --trace, not both")
     routes = _read_trace(header, trace) if trace else None
@@ -186,7 +187,8 @@ def plan(
 
     c, entries = header.config, offload.entries()
     experts = f"{c.experts_used} of {c.experts} experts a token" if c.experts else "no experts"
-    lines = [f"{header.path.name}: {c.layers} layers, {experts}", ""]
+    name = os.fsencode(header.path.name).decode(errors="replace")  # it need not be UTF-8
+    lines = [f"{name}: {c.layers} layers, {experts}", ""]
     lines.append(f"GPU, {memory_bytes / 2**20:,.0f} MiB" + ("" if context_bytes else " free"))
     if context_bytes:
         lines.append(_row("CUDA context", context_bytes, "assumed"))
