@@ -272,7 +272,7 @@ def save_packed(path, metadata, tensors, packed):
 
 
 def llama_cpp_logits(path, tokens):
-    """Within about 0.1%: its KV cache is FP32 here, but its attention is not exact."""
+    """With a KV cache in FP32."""
     llama_cpp = pytest.importorskip("llama_cpp")
     model = llama_cpp.Llama(
         str(path),

@@ -30,7 +30,7 @@ _LENGTH = struct.Struct("<Q")
 # The largest vocabularies have 262,144 tokens and half a million merges, in a header of 15 MB.
 MOST_ENTRIES = 2**20  # of one array
 _LONGEST_STRING, _LONGEST_NAME = 2**25, 2**10
-_TOTALS = {"bytes": 2**26, "values": 2**22, "keys": 2**16, "tensors": 2**16}  # of all shards together
+_TOTALS = {"bytes": 2**26, "values": 3 * 10**6, "keys": 2**16, "tensors": 2**16}  # of all shards together
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ _YARN_KEYS = (
 )
 
 # The largest tokenizer.json files have 35 MB and two million values.
-_JSON_BYTES, _JSON_VALUES, _JSON_DEPTH = 2**26, 2**22, 64
+_JSON_BYTES, _JSON_VALUES, _JSON_DEPTH = 2**26, 3 * 10**6, 64
 
 
 def _is_too_deep(values: dict[str, Any]) -> bool:
