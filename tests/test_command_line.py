@@ -1,15 +1,19 @@
 """The `spillway` command, run as a process."""
 
-import functools
+import os
+import pty
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
 from harness import ep_devices
 from onnxruntime_ep_spillway import Model
+from scripted import CHATML, CONTROL, Scripted
 from tiny_models import COMMAND, TEXT, spillway_command, tiny
+from tools import PROSE, command, small_model
 
 GREEDY = ["--device", "cpu", "--temperature", "0", "--max-tokens", "10"]
 
@@ -26,10 +30,13 @@ def reply(path, prompt, **settings):
     return re.sub("\r\n?", "\n", text + "\n")  # as a pipe in text mode reads it
 
 
-def start(*arguments):
+def start(*arguments, hangup=signal.SIG_DFL):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    # A shell's background job ignores SIGINT, and its children would too.
-    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+
+    def interruptible():  # a shell's background job ignores SIGINT, and its children would too
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, hangup)
+
     return subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes, preexec_fn=interruptible)
 
 
@@ -49,6 +56,78 @@ def test_chat_keeps_the_conversation_and_ends_at_eof(path):
     assert done.stdout.startswith(reply(path, "the water"))
     first, second = (line for line in done.stderr.splitlines() if line.startswith("cpu"))
     assert int(re.search(r"(\d+) reused", second)[1]) >= int(re.search(r"prompt: (\d+)", first)[1])
+
+
+def test_a_chat_gives_reasoning_back_in_its_own_field(tmp_path):
+    template = CHATML.replace("{{ m.content }}", "{{ m.reasoning_content if loop.last }}{{ m.content }}")
+    marked = dict.fromkeys(("<think>", "</think>"), CONTROL)
+    script = Scripted(tmp_path, ["<think>", "a", "</think>", "b"], marked, template + "<think>")
+    done = spillway_command("run", script.save(), *GREEDY, stdin="?\n!\n")
+    assert done.stdout == "<think>a</think>b\n" * 2
+    turns = (("user", "?"), ("assistant", "b"), ("user", "!"))
+    second = (
+        "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns) + "<|im_start|>assistant\n"
+    )
+    counts = re.search(r"prompt: (\d+) tokens at \S+, (\d+) reused", done.stderr).groups()
+    assert sum(map(int, counts)) == len(script.encode(second + "<think>"))
+
+
+def test_piped_text_comes_before_the_prompt(path):
+    done = spillway_command(
+        "run", path, "--prompt", "Summarize", *GREEDY, stdin="\ufeffthe water\r\nthe dam\r\n"
+    )
+    assert done.stdout == reply(path, "the water\nthe dam\n\nSummarize") != reply(path, "Summarize")
+
+
+def test_a_prompt_waits_for_a_slow_pipe_and_says_so(path):
+    with start("run", path, "--prompt", "Summarize", *GREEDY) as process:
+        assert any(line.startswith(b"Waiting for the text") for line in process.stderr)
+        output = process.communicate(b"the dam")[0].decode()
+    assert re.sub("\r\n?", "\n", output) == reply(path, "the dam\n\nSummarize")
+
+
+def test_a_prompt_does_not_wait_for_a_terminal(path):
+    keyboard, terminal = pty.openpty()
+    with open(keyboard), open(terminal):  # noqa: PTH123
+        arguments = [*COMMAND, "run", path, "--prompt", "the water", *GREEDY]
+        output = subprocess.check_output(arguments, stdin=terminal, encoding="utf-8", timeout=120)
+    assert output == reply(path, "the water")
+
+
+@pytest.mark.parametrize(("hangup", "status"), [(signal.SIG_DFL, 128 + signal.SIGHUP), (signal.SIG_IGN, 0)])
+def test_a_hangup_unwinds_the_command_unless_it_is_ignored(path, hangup, status):
+    with start("run", path, *GREEDY, hangup=hangup) as process:
+        process.stdin.write(b"the water\n")
+        process.stdin.flush()
+        assert any(line.startswith(b"cpu") for line in process.stderr)
+        process.send_signal(signal.SIGHUP)
+        process.communicate(timeout=60)
+        assert process.returncode == status
+
+
+def test_a_file_name_in_latin_1(path, tmp_path):
+    output = tmp_path / os.fsdecode(b"caf\xe9.gguf")
+    arguments = [*COMMAND, "convert", tiny("mixtral").folder, output]
+    assert subprocess.check_output(arguments) == os.fsencode(output) + b"\n"
+    again = subprocess.run(arguments, capture_output=True)
+    assert re.fullmatch(rb"spillway: .*caf.*\.gguf: already exists.*\n", again.stderr)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["perplexity", "TEXT", "--context", 16, "--chunks", 1],
+        ["bench", "--text", "TEXT", "--prompt-tokens", 8, "--tokens", 2],
+        ["profile", "TEXT", "--max-tokens", 16],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_command_works_only_on_the_text_that_it_uses(tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "TEXT").write_bytes(PROSE.encode() * 60_000 + b"\xff")  # 10 MB, whose end cannot be read
+    model, started = small_model(), time.thread_time()
+    assert command(arguments[0], model, *arguments[1:], "--device", "cpu", "--cpu-threads", 1)
+    assert time.thread_time() - started < 5
 
 
 def test_ctrl_c_ends_quietly(path):

@@ -1,5 +1,6 @@
 """Sampling, and the Model class."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -105,6 +106,38 @@ def test_a_later_turn_reuses_the_cache(model):
         assert second == reply(Model(tiny("mixtral").gguf, device="cpu"), messages)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "draft"), [("mixtral", None), ("qwen3next", "ngram")])
+def test_threads_share_a_model(device, name, draft):
+    model = Model(
+        tiny(name).gguf, device=device, context=64, draft=draft, offload=OffloadOptions(cpu_threads=1)
+    )
+
+    def work(seed):
+        text = reply(model, "the water " * (seed + 1), max_tokens=3 + seed)
+        logits = [model.logits(random_tokens(9 + n, seed)) for n in range(6)]
+        usage, figure = model.usage, model.perplexity(TEXT[seed:], 1)
+        return text, logits, figure, (usage.reused_tokens + usage.prefill_tokens, usage.decode_tokens)
+
+    alone = list(map(work, range(4)))
+    with ThreadPoolExecutor(4) as pool:
+        for together, expected in zip(pool.map(work, [0, 1, 2, 3] * 2), alone * 2, strict=True):
+            assert_close(np.array(together[1]), np.array(expected[1]), 1e-4 if device == "cpu" else 0.03)
+            assert together[2] == pytest.approx(expected[2], rel=1e-4 if device == "cpu" else 0.03)
+            assert together[3] == expected[3]
+            if device == "cpu":  # in half precision, rounding decides near ties
+                assert together[0] == expected[0]
+
+
+def test_replies_may_take_turns_in_one_thread():
+    model, prompts = Model(tiny("mixtral").gguf, device="cpu"), ("the water", "the dam that can't hold")
+    first, second = (model.generate(prompt, max_tokens=12, temperature=0) for prompt in prompts)
+    start, other = next(first), "".join(second)
+    text, usage = start + "".join(first), model.usage
+    assert (other, text) == (reply(model, prompts[1]), reply(model, prompts[0]))
+    assert usage.prefill_tokens == model.usage.reused_tokens + model.usage.prefill_tokens
+
+
 def test_a_reply_stops_at_the_context(model):
     model._tokenizer.stops.clear()
     reply(model, max_tokens=None)
@@ -178,3 +211,9 @@ def test_perplexity_scores_the_second_half_of_each_chunk():
         logits = tiny("llama").expected(chunk).astype(np.float64)
         losses += [np.log(np.exp(logits[n]).sum()) - logits[n, chunk[n + 1]] for n in range(16, 31)]
     assert model.perplexity(TEXT * 2, 2) == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
+
+
+def test_perplexity_tokenizes_only_what_it_scores():
+    model = Model(tiny("llama").gguf, device="cpu", context=32)
+    # A lone surrogate cannot be tokenized.
+    assert model.perplexity(TEXT * 100 + "\udce9", 2) == model.perplexity(TEXT * 2, 2)

@@ -12,10 +12,13 @@ FINAL = "<|channel|>final<|message|>Yes, 溢洪道.<|return|>more"
 THINKING = "<|channel|>analysis<|message|>Is it final?<|end|><|start|>assistant"
 
 
-@pytest.fixture(scope="module")
-def speaker(tmp_path_factory):
+@pytest.fixture(scope="module", params=[3, 4], ids=["control", "user-defined"])
+def speaker(tmp_path_factory, request):
     metadata, tensors = load_gguf(tiny("gpt-oss").gguf)
-    metadata["tokenizer.ggml.tokens"][-5:], metadata["tokenizer.ggml.token_type"][-5:] = MARKS, [3] * 5
+    metadata["tokenizer.ggml.tokens"][-5:], metadata["tokenizer.ggml.token_type"][-5:] = (
+        MARKS,
+        [request.param] * 5,
+    )
     return Model(
         save_gguf(tmp_path_factory.mktemp("harmony") / "model.gguf", metadata, tensors), device="cpu"
     )

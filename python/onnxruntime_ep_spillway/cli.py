@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import os
+import select
 import signal
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +17,8 @@ from typer import Argument, Option
 
 from . import provider
 from ._models.checks import blaming, require
-from ._models.files import read_text, require_new
-from ._models.sampling import TEMPERATURE, TOP_K, TOP_P
+from ._models.files import require_new
+from ._models.sandbox import LONGEST_PROMPT
 from .errors import SpillwayError
 from .options import OffloadOptions, _parse_size
 
@@ -88,12 +90,18 @@ def _device(name: str) -> provider.Device:
         raise SpillwayError(str(error)) from error
 
 
-def _open(source: str, flags: typer.Context, draft: str | None = None) -> "Model":
+def _open(source: str, flags: typer.Context) -> "Model":
     given, offload, device = flags.params, _offload(flags), _device(flags.params["device"])
     from ._models.model import Model
 
     return Model(
-        source, device=device, context=given["context"], offload=offload, dtype=given["dtype"], draft=draft
+        source,
+        device=device,
+        context=given["context"],
+        offload=offload,
+        dtype=given["dtype"],
+        draft=given.get("draft"),
+        chat_template=given.get("chat_template"),
     )
 
 
@@ -126,21 +134,58 @@ def _typed_lines() -> Iterator[str]:
         _note("Type a message. Ctrl-D ends the chat.")
     with contextlib.suppress(EOFError), blaming("standard input", UnicodeError):
         while True:
-            if (line := input("> " if interactive else "").rstrip("\r")).strip():
+            if (line := input("> " if interactive else "")).strip():
                 yield line
+
+
+def _wait_for_input() -> bool:
+    """False if standard output is closed first, so that nobody would read the reply."""
+    events = select.poll()
+    events.register(sys.stdin, select.POLLIN)
+    if sys.stdout:
+        events.register(sys.stdout, select.POLLERR)
+    if not events.poll(1000):
+        _note("Waiting for the text on standard input. If there is none, run with </dev/null.")
+    return sys.stdin.fileno() in dict(events.poll())
+
+
+def _piped_text() -> str:
+    """All of standard input, unless that is a terminal or another device, such as the one nohup leaves."""
+    if not sys.stdin:
+        return ""
+    with contextlib.suppress(io.UnsupportedOperation):  # a caller's own stream may have no descriptor
+        if stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
+            return ""
+        if not _wait_for_input():
+            return ""
+    with blaming("standard input", UnicodeError):
+        text = sys.stdin.read(LONGEST_PROMPT + 1)
+        require(len(text) <= LONGEST_PROMPT, f"is longer than the limit of {LONGEST_PROMPT:,} characters")
+    return text.rstrip("\n") if text.strip() else ""
 
 
 @app.command()
 def run(
     flags: typer.Context,
     source: Source,
-    prompt: Annotated[str | None, Option(help="Answer this and exit. Without it, chat.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="Answer this, after any piped text, and exit. Without it, chat.")
+    ] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE|NAME", help="A Jinja template or a format, in place of the model's.")
+    ] = None,
     device: DeviceName = "auto",
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply.")] = None,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = TEMPERATURE,
-    top_k: Annotated[int, Option(min=0, help="Sample among this many tokens; 0 for all.")] = TOP_K,
-    top_p: Annotated[float, Option(min=0, max=1, help="Sample within this much probability.")] = TOP_P,
+    temperature: Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, Option(min=0, help="Sample among this many tokens; 0 for all.")] = None,
+    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample within this much probability.")] = None,
+    min_p: Annotated[
+        float | None, Option(min=0, max=1, help="Drop tokens under this share of the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, discourages tokens that came before.")
+    ] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes sampling repeatable.")] = None,
     draft: Annotated[
         str | None,
@@ -158,8 +203,11 @@ def run(
     profile_file: Profile = None,
     extra: Extra = None,
 ) -> None:
-    """Answer a prompt, or chat. Text goes to stdout, speed and hit rate to stderr."""
-    model = _open(source, flags, draft)
+    """Answer a prompt, or chat. Text goes to stdout, speed and hit rate to stderr.
+
+    Sampling follows the model's own settings, unless a flag says otherwise.
+    """
+    model = _open(source, flags)
 
     def reply(asked: str | list[dict[str, str]]) -> str:
         text = ""
@@ -170,6 +218,8 @@ def run(
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
             seed=seed,
         ):
             print(piece, end="", flush=True)
@@ -179,7 +229,7 @@ def run(
         return text
 
     if prompt is not None:
-        reply(prompt)
+        reply("\n\n".join(filter(None, [_piped_text(), prompt])))
         return
     messages = []
     for line in _typed_lines():
@@ -205,7 +255,9 @@ def perplexity(
     extra: Extra = None,
 ) -> None:
     """Measure perplexity on a text, by llama.cpp's method."""
-    text = read_text(file)
+    from ._models.tokenizer import read_enough
+
+    text = read_enough(file, chunks and chunks * context)
     model = _open(source, flags)
     with blaming(file):
         figure = model.perplexity(text, chunks)
@@ -356,12 +408,15 @@ def devices() -> None:
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that partial files are removed
-    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
-        if isinstance(stream, io.TextIOWrapper):  # None if the descriptor is closed
-            stream.reconfigure(encoding=encoding)
+    # An exception removes partial files. A signal that is ignored, as SIGHUP is under nohup, stays so.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    # A stream is None if its descriptor is closed.
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file name that is not UTF-8 goes out as it came in
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(prog_name="spillway")
     except (SpillwayError, OSError, MemoryError) as error:

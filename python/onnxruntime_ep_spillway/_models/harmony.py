@@ -3,23 +3,19 @@
 Users see them as other reasoning models' replies: all but the final channel is between think tags.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain, takewhile
+from typing import Any
 
+from .reasoning import split_reasoning
+from .special_tokens import HARMONY_MARKS
 from .tokenizer import Tokenizer
 
-_MARKS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
 _OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
-_REASONING = re.compile(f"^({_OPEN}.*?{_CLOSE})+", re.DOTALL)
-
-
-def speaks_harmony(tokenizer: Tokenizer) -> bool:
-    return set(_MARKS) <= tokenizer.specials.keys()
 
 
 def stream_reply(tokenizer: Tokenizer, ids: Iterator[int]) -> Iterator[str]:
-    start, channel, message, end = (tokenizer.specials[mark] for mark in _MARKS)
+    start, channel, message, end = (tokenizer.special.spellings[mark] for mark in HARMONY_MARKS)
     for first in ids:
         tokens = takewhile(lambda token: token != end, chain([first], ids))
         header = takewhile(lambda token: token != message, tokens)
@@ -31,8 +27,6 @@ def stream_reply(tokenizer: Tokenizer, ids: Iterator[int]) -> Iterator[str]:
             yield from chain([_OPEN, opening], pieces, [_CLOSE])
 
 
-def without_reasoning(message: Mapping[str, str]) -> Mapping[str, str]:
+def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     """The model is trained to see only the final channel of its earlier replies."""
-    if message["role"] != "assistant":
-        return message
-    return {**message, "content": _REASONING.sub("", message["content"])}
+    return {key: value for key, value in split_reasoning(message).items() if key in message}

@@ -4,15 +4,17 @@ import numpy as np
 
 from .checks import require
 from .decoder import Decoder
+from .tokenizer import Tokenizer
 
 _ROWS_AT_ONCE = 256  # bounds the memory for logits
 
 
-def measure_perplexity(decoder: Decoder, tokens: list[int], start: list[int], chunks: int | None) -> float:
-    """`start` is the BOS token, if the model uses one; it replaces each chunk's first."""
-    size = decoder.context
+def measure_perplexity(decoder: Decoder, tokenizer: Tokenizer, text: str, chunks: int | None) -> float:
+    """The BOS token, if the model uses one, replaces each chunk's first."""
+    size, start = decoder.context, tokenizer.start
     require(size >= 4, f"perplexity needs a context of 4 or more, not {size}")
     require(chunks is None or chunks > 0, f"chunks is {chunks}, but must be 1 or more")
+    tokens = start + tokenizer.encode(text, chunks and chunks * size)
     count = chunks or max(len(tokens) // size, 1)
     require(
         count * size <= len(tokens),

@@ -1,158 +1,216 @@
-"""Tokenizers built from GGUF metadata: byte-level BPE and SentencePiece."""
+"""Tokenizers built from GGUF metadata: byte-level BPE and SentencePiece.
+
+Conversion keeps what llama.cpp's keys cannot say of a tokenizer.json under `tokenizer.spillway.`.
+"""
 
 import codecs
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
 
-from ..errors import SpillwayError
+from .added_tokens import AddedToken, TokenFinder
 from .checks import Fields, blaming, require
+from .pre_tokenizers import PRE_TOKENIZERS
+from .special_tokens import SpecialTokens
 
+LONGEST_TOKEN = 4096  # in characters
+SPACE_MARK = "\u2581"
+ADDED_TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
-@dataclass(frozen=True)
-class PreTokenizer:
-    """How text is cut into words before byte-level BPE. GGUF stores only its name."""
+# A SentencePiece vocabulary is searched for its merges. The largest published ones need a quarter of these.
+_MOST_SEARCH, _MOST_MERGES = 2**26, 2**21
+# Cutting a text changes its last word, and so its last few tokens. Those this far before the cut are right.
+_MARGIN = 1024
 
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # a word in the vocabulary is taken as it is
-    adds_bos: bool = False  # unless the file says
-    nfc: bool = False
-
-    def install(self, tokenizer: tokenizers.Tokenizer) -> None:
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        if self.nfc:
-            tokenizer.normalizer = normalizers.NFC()
-
-
-_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
-_WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+"
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_MARKED_WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}[\p{{L}}\p{{M}}]+"
-_QWEN35 = _MARKED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
-_O200K = rf"(?:{_CASED_WORDS})(?i:{_CONTRACTIONS})?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-_TEKKEN = _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
-
-PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer((_GPT2,)),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((r"\p{N}", _GPT2))),
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True)
-    ),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((_LLAMA3,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,), nfc=True)),
-    "qwen35": PreTokenizer((_QWEN35,), nfc=True),
-    "tekken": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
-    "gpt-4o": PreTokenizer((_O200K,), whole_words=True),
-    "olmo": PreTokenizer((_GPT2,), nfc=True),
-}
-
-# Files often name only one of the tokens that end a turn.
-_TURN_ENDS = {
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|return|>",
-    "<|call|>",
-}
-_SPACE_MARK = "\u2581"
-
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def _byte_level(fields: Fields, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
-    name = fields.get("pre", str)
+def require_short(token: str) -> None:
     require(
-        name in PRE_TOKENIZERS, f"pre-tokenizer '{name}' is not supported; {', '.join(PRE_TOKENIZERS)} are"
+        len(token) <= LONGEST_TOKEN, f"a token has {len(token):,} characters; the limit is {LONGEST_TOKEN:,}"
     )
-    merges = [merge.partition(" ")[::2] for merge in fields.items("merges", str, [])]
-    for merge in merges:
-        if "".join(merge) not in vocabulary:
-            raise SpillwayError(f"the result of merge {merge} is not in the vocabulary")
-    words = PRE_TOKENIZERS[name]
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=words.whole_words))
-    words.install(tokenizer)
-    return tokenizer, words.adds_bos
 
 
-def _sentencepiece(fields: Fields, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+def read_enough(path: Path, tokens: int | None) -> str:
+    """As much of a text file as its first `tokens` tokens can depend on; all of it for None."""
+    with blaming(path, UnicodeError), path.open(encoding="utf-8-sig") as file:
+        needed = None if tokens is None else (tokens + _MARGIN) * LONGEST_TOKEN
+        return file.read(needed if needed and needed < path.stat().st_size else None)
+
+
+def _listed_merges(merges: list[str], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
+    """Without the stray ones, which make no token. Of a merge that is repeated, the first rank counts."""
+    pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(merges))
+    return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
+def _scored_merges(fields: Fields, tokens: list[str], types: list[int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the best-scored piece, which is BPE in that order."""
-    scores = fields.items("scores", float)
-    require(len(scores) == len(tokens), f"there are {len(tokens)} tokens but {len(scores)} scores")
-    require(
-        not fields.get("remove_extra_whitespaces", bool, False), "remove_extra_whitespaces is not supported"
-    )
+    scores = fields.get("scores", list)
+    require(set(map(type, scores)) <= {int, float}, "the scores must be numbers")
+    require(len(scores) >= len(tokens), f"there are {len(tokens)} tokens but {len(scores)} scores")
     pieces = {token: scores[n] for n, token in enumerate(tokens) if types[n] == TokenType.NORMAL}
-    merges = [
+    require(
+        sum(len(piece) ** 2 for piece in pieces) <= _MOST_SEARCH,
+        f"the pieces are too long: the squares of their lengths add up to over {_MOST_SEARCH:,}",
+    )
+    found = (
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=pieces.__getitem__, reverse=True)
         for cut in range(1, len(piece))
         if piece[:cut] in pieces and piece[cut:] in pieces
-    ]
-    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    prefix = [normalizers.Prepend(" ")] if fields.get("add_space_prefix", bool, True) else []
-    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE_MARK)])
-    return tokenizer
+    )
+    merges = list(islice(found, _MOST_MERGES + 1))
+    require(len(merges) <= _MOST_MERGES, f"the pieces can be joined in over {_MOST_MERGES:,} ways")
+    return merges
 
 
 class Tokenizer:
+    """Finds the added tokens as the `tokenizers` library would, and gives it the text between them."""
+
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        fields = Fields(metadata, "tokenizer.ggml.")
+        fields, ours = Fields(metadata, "tokenizer.ggml."), Fields(metadata, "tokenizer.spillway.")
         kind = fields.get("model", str)
-        require(kind in ("gpt2", "llama"), f"tokenizer '{kind}' is not supported; gpt2 and llama are")
+        require(kind in ("gpt2", "llama"), f"tokenizer '{kind:.80}' is not supported; gpt2 and llama are")
         self._byte_level = kind == "gpt2"
         self.tokens = tokens = fields.items("tokens", str)
-        self._types = types = fields.items("token_type", int, [1] * len(tokens))
-        require(len(types) == len(tokens), f"there are {len(tokens)} tokens but {len(types)} token types")
-        marked = [(n, tokens[n], t) for n, t in enumerate(types) if t != 1 and tokens[n]]
+        self._types = types = fields.items("token_type", int, [1] * len(tokens))[: len(tokens)]
+        self._check_tokens()
+        self.special = SpecialTokens(metadata, tokens, types)
+        self.stops = self.special.stops
 
-        with blaming("tokenizer", Exception):
-            if self._byte_level:
-                self._encoder, adds_bos = _byte_level(fields, {token: n for n, token in enumerate(tokens)})
-            else:
-                self._encoder, adds_bos = _sentencepiece(fields, tokens, types), True
-            literal = [token for _, token, t in marked if t == TokenType.USER_DEFINED]
-            self._encoder.add_tokens([AddedToken(token, normalized=False) for token in literal])
         self.adds_space = not self._byte_level and fields.get("add_space_prefix", bool, True)
+        # SentencePiece puts a space before each stretch of text between added tokens. Metaspace does so
+        # only where there is none yet, and in its scheme "first" only at the very start.
+        scheme = fields.get("metaspace.prepend_scheme", str, "never")
+        known = ("never",) if self._byte_level else ("never", "first", "always")
+        require(scheme in known, f"tokenizer.ggml.metaspace.prepend_scheme = {scheme!r:.80} is not supported")
+        self._first_only = scheme == "first"
+        self._metaspace = self._first_only or ours.get("metaspace", bool, False)
 
-        self.named = {
-            name: fields.count(f"{name}_token_id", least=0, most=len(tokens) - 1)
-            for name in ("bos", "eos", "eot", "eom")
-            if f"{name}_token_id" in fields
-        }
-        self.specials = {token: n for n, token, t in marked if t in (TokenType.CONTROL, TokenType.UNKNOWN)}
-        self.specials |= {tokens[n]: n for n in self.named.values() if tokens[n]}
-        self.stops = {n for name, n in self.named.items() if name != "bos"}
-        self.stops |= {n for token, n in self.specials.items() if token in _TURN_ENDS}
-        adds_bos = fields.get("add_bos_token", bool, adds_bos) and "bos" in self.named
-        self.start = [self.named["bos"]] if adds_bos else []  # what every sequence begins with
+        # Without the control tokens, so that no merge can make one of a user's text.
+        vocabulary = {t: n for n, t in enumerate(tokens) if types[n] != TokenType.CONTROL or len(t) == 1}
+        with blaming("tokenizer", Exception):
+            build = self._build_byte_level if self._byte_level else self._build_sentencepiece
+            self._bpe, adds_bos = build(fields, ours, vocabulary)
+        adds_bos = fields.get("add_bos_token", bool, adds_bos) and "bos" in self.special.named
+        self.start = [self.special.named["bos"]] if adds_bos else []  # what every sequence begins with
 
-    def encode(self, text: str) -> list[int]:
-        """The spelling of a special token is encoded as ordinary text."""
+        flagged = {flag: set(ours.items(f"{flag}_token_ids", int, [])) for flag in ADDED_TOKEN_FLAGS}
+        user_defined = {n for n, kind in enumerate(types) if kind == TokenType.USER_DEFINED and tokens[n]}
+        special = set(self.special.spellings.values())
+        if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):  # all that such a file says
+            plain = ("<unk>", "<s>", "<|endoftext|>")
+            flagged["rstrip"] |= {n for n in user_defined | special if tokens[n] not in plain}
+        self._text_finders = self._build_finders(user_defined - special, flagged)
+        self._prompt_finders = self._build_finders(user_defined | special, flagged)
+
+    def _check_tokens(self) -> None:
+        tokens, types = self.tokens, self._types
+        require(len(types) == len(tokens), f"there are {len(tokens)} tokens but {len(types)} token types")
+        require_short(max(tokens, key=len, default=""))
+        for n in (n for n, kind in enumerate(types) if kind == TokenType.BYTE):
+            require(_BYTE_TOKEN.fullmatch(tokens[n]), f"byte token {n} is {tokens[n]!r:.80}, not like <0x0A>")
+
+    def _build_byte_level(
+        self, fields: Fields, ours: Fields, vocabulary: dict[str, int]
+    ) -> tuple[tokenizers.Tokenizer, bool]:
+        name = fields.get("pre", str, "") or "default"
+        require(name in PRE_TOKENIZERS, f"pre-tokenizer '{name:.80}' is not supported")
+        rule, merges = PRE_TOKENIZERS[name], _listed_merges(fields.items("merges", str, []), vocabulary)
+        whole_words = ours.get("ignore_merges", bool, rule.whole_words)
+        bpe = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
+        bpe.pre_tokenizer = rule.splitter()
+        if fields.get("normalizer.nfc", bool, rule.nfc):
+            bpe.normalizer = normalizers.NFC()
+        return bpe, rule.adds_bos
+
+    def _build_sentencepiece(
+        self, fields: Fields, ours: Fields, vocabulary: dict[str, int]
+    ) -> tuple[tokenizers.Tokenizer, bool]:
+        tokens, types = self.tokens, self._types
+        if "merges" in ours:
+            merges = _listed_merges(ours.items("merges", str), vocabulary)
+        else:
+            merges = _scored_merges(fields, tokens, types)
+        unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+        fuse = ours.get("fuse_unk", bool, False)
+        bpe = tokenizers.Tokenizer(
+            models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=fuse)
+        )
+        bpe.normalizer = normalizers.Replace(" ", SPACE_MARK)
+        if ours.get("split_words", bool, False):
+            bpe.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+        return bpe, True
+
+    def _build_finders(self, ids: set[int], flagged: dict[str, set[int]]) -> tuple[TokenFinder, TokenFinder]:
+        """For the text as it is given, and for what is left of it once that is normalized."""
+        raw, normalized = {}, {}
+        for n in ids:
+            token = AddedToken(n, n in flagged["lstrip"], n in flagged["rstrip"], n in flagged["single_word"])
+            if n in flagged["normalized"]:
+                normalized[self._normalize(self.tokens[n])] = token
+            else:
+                raw[self.tokens[n]] = token
+        return TokenFinder(raw), TokenFinder(normalized)
+
+    def _normalize(self, text: str) -> str:
+        if self._metaspace or not self._bpe.normalizer:
+            return text
+        normalized: str = self._bpe.normalizer.normalize_str(" " + text if self.adds_space else text)
+        return normalized
+
+    def _encode_all(
+        self, text: str, finders: tuple[TokenFinder, TokenFinder], reveal: Callable[[str], str]
+    ) -> list[int]:
         with blaming("the text is not valid Unicode", UnicodeError):
             text.encode()
-        ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
+        ids: list[int] = []
+        for part in finders[0].split(text):
+            for piece in [part] if isinstance(part, int) else finders[1].split(self._normalize(part)):
+                if isinstance(piece, int):
+                    ids.append(piece)
+                    continue
+                piece = reveal(piece)
+                wants_space = self._metaspace and self.adds_space and not (self._first_only and ids)
+                if wants_space and not piece.startswith((" ", SPACE_MARK)):
+                    piece = " " + piece
+                ids += self._bpe.encode(piece, add_special_tokens=False).ids
         return ids
+
+    def _encode(
+        self,
+        text: str,
+        most: int | None,
+        finders: tuple[TokenFinder, TokenFinder],
+        reveal: Callable[[str], str],
+    ) -> list[int]:
+        length = len(text) if most is None else 4 * (most + _MARGIN)
+        while True:
+            ids = self._encode_all(text[:length], finders, reveal)
+            if length >= len(text) or len(ids) >= (most or 0) + _MARGIN:
+                return ids[:most]
+            length *= 2
+
+    def encode(self, text: str, most: int | None = None) -> list[int]:
+        """The spelling of a special token is ordinary text. With `most`, only the start is worked on."""
+        return self._encode(text, most, self._text_finders, str)
+
+    def encode_prompt(
+        self, text: str, most: int | None = None, reveal: Callable[[str], str] = str
+    ) -> list[int]:
+        """Spellings become special tokens. The text between them then passes through `reveal`."""
+        return self._encode(text, most, self._prompt_finders, reveal)
 
     def unpadded(self) -> list[str]:
         """The tokens, without the unused ones that round up the size of the embedding."""
@@ -161,14 +219,18 @@ class Tokenizer:
 
     def _bytes(self, index: int) -> bytes:
         token, kind = self.tokens[index], self._types[index]
-        if kind in (TokenType.CONTROL, TokenType.UNUSED):
+        if kind == TokenType.UNUSED or index in self.special.hidden:
             return b""
-        if self._byte_level:
-            literal = kind == TokenType.USER_DEFINED
-            return token.encode() if literal else token.translate(_TO_LATIN1).encode("latin-1", "replace")
-        return (
-            bytes.fromhex(token[3:5]) if kind == TokenType.BYTE else token.replace(_SPACE_MARK, " ").encode()
-        )
+        if kind == TokenType.BYTE:
+            return bytes.fromhex(token[3:5])
+        if token in self.special.spellings:
+            return token.encode()
+        if not self._byte_level:
+            return token.replace(SPACE_MARK, " ").encode()
+        if kind != TokenType.USER_DEFINED:
+            with contextlib.suppress(UnicodeError):  # older files give added tokens no type of their own
+                return token.translate(_TO_LATIN1).encode("latin-1")
+        return token.encode()
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Text as it becomes known; a character that spans tokens waits for its last byte."""

@@ -10,9 +10,9 @@ from .. import _binding
 from .._models.checks import require
 from .._models.decoder import Decoder
 from .._models.exports import Export
-from .._models.files import read_text
 from .._models.header import Header
 from .._models.sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
+from .._models.tokenizer import read_enough
 from ..options import OffloadOptions
 from ..provider import Device
 
@@ -30,9 +30,9 @@ def _read_tokens(header: Header | Export, path: Path | None, count: int) -> list
     """The hit rate depends on the text. Python's own manual is prose and code that every user has."""
     from pydoc_data.topics import topics
 
-    text = read_text(path) if path else "\n".join(topics.values())[: 16 * count + 1000]
+    text = read_enough(path, count) if path else "\n".join(topics.values())[: 16 * count + 1000]
     tokenizer = header.tokenizer()
-    tokens = tokenizer.start + tokenizer.encode(text)
+    tokens = tokenizer.start + tokenizer.encode(text, count)
     require(
         len(tokens) >= count,
         f"{path or 'the default text'}: has {len(tokens)} tokens, but {count} are needed",

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from .._models.checks import blaming, require
 from .._models.decoder import Decoder
-from .._models.files import read_text, replacing, require_new
+from .._models.files import replacing, require_new
 from .._models.header import Header
 from .._models.placement import KEY, PROFILE_KEY, ExpertLayers, expert_layers
+from .._models.tokenizer import read_enough
 from ..options import OffloadOptions
 from ..provider import Device
 from .picture import draw
@@ -70,7 +71,7 @@ def profile(
     distinct = len({path.resolve() for path in outputs.values()}) == len(outputs)
     require(distinct, "the profile, the picture and the trace need different names")
     tokenizer = header.tokenizer()
-    tokens = tokenizer.encode(read_text(text))[:max_tokens]
+    tokens = tokenizer.encode(read_enough(text, max_tokens), max_tokens)
     require(tokens, f"{text}: the text is empty")
 
     with ExitStack() as stack:
