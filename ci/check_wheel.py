@@ -45,7 +45,7 @@ def check(wheel: Path) -> None:
     require(not re.search(r"(^|:)/", paths), f"it searches {paths}, on the machine that built it")
     exported = set(re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (\S+)", elf))
     declared = set(re.findall(r"(spillway_\w+)\(", (ROOT / "include" / "spillway.h").read_text()))
-    wrong = exported ^ (declared | {"CreateEpFactories", "ReleaseEpFactory"})
+    wrong = exported ^ (declared | {"CreateEpFactories", "ReleaseEpFactory", "RegisterCustomOps"})
     require(not wrong, f"its exports differ from the C API in {sorted(wrong)}")
     units = collections.Counter(re.findall(r"sm_\w+\.(?:cubin|ptx)", code))
     whole = units.keys() == GPU_CODE[tag[1]] and len(set(units.values())) == 1

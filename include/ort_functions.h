@@ -69,6 +69,7 @@ constexpr Core<414, 24, Status(const OrtValue*, int* type, const int64_t**, size
 // Schemas.
 constexpr Core<26, 1, Status(Text, OrtCustomOpDomain**)> CreateCustomOpDomain;
 constexpr Core<27, 1, Status(OrtCustomOpDomain*, const OrtCustomOp*)> CustomOpDomain_Add;
+constexpr Core<28, 1, Status(OrtSessionOptions*, OrtCustomOpDomain*)> AddCustomOpDomain;
 constexpr Core<101, 1, void(OrtCustomOpDomain*)> ReleaseCustomOpDomain;
 constexpr Core<267, 17, Status(const OrtShapeInferContext*, size_t*)> ShapeInferContext_GetInputCount;
 constexpr Core<268, 17, Status(const OrtShapeInferContext*, size_t, OrtTensorInfo**)>

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 from hypothesis import settings
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from expert_stack import Stack
 from harness import MINOR_VERSION, ep_devices
@@ -10,12 +11,24 @@ from harness import MINOR_VERSION, ep_devices
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-# How ONNX Runtime refuses a model or a setting that only a later version knows.
-TOO_NEW = re.compile(
-    r"\S+ is not a registered function/op|Unrecognized attribute: \w+ for operator \w+"
-    r"|schema\(\S+\) has input size \d+ not in range|is marked single but has an empty string"
-    r"|Could not find an implementation for \S+|Invalid resource partitioning settings"
-)
+# How ONNX Runtime refuses a node that only a later version knows. Each names the operator.
+TOO_NEW = [
+    r"(\w+)\(-1\) is not a registered function/op",
+    r"Unrecognized attribute: \w+ for operator (\w+)",
+    r"schema\(\S*?(\w+):\d+\) has input size \d+ not in range",
+    r"(?s)Operator: (\w+).*is marked single but has an empty string",
+]
+OUR_SCHEMAS = {"GatherPacked", "MatMulPacked", "MoEPacked", "BlockQuantizedMoE", "Linear"}
+
+
+def lacking_schema(message):
+    """What an older core lacks, if that is all that the error says. Our own schemas are never excused."""
+    for pattern in TOO_NEW:
+        if (found := re.search(pattern, message)) and found[1] not in OUR_SCHEMAS:
+            known = {schema.name for schema in get_all_operator_schema()}
+            if "is not a registered" not in found[0] or found[1] not in known:
+                return f"the schema of {found[1]} in the form that this needs"
+    return None
 
 
 def pytest_addoption(parser):
@@ -37,8 +50,8 @@ def pytest_runtest_call():
     try:
         return (yield)
     except Exception as error:
-        if MINOR_VERSION < 32 and (found := TOO_NEW.search(str(error))):
-            pytest.skip(f"ONNX Runtime 1.{MINOR_VERSION}: {found[0]}")
+        if MINOR_VERSION < 32 and (lacking := lacking_schema(str(error))):
+            pytest.skip(f"ONNX Runtime 1.{MINOR_VERSION} lacks {lacking}")
         raise
 
 

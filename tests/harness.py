@@ -12,6 +12,8 @@ import onnxruntime_ep_spillway as spillway
 
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 MINOR_VERSION = int(ort.__version__.split(".")[1])
+DEFAULT_LEVEL = ort.SessionOptions().graph_optimization_level
+AS_WRITTEN = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # for tests of what we do with certain nodes
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
@@ -39,11 +41,13 @@ def ep_devices(device):
     return [d for d in ort.get_ep_devices() if d.ep_name == spillway.get_ep_name() and d.device.type == kind]
 
 
-def open_session(model, device, config=None, provider_options=None, fallback=False, severity=-1):
+def open_session(
+    model, device, config=None, provider_options=None, fallback=False, severity=-1, level=DEFAULT_LEVEL
+):
     """`model` is a proto or a path. Without `fallback`, every node runs on our provider or this raises."""
     options = ort.SessionOptions()
     options.log_severity_level = severity
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = level
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if fallback else "1")
     for key, value in (config or {}).items():
         options.add_session_config_entry(key, str(value))

@@ -10,8 +10,8 @@ import os
 import pickle
 import sys
 import warnings
-from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -23,28 +23,33 @@ def as_array(value):
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
+class Case(NamedTuple):
+    name: str
+    operator: str | None  # if it is one standard node
+    model: bytes
+    data: list  # pairs of inputs and outputs
+    rtol: float
+    atol: float
+
+
 def collect():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases()
-    by_operator = defaultdict(list)
     for case in cases:
         node, *others = case.model.graph.node
-        if not others and not node.domain and "_expanded" not in case.name:
-            data = [[list(map(as_array, values)) for values in pair] for pair in case.data_sets]
-            by_operator[node.op_type].append(
-                (case.name, case.model.SerializeToString(), data, case.rtol, case.atol)
-            )
-    return by_operator
+        operator = None if others or node.domain or "_expanded" in case.name else node.op_type
+        data = [[list(map(as_array, values)) for values in pair] for pair in case.data_sets]
+        yield case.name, operator, case.model.SerializeToString(), data, case.rtol, case.atol
 
 
 @functools.cache
-def node_cases():
-    """For each operator, a list of: name, serialized model, pairs of inputs and outputs, rtol, atol."""
+def all_node_cases():
     stored = os.environ.get("SPILLWAY_NODE_CASES")
-    return pickle.loads(lzma.decompress(Path(stored).read_bytes())) if stored else collect()
+    rows = pickle.loads(lzma.decompress(Path(stored).read_bytes())) if stored else collect()
+    return [Case(*row) for row in rows]
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(lzma.compress(pickle.dumps(collect()), preset=1))
+    Path(sys.argv[1]).write_bytes(lzma.compress(pickle.dumps(list(collect())), preset=1))

@@ -4,10 +4,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 
-FLOAT_FORMATS = ["F32", "F16", "BF16"]
+FLOAT_FORMATS = ["F32", "F16", "BF16", "F8_E4M3"]
 # Where a block keeps its float16 scale d, and the ratio to d of a second one that centres its weights.
 _SCALES = {
-    **dict.fromkeys(["Q8_0", "Q5_0", "Q4_0", "Q2_0", "IQ4_NL", "IQ4_XS"], (0, 0)),
+    **dict.fromkeys(["Q8_0", "Q5_0", "Q4_0", "Q2_0", "Q1_0", "IQ4_NL", "IQ4_XS"], (0, 0)),
     **dict.fromkeys(["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"], (0, 0)),
     **{"Q5_1": (0, -15.5), "Q4_1": (0, -7.5), "TQ2_0": (64, 0), "TQ1_0": (52, 0)},
     **{"Q6_K": (208, 0), "Q5_K": (0, 15.5), "Q4_K": (0, 7.5), "Q3_K": (108, 0), "Q2_K": (80, 1.5)},
@@ -16,23 +16,32 @@ BLOCK_FORMATS = [*_SCALES, "IQ1_M", "MXFP4", "NVFP4"]
 FORMATS = FLOAT_FORMATS + BLOCK_FORMATS
 
 
+# The id, and the elements and bytes of a block, of the formats that `gguf` cannot decode.
+_NEWER = {"Q1_0": (41, 128, 18), "Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
+
+
 def format_id(format_name):
-    return 42 if format_name == "Q2_0" else int(gguf.GGMLQuantizationType[format_name])
+    return _NEWER[format_name][0] if format_name in _NEWER else int(gguf.GGMLQuantizationType[format_name])
 
 
 def block_size(format_name):
     """The elements and the bytes of one block."""
-    return (64, 18) if format_name == "Q2_0" else gguf.GGML_QUANT_SIZES[format_id(format_name)]
+    return _NEWER[format_name][1:] if format_name in _NEWER else gguf.GGML_QUANT_SIZES[format_id(format_name)]
 
 
 def decode(packed, format_name):
     """uint8 [..., row_bytes] to float32 [..., K]."""
     packed = np.ascontiguousarray(packed)
-    if format_name != "Q2_0":  # which `gguf` lacks
+    if format_name not in _NEWER:
         return gguf.dequantize(packed, gguf.GGMLQuantizationType[format_name])
+    if format_name == "F8_E4M3":
+        return packed.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     blocks = packed.reshape(-1, 18)
-    codes = (blocks[:, 2:, None] >> [0, 2, 4, 6] & 3).reshape(-1, 64)
-    return (blocks[:, :2].view(np.float16) * (codes - 1)).astype(np.float32).reshape(*packed.shape[:-1], -1)
+    if format_name == "Q1_0":
+        levels = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(int) * 2 - 1
+    else:
+        levels = (blocks[:, 2:, None] >> [0, 2, 4, 6] & 3).reshape(-1, 64) - 1
+    return (blocks[:, :2].view(np.float16) * levels).astype(np.float32).reshape(*packed.shape[:-1], -1)
 
 
 def _set_scales(blocks, name, scales):
@@ -55,6 +64,8 @@ def random_packed(rng, format_name, shape):
     name, deviation = format_name, shape[-1] ** -0.5
     if name in FLOAT_FORMATS:
         weights = rng.standard_normal(shape, np.float32) * np.float32(deviation)
+        if name == "F8_E4M3":
+            return weights.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
         return gguf.quantize(weights, gguf.GGMLQuantizationType[name]).view(np.uint8)
     elements, size = block_size(name)
     blocks = rng.integers(0, 256, (np.prod(shape) // elements, size), dtype=np.uint8)

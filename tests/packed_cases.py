@@ -38,7 +38,7 @@ def product_errors(device, config, dtype, rows, format_name, columns, int16_erro
 
 def off_grid(*formats):
     """A row length that is whole blocks of the formats, and no power of two."""
-    return {256: 768, 64: 320}.get(max(packed.block_size(name)[0] for name in formats), 352)
+    return {256: 768, 128: 384, 64: 320}.get(max(packed.block_size(name)[0] for name in formats), 352)
 
 
 def describe(value):

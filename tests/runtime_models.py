@@ -61,12 +61,14 @@ def run_options(**entries):
     return options
 
 
-def plan(model, config=None):
+def plan(model, config=None, **settings):
     """Where a GPU session would run each node, as text."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan")
         try:
-            open_session(model, "cpu", {"ep.spillway.plan_file": path, **(config or {})}, fallback=True)
+            open_session(
+                model, "cpu", {"ep.spillway.plan_file": path, **(config or {})}, fallback=True, **settings
+            )
         except Exception as error:
             if "the plan was written" not in str(error):
                 raise

@@ -48,6 +48,7 @@ def test_only_the_entry_points_and_the_c_api_are_exported():
     assert {line.split()[-1] for line in listing.splitlines()} == {
         "CreateEpFactories",
         "ReleaseEpFactory",
+        "RegisterCustomOps",
         *declared,
     }
 

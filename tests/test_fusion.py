@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from onnx import helper
 
 import driver
-from harness import F16, F32, assert_close, make_model, open_session, run
+from harness import AS_WRITTEN, F16, F32, assert_close, make_model, open_session, run
 from runtime_models import plan, since
 from single_node import FLOATS, ROUNDING, normal, wide
 from test_loading import in_new_process
@@ -83,7 +83,7 @@ def convolve(past, x, w, b, dilation=1):
 
 
 def fused(model, config=BOTH):
-    return re.findall(r"(\w+) '\w+', fused from (\d+) nodes", plan(model, config))
+    return re.findall(r"(\w+) '\w+', fused from (\d+) nodes", plan(model, config, level=AS_WRITTEN))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_each_key_turns_on_its_own_patterns():
 
 
 def open_fused(model, capfd, kind, **options):
-    session = open_session(model, "gpu", BOTH, options, severity=1)
+    session = open_session(model, "gpu", BOTH, options, severity=1, level=AS_WRITTEN)
     assert f"nodes into {kind} 'y'" in capfd.readouterr().err
     return session
 

@@ -176,14 +176,14 @@ def test_a_bounded_host_cache(stack, stack_path, rng):
         Runner(stack, stack.model, 0.1, host_expert_bytes=3 << 20)
 
 
+@pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("rows", [1, 30])
-def test_a_failed_read_fails_only_its_run(stack, tmp_path, rng, rows):
-    runner = Runner(stack, stack.save(tmp_path), 0, True, host_source="read")
+def test_a_file_that_is_cut_short_fails_only_its_session(stack, tmp_path, rng, rows, source):
+    runner = Runner(stack, stack.save(tmp_path), 0, True, host_source=source)
     os.truncate(tmp_path / "weights.bin", 100)
     with pytest.raises(Exception, match=r"cannot read .*weights\.bin"):
         runner(stack.feeds(rng, rows))
-    stack.save(tmp_path)
-    check(runner, rng, [rows, rows], OFFLOAD_BOUND)
+    check(Runner(stack, stack.save(tmp_path), 0, True, host_source=source), rng, [rows, rows], OFFLOAD_BOUND)
 
 
 def test_a_late_answer_ends_the_run_with_an_error(tmp_path, rng):

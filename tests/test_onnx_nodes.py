@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from harness import BF16, open_session, run
-from node_cases import node_cases
+from node_cases import all_node_cases
 
 TABLE = runpy.run_path(str(Path(__file__).parents[1] / "ci" / "operator_table.py"))
 CLAIMED = {name for domain, name in TABLE["gpu_operators"]() if domain == "ai.onnx"}
@@ -56,8 +56,8 @@ def check_case(model, data, rtol, atol):
 @pytest.mark.parametrize("operator", sorted(CLAIMED - NOT_IN_ONNX))
 def test_node_cases(operator):
     passed, failures = 0, []
-    for name, model, *case in node_cases()[operator]:
-        if has_other_types(model):
+    for name, its_operator, model, *case in all_node_cases():
+        if its_operator != operator or has_other_types(model):
             continue
         try:
             if re.fullmatch("|".join(DECLINED), name):

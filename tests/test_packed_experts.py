@@ -176,3 +176,19 @@ def test_cpu_runs_from_several_threads_agree():
         outputs = list(pool.map(case.run, batches))
     for feeds, output in zip(batches, outputs, strict=True):
         np.testing.assert_array_equal(output, case.run(feeds))
+
+
+@pytest.mark.parametrize("fusion", [0, 2])
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_expert_may_have_a_scale(device, fusion):
+    case = BlockMoE("NVFP4", bias_type=F32, swiglu_fusion=fusion)
+    scales = case.rng.uniform(0.3, 2, (3, case.experts)).astype(F32)
+    if fusion:
+        scales[1] = scales[0]
+    for name, row in zip(["fc1", "fc3", "fc2"], scales, strict=True):
+        if name in case.constants:
+            case.attributes[f"{name}_expert_scales"] = row.tolist()
+    case.weights = [bank * row[:, None, None] for bank, row in zip(case.weights, scales, strict=True)]
+    case.open(device)
+    for rows in (1, 5, 70):
+        case.check(case.feeds(rows))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from harness import F16, F32, assert_close, make_model, open_session, run
+from harness import AS_WRITTEN, F16, F32, assert_close, make_model, open_session, run
 from single_node import FLOATS, ROUNDING, normal, wide
 from test_fusion import fused, node
 
@@ -92,7 +92,7 @@ def test_attention(dtype, outputs, divisor, capfd):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("bias", [None, (40,)], ids=str)
 def test_gelu(dtype, bias, capfd):
-    session = open_session(gelu_model(dtype, bias=bias), "gpu", severity=1)
+    session = open_session(gelu_model(dtype, bias=bias), "gpu", severity=1, level=AS_WRITTEN)
     assert "Gelu 'y'" in capfd.readouterr().err
     given = normal((7, 40), dtype)
     x = wide(given) + wide(normal(bias, dtype, 1)) if bias else -wide(given)

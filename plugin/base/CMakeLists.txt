@@ -1,6 +1,8 @@
 target_sources(spillway_host PRIVATE
   arena.cc
   budget.cc
+  control_groups.cc
+  mappings.cc
   os.cc
   tactic_file.cc
 )

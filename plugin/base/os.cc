@@ -13,12 +13,11 @@
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
-#include <limits>
 #include <random>
 #include <system_error>
 #include <thread>
 
-#include "base/common.h"
+#include "base/control_groups.h"
 #include "base/error.h"
 
 namespace spillway::os {
@@ -26,31 +25,33 @@ namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+int64_t modification_time(const struct stat& status) {
+  return status.st_mtim.tv_sec * int64_t{1'000'000'000} + status.st_mtim.tv_nsec;
+}
+
 }  // namespace
 
 int usable_cores() {
   cpu_set_t mask;
-  int64_t cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
-                                                                : int(std::thread::hardware_concurrency());
-  if (int64_t quota, period; std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, ceil_div(quota, period));
-  }
-  return static_cast<int>(std::max<int64_t>(cores, 1));
+  const int64_t cores = sched_getaffinity(0, sizeof mask, &mask) == 0
+                            ? CPU_COUNT(&mask)
+                            : int(std::thread::hardware_concurrency());
+  return static_cast<int>(std::max<int64_t>(std::min(cores, control_group_limits().cores), 1));
 }
 
+int installed_cores() { return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)); }
+
 int64_t available_memory() {
-  int64_t bytes = std::numeric_limits<int64_t>::max();
+  int64_t bytes = std::min(total_memory(), control_group_limits().unused_memory);
   std::ifstream info("/proc/meminfo");
   for (std::string word; info >> word;) {
-    if (int64_t kib; word == "MemAvailable:" && info >> kib) bytes = kib << 10;
+    if (int64_t kib; word == "MemAvailable:" && info >> kib) bytes = std::min(bytes, kib << 10);
   }
-  return std::min(bytes, total_memory());
+  return bytes;
 }
 
 int64_t total_memory() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * page_size();
-  if (int64_t limit; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) bytes = std::min(bytes, limit);
-  return bytes;
+  return std::min(sysconf(_SC_PHYS_PAGES) * page_size(), control_group_limits().memory);
 }
 
 int64_t page_size() { return sysconf(_SC_PAGESIZE); }
@@ -125,7 +126,16 @@ void* find_symbol(void* library, const char* name) {
 File::File(std::string path)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
   if (descriptor_ < 0) fail("cannot open ", path_, ": ", last_error());
-  if (struct stat status; fstat(descriptor_, &status) == 0) size_ = status.st_size;
+  if (struct stat status; fstat(descriptor_, &status) == 0) {
+    size_ = status.st_size;
+    modified_ = modification_time(status);
+  }
+}
+
+bool File::has_changed() const {
+  struct stat status;
+  return fstat(descriptor_, &status) != 0 || status.st_size != size_ ||
+         modification_time(status) != modified_;
 }
 
 File::~File() {

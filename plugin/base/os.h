@@ -1,4 +1,4 @@
-// Every call into the operating system is made here.
+// Calls into the operating system.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,10 @@ namespace spillway::os {
 // The cores that this process may use: its affinity mask, capped by its control group's quota.
 int usable_cores();
 
-// Memory that can be taken without swapping, capped by the control group's limit.
+// The machine's, whatever this process may use.
+int installed_cores();
+
+// Memory that can be taken without swapping, capped by what the control group has left.
 int64_t available_memory();
 
 // Physical memory, capped by the control group's limit.
@@ -60,6 +63,9 @@ class File {
   const std::string& path() const { return path_; }
   int64_t size() const { return size_; }
 
+  // Whether it has been written to since it was opened. Renaming, replacing or removing it changes nothing.
+  bool has_changed() const;
+
   // Reads exactly `bytes`, or throws. Safe from several threads.
   void read(int64_t offset, int64_t bytes, void* to) const;
 
@@ -69,7 +75,7 @@ class File {
  private:
   std::string path_;
   int descriptor_;
-  int64_t size_ = 0;
+  int64_t size_ = 0, modified_ = 0;
   void* mapping_ = nullptr;
 };
 

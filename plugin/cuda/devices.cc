@@ -48,10 +48,8 @@ std::vector<DeviceInfo> usable_devices(const Log& log) {
 }
 
 std::string current_device_name() {
-  int ordinal;
   cudaDeviceProp device;
-  check(cudaGetDevice(&ordinal), "cudaGetDevice");
-  check(cudaGetDeviceProperties(&device, ordinal), "cudaGetDeviceProperties");
+  check(cudaGetDeviceProperties(&device, current_device()), "cudaGetDeviceProperties");
   return device.name;
 }
 

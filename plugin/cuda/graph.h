@@ -1,6 +1,8 @@
 // Capture and replay of CUDA graphs.
 #pragma once
 
+#include <optional>
+
 #include "cuda/runtime.h"
 
 struct CUgraphExec_st;
@@ -25,10 +27,16 @@ class Capture {
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;
 
-  Graph finish();
+  // CUDA breaks a capture when any thread waits for the whole device. It then gives no graph.
+  bool is_broken() const;
+  std::optional<Graph> finish();
 
  private:
   Stream stream_;  // null once finished
 };
+
+// Times the work that `launch` puts on an idle stream, and gives the best of some rounds. It is replayed as
+// a graph where it can be, which leaves the host's time out.
+double least_seconds(const std::function<void()>& launch, int rounds, Stream stream);
 
 }  // namespace spillway::cuda

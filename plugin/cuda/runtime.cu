@@ -2,8 +2,10 @@
 
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "base/error.h"
+#include "base/os.h"
 #include "cuda/launch.cuh"
 
 namespace spillway::cuda {
@@ -16,6 +18,21 @@ int compiled_architecture() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe), "loading this build's kernels on the GPU");
   return attributes.ptxVersion;
+}
+
+// The driver's calls for a thread's context. CUDA's runtime can only choose a device, which creates one.
+struct ContextCalls {
+  using Get = int (*)(CUctx_st**);
+  using Set = int (*)(CUctx_st*);
+
+  void* const driver = os::open_library("libcuda.so.1");
+  const Get get = reinterpret_cast<Get>(os::find_symbol(driver, "cuCtxGetCurrent"));
+  const Set set = reinterpret_cast<Set>(os::find_symbol(driver, "cuCtxSetCurrent"));
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
 }
 
 const char* advice(int status) {
@@ -35,14 +52,14 @@ const char* advice(int status) {
 void check(int status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
+  if (status == cudaErrorStreamCaptureInvalidated) return;
   fail(what, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status)), advice(status));
 }
 
 const Properties& properties() {
   static std::mutex mutex;
   static std::map<int, Properties> known;
-  int device;
-  check(cudaGetDevice(&device), "cudaGetDevice");
+  const int device = current_device();
   const std::lock_guard lock(mutex);
   if (const auto found = known.find(device); found != known.end()) return found->second;
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -54,19 +71,38 @@ const Properties& properties() {
                           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
+void allow_shared_bytes(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> limits;
+  const std::lock_guard lock(mutex);
+  int& limit = limits[{current_device(), kernel}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  limit = bytes;
+}
+
 MemoryCapacity memory_capacity() {
   size_t free, total;
   check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
   return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "cudaGetDevice");
-  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  return device;
+}
+
+DeviceScope::DeviceScope(int device) {
+  const bool is_current = current_device() == device;
+  context_calls().get(&previous_);
+  switched_ = !previous_ || !is_current;
+  if (switched_) check(cudaSetDevice(device), "cudaSetDevice");
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (switched_) context_calls().set(previous_);
 }
 
 Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose) {
@@ -78,22 +114,22 @@ Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose) {
          " are free");
   }
   check(status, "cudaMalloc");
-  return {static_cast<uint8_t*>(memory), [](uint8_t* data) { cudaFree(data); }};
+  return own(static_cast<uint8_t*>(memory), cudaFree);
 }
 
 Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose) {
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         concat("pinning ", bytes, " bytes of host memory for ", purpose).c_str());
-  return {static_cast<uint8_t*>(memory), [](uint8_t* data) { cudaFreeHost(data); }};
+  return own(static_cast<uint8_t*>(memory), cudaFreeHost);
 }
 
 Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes) {
   const unsigned flags = cudaHostRegisterReadOnly | cudaHostRegisterMapped | cudaHostRegisterPortable;
   check(cudaHostRegister(const_cast<uint8_t*>(start), bytes, flags),
         "registering the experts' file with CUDA");
-  Owned<const uint8_t> registered(
-      start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); });
+  Owned<const uint8_t> registered =
+      own(start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); });
   void* address;
   check(cudaHostGetDevicePointer(&address, const_cast<uint8_t*>(start), 0), "cudaHostGetDevicePointer");
   require(address == start, "this GPU cannot read registered memory at the host's addresses");
@@ -103,13 +139,27 @@ Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes) {
 Owned<CUstream_st> create_stream() {
   Stream stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-  return {stream, [](Stream old) { cudaStreamDestroy(old); }};
+  return own(stream, cudaStreamDestroy);
 }
 
 void synchronize(Stream stream) { check(cudaStreamSynchronize(stream), "work on the GPU"); }
 
+// CUDA refuses this while any stream of the device is being captured, which is soon over.
+void synchronize_device() {
+  constexpr int kMostMilliseconds = 10'000;
+  cudaError_t status = cudaDeviceSynchronize();
+  for (int waited = 0; waited < kMostMilliseconds; ++waited) {
+    if (status != cudaErrorStreamCaptureUnsupported && status != cudaErrorStreamCaptureInvalidated) break;
+    cudaGetLastError();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    status = cudaDeviceSynchronize();
+  }
+  require(status != cudaErrorStreamCaptureInvalidated, "a capture of a CUDA graph does not end");
+  check(status, "work on the GPU");
+}
+
 bool is_capturing(Stream stream) {
-  cudaStreamCaptureStatus status;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusInvalidated;
   check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
   return status != cudaStreamCaptureStatusNone;
 }
@@ -126,11 +176,11 @@ void clear(void* device_memory, int64_t bytes, Stream stream) {
   if (bytes > 0) check(cudaMemsetAsync(device_memory, 0, bytes, stream), "cudaMemsetAsync");
 }
 
-Event::Event(bool timed) : event_(nullptr, [](cudaEvent_t old) { cudaEventDestroy(old); }) {
+Event::Event(bool timed) {
   cudaEvent_t event;
   check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
         "cudaEventCreate");
-  event_.reset(event);
+  event_ = own(event, cudaEventDestroy);
 }
 
 void Event::record(Stream stream) { check(cudaEventRecord(event_.get(), stream), "cudaEventRecord"); }

@@ -8,6 +8,7 @@
 
 struct CUstream_st;
 struct CUevent_st;
+struct CUctx_st;
 
 namespace spillway::cuda {
 
@@ -16,7 +17,8 @@ using Stream = CUstream_st*;
 // Gives so many bytes of device memory, which last until the work queued on them is done.
 using Scratch = std::function<void*(int64_t bytes)>;
 
-// Throws an Error naming `what` unless `status`, a cudaError_t, is success.
+// Throws an Error naming `what` unless `status`, a cudaError_t, is success. Work for a stream whose capture
+// is broken is dropped without an error: the capture's end tells of that.
 void check(int status, const char* what);
 
 struct Properties {
@@ -28,6 +30,10 @@ struct Properties {
 // Of the current device.
 const Properties& properties();
 
+// Lets a kernel be launched with this much dynamic shared memory on the current device. Its limit belongs to
+// the process, and only rises: another thread may be about to launch it with more.
+void allow_shared_bytes(const void* kernel, int bytes);
+
 struct MemoryCapacity {
   int64_t total, free;
 };
@@ -35,7 +41,7 @@ struct MemoryCapacity {
 // Of the current device.
 MemoryCapacity memory_capacity();
 
-// Makes a device current until the end of the scope.
+// Makes a device current until the end of the scope. The thread then has the context that it had, or none.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -44,11 +50,27 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int device_, previous_;
+  CUctx_st* previous_ = nullptr;
+  bool switched_ = false;
 };
+
+int current_device();
 
 template <class T>
 using Owned = std::unique_ptr<T, std::function<void(T*)>>;
+
+// Owns a handle of the current device, and releases it there. On a thread without a context, CUDA would
+// create one on device 0.
+template <class T, class Release>
+Owned<T> own(T* handle, Release release) {
+  return {handle, [release, device = current_device()](T* old) {
+            try {
+              const DeviceScope scope(device);
+              release(old);
+            } catch (...) {  // the device is lost, or the process is ending
+            }
+          }};
+}
 
 // These throw an Error that names `purpose` and the size when memory runs out.
 // Pinned memory has the same address on the host and on every device.
@@ -60,6 +82,7 @@ Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes);
 
 Owned<CUstream_st> create_stream();  // does not synchronize with the default stream
 void synchronize(Stream stream);
+void synchronize_device();  // every stream of the current one
 bool is_capturing(Stream stream);
 
 // Between any two kinds of memory, in stream order.

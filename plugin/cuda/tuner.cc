@@ -43,24 +43,15 @@ Tactics tune(PackedMatMul problem, const std::shared_ptr<Budget>& budget) {
 
   const auto seconds = [&](Tactic tactic) {
     problem.tactic = tactic;
-    Capture capture(stream.get());
-    for (int64_t copy = 0; copy < copies; ++copy) {
-      weights.planes[kScales].data = memory.get() + copy * copy_bytes;
-      weights.planes[kZeros].data = weights.planes[kScales].data + scale_bytes;
-      weights.planes[kCodes].data = weights.planes[kZeros].data + scale_bytes;
-      matmul(problem, stream.get());
-    }
-    const Graph graph = capture.finish();
-    Event start(true), end(true);
-    double least = INFINITY;
-    for (int round = 0; round < kRounds; ++round) {
-      start.record(stream.get());
-      graph.launch(stream.get());
-      end.record(stream.get());
-      end.wait();
-      least = std::min(least, end.seconds_since(start));
-    }
-    return least;
+    const auto launch = [&] {
+      for (int64_t copy = 0; copy < copies; ++copy) {
+        weights.planes[kScales].data = memory.get() + copy * copy_bytes;
+        weights.planes[kZeros].data = weights.planes[kScales].data + scale_bytes;
+        weights.planes[kCodes].data = weights.planes[kZeros].data + scale_bytes;
+        matmul(problem, stream.get());
+      }
+    };
+    return least_seconds(launch, kRounds, stream.get());
   };
 
   for (size_t i = 0; i < best.size(); ++i) {

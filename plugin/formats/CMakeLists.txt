@@ -1,5 +1,6 @@
 target_sources(spillway_host PRIVATE
   formats.cc
+  integer_layout.cc
   matrix.cc
   slot.cc
 )

@@ -15,7 +15,7 @@
 #define SPILLWAY_FORMATS(X)                                                                          \
   X(F32) X(F16) X(BF16) X(Q8_0) X(Q5_1) X(Q5_0) X(Q4_1) X(Q4_0) X(Q2_0) X(TQ2_0) X(TQ1_0) X(MXFP4)   \
   X(NVFP4) X(Q6_K) X(Q5_K) X(Q4_K) X(Q3_K) X(Q2_K) X(IQ4_NL) X(IQ4_XS) X(IQ3_S) X(IQ3_XXS) X(IQ2_S)  \
-  X(IQ2_XS) X(IQ2_XXS) X(IQ1_M) X(IQ1_S)                                                             \
+  X(IQ2_XS) X(IQ2_XXS) X(IQ1_M) X(IQ1_S) X(Q1_0) X(F8_E4M3)                                          \
   X(INT8) X(INT4) X(INT3) X(INT2) X(INT8_SM80) X(INT4_SM80) X(INT2_SM80) X(FP8) X(FP4)
 // clang-format on
 

@@ -32,6 +32,18 @@ struct BF16 : Floats<DType::bf16> {
   static constexpr const char* kName = "bf16";
 };
 
+// One E4M3 number a byte. Its scale, if any, is a tensor of its own that multiplies the product.
+struct F8_E4M3 {
+  static constexpr int kId = 43, kElements = 1, kBytes = 1, kCodeBits = 0;
+  static constexpr const char* kName = "f8_e4m3";
+
+  SPILLWAY_SHARED static Float8Group unpack(const uint8_t* row, int group) {
+    Float8Group out{.scale = {1, 1}};
+    load_words<8, 16>(row + group * kGroup, out.words);
+    return out;
+  }
+};
+
 // f16 d; with a minimum, f16 m; with five bits, a word of the codes' top bits; 16 bytes of split nibbles.
 // Weight: d * code + m, or without a minimum d * (code - half of the codes' range).
 template <int kBits, bool kHasMinimum>
@@ -93,6 +105,20 @@ struct Q2_0 {
   SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
     const uint8_t* block = row + (group >> 1) * kBytes;
     CodeGroup out = bit_stream<2, 2>(block + 2 + (group & 1) * 8);
+    out.set(load_f16(block), 1);
+    return out;
+  }
+};
+
+// f16 d; a stream of 128 bits. Weight: d for a set bit, else -d. The codes are 2 and 0, around a whole zero.
+struct Q1_0 {
+  static constexpr int kId = 41, kElements = 128, kBytes = 18, kCodeBits = 2;
+  static constexpr const char* kName = "q1_0";
+
+  SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
+    const uint8_t* block = row + (group >> 2) * kBytes;
+    CodeGroup out = bit_stream<1, 2>(block + 2 + (group & 3) * 4);
+    for (uint32_t& word : out.codes) word *= 2;
     out.set(load_f16(block), 1);
     return out;
   }

@@ -57,15 +57,16 @@ void ExpertCache::use_in_prompt(int entry, int routes, int rows) {
 }
 
 void ExpertCache::advance(int tokens) {
-  unit_ *= std::exp2(float(std::min(tokens, kHalfLife)) / kHalfLife);
+  constexpr int kForgetting = 32 * kHalfLife;  // after which nothing is left, and the unit would overflow
+  unit_ *= std::exp2(float(std::min(tokens, kForgetting)) / kHalfLife);
   if (unit_ < 0x1p32f) return;
   for (Entry& each : entries_) each.count = each.count < 1 ? 0 : each.count / unit_;  // no subnormals
   unit_ = 1;
 }
 
-void ExpertCache::begin_turn() {
-  for (int i = 0; i < 3; ++i) advance(kHalfLife);
-}
+void ExpertCache::advance_by_prompt(int rows) { advance(std::min(rows, kHalfLife)); }
+
+void ExpertCache::begin_turn() { advance(3 * kHalfLife); }
 
 int ExpertCache::least_used_in_class(int size_class) const {
   int least = kAbsent;

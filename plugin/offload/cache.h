@@ -28,8 +28,9 @@ class ExpertCache {
   void use(int entry);
   // Counts `routes` of a prompt of `rows`, which weighs at most as much as the cache remembers.
   void use_in_prompt(int entry, int routes, int rows);
-  // Ages every count.
+  // These age every count by as much as the uses of a step, or of a prompt, weigh.
   void advance(int tokens);
+  void advance_by_prompt(int rows);
   // Ages them much further, so that what comes next soon outweighs the past.
   void begin_turn();
 

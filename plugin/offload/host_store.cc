@@ -11,15 +11,16 @@ void HostStore::add_tensor(const void* data, int64_t bytes, const std::optional<
   Tensor tensor{static_cast<const uint8_t*>(data), bytes};
   if (!tensor_at_.emplace(tensor.data, static_cast<int>(tensors_.size())).second) return;
   if (region) {
-    os::File& file = files_.try_emplace(region->path, region->path).first->second;
+    const auto [opened, is_new] = files_.try_emplace(region->path, region->path);
+    os::File& file = opened->second;
     require(region->offset >= 0 && region->offset <= file.size() - bytes, file.path(), " has ", file.size(),
             " bytes, too few for a tensor of ", bytes, " at offset ", region->offset);
-    // A program can replace an initializer's data and leave its place in the file as it was.
-    uint8_t sample[64];
-    const int64_t size = std::min<int64_t>(bytes, sizeof sample);
-    file.read(region->offset, size, sample);
-    if (std::memcmp(sample, data, size) == 0)
-      tensor = {file.map() + region->offset, bytes, &file, region->offset};
+    const uint8_t* stored = file.map() + region->offset;
+    if (is_new) mappings_.emplace();
+    // A program can replace an initializer's data and leave its place in the file as it was. Only then is
+    // the file read here, since it may be larger than memory.
+    if (mappings_->show_the_same(stored, data, bytes) || std::memcmp(stored, data, bytes) == 0)
+      tensor = {stored, bytes, &file, region->offset};
   }
   tensors_.push_back(tensor);
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "base/mappings.h"
 #include "base/os.h"
 #include "base/parallel.h"
 #include "formats/slot.h"
@@ -62,6 +63,7 @@ class HostStore {
   void read_piece(const Layer& layer, int expert, int64_t begin, int64_t end, uint8_t* to) const;
 
   std::map<std::string, os::File> files_;
+  std::optional<os::Mappings> mappings_;  // since the last of those was mapped
   std::vector<Tensor> tensors_;
   std::map<const uint8_t*, int> tensor_at_;  // by the address that the runtime gave
   std::vector<Layer> layers_;

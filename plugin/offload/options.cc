@@ -264,8 +264,8 @@ const Option kOptions[] = {
       "does."},
      [](Options& o, Text v) { o.unrounded_weights = flag(v); }},
     {{"ep.spillway.qmoe_prepacked", "auto, 0, 1", "auto",
-      "Whether integer `QMoE` weights are prepacked for sm_80 where the node does not say. `auto` is 1 on "
-      "the GPU and 0 on the CPU device, as exporters assume."},
+      "Whether integer `QMoE` weights are prepacked for sm_80 where the node does not say. `auto` finds that "
+      "out from the weights."},
      [](Options& o, Text v) { o.qmoe_prepacked = is_auto(v) ? std::nullopt : std::optional(flag(v)); }},
     {{TACTICS "dir", "a path", "", "Turns the [tactic cache](#the-tactic-cache) on, in this folder."},
      [](Options& o, Text v) { o.tactic_cache.folder = v; }},

@@ -30,6 +30,7 @@ if(SPILLWAY_CUDA)
     experts/cpu_batch.cc
     experts/gpu_experts.cc
     experts/host_tier.cc
+    experts/journal.cc
     experts/miss_server.cc
     experts/offloader.cc
     experts/streamer.cc

@@ -31,6 +31,13 @@ void read_projection(const Node& node, const std::string& fc, Input input, int64
                 concat(name, " in ", bank.format));
   contract.sources[projection].parts[kCodes] = input;
   read_bias(node, input + 1, fc, projection, contract);
+
+  const std::string key = fc + "_expert_scales";
+  if (const auto scales = node.floats_attribute(key.c_str())) {
+    require(std::ssize(*scales) == experts, key, " must hold ", experts, " numbers, not ", scales->size());
+    for (const float scale : *scales) require(std::isfinite(scale), key, " must be finite, not ", scale);
+    contract.sources[projection].factors = *scales;
+  }
 }
 
 Activation read_constants(const Node& node) {
@@ -84,6 +91,8 @@ ExpertContract read_contract(const Node& node) {
     read_projection(node, "fc3", kFc3, inner, width, kUp, contract);
   } else {
     require(!node.string_attribute("fc3_format"), "fc3_format is set, but there is no fc3_experts_weights");
+    require(!node.floats_attribute("fc3_expert_scales"),
+            "fc3_expert_scales is set, but there is no fc3_experts_weights");
     require(!node.input(kFc3Bias), "fc3_experts_bias is given, but there is no fc3_experts_weights");
   }
   fuse_gate_and_up(fusion, contract);
@@ -92,9 +101,10 @@ ExpertContract read_contract(const Node& node) {
 }
 
 void check(const Node& node, Session&) {
-  require_known_attributes(node, {"k", "activation_type", "normalize_routing_weights", "swiglu_fusion",
-                                  "activation_alpha", "activation_beta", "swiglu_limit", "fc1_format",
-                                  "fc2_format", "fc3_format", "block_layout_version"});
+  require_known_attributes(
+      node, {"k", "activation_type", "normalize_routing_weights", "swiglu_fusion", "activation_alpha",
+             "activation_beta", "swiglu_limit", "fc1_format", "fc2_format", "fc3_format", "fc1_expert_scales",
+             "fc2_expert_scales", "fc3_expert_scales", "block_layout_version"});
   read_contract(node);
 }
 

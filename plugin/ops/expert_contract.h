@@ -13,7 +13,8 @@ namespace spillway::ops {
 struct ExpertContract {
   struct Source {
     int parts[kParts] = {-1, -1, -1}, bias = -1, factor = -1;
-    bool transposed = false;  // the codes are nibbles [experts, columns, rows]
+    bool transposed = false;     // the codes are nibbles [experts, columns, rows]
+    std::vector<float> factors;  // where an attribute gives them, in place of the input `factor`
   };
 
   ExpertLayer layer;  // without its planes
@@ -21,6 +22,7 @@ struct ExpertContract {
   const char* scores_name;
   int mixing_input;
   bool check_scales = false;
+  bool may_be_prepacked = false;  // the banks' formats are raw integers, but nothing has said so
 };
 
 // The shape of an input that must be a constant, and not empty.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "cpu/layer.h"
+#include "formats/integer_layout.h"
 #include "ops/packed_contract.h"
 #include "ops/session.h"
 
@@ -36,7 +37,7 @@ class ExpertKernel final : public Kernel {
     ExpertSource source{.name = node.name, .type = node.input(0).type};
     if (contract.check_scales) source.check = std::bind_front(&ExpertKernel::check_scales, this);
     for (int projection = 0; projection < kProjections; ++projection) {
-      const ExpertContract::Source& from = contract.sources[projection];
+      const ExpertContract::Source& from = contract_.sources[projection];
       Bank& bank = contract_.layer.banks[projection];
       if (bank.rows == 0) continue;
       for (Part part : {kCodes, kScales, kZeros}) {
@@ -46,8 +47,11 @@ class ExpertKernel final : public Kernel {
         if (tensor && bank.first == 0) source.tensors.push_back(tensor);
       }
       bank.bias = plane_of(node.input(from.bias)), bank.factor = plane_of(node.input(from.factor));
+      if (!from.factors.empty())
+        bank.factor = {reinterpret_cast<const uint8_t*>(from.factors.data()), sizeof(float)};
       tensor_names_[projection] = node.input(from.parts[kCodes]).name;
     }
+    if (contract.may_be_prepacked) settle_layout(node);
     source.layer = contract_.layer;
     if (session.device() == Device::gpu) {
       gpu_layer_ = session.add_experts(std::move(source));
@@ -80,6 +84,19 @@ class ExpertKernel final : public Kernel {
     require(tensor.host_data, "the data of '", tensor.name, "' is not available");
     return {static_cast<const uint8_t*>(tensor.host_data),
             tensor.shape->product(1, tensor.shape->rank()) * size_of(tensor.type)};
+  }
+
+  // A node whose weights cannot tell follows the one before it, and the first follows its device.
+  void settle_layout(const Node& node) {
+    const std::optional<ExpertLayer> prepacked = as_prepacked(contract_.layer);
+    if (!prepacked) return;
+    const std::optional<bool> told = fits_better(*prepacked, contract_.layer);
+    bool& is_prepacked = session_.integers_are_prepacked;
+    is_prepacked = told.value_or(is_prepacked);
+    if (is_prepacked) contract_.layer = *prepacked;
+    session_.log()(Severity::info,
+                   concat(node.name, ": the weights are read as ", is_prepacked ? "prepacked" : "raw",
+                          told ? ", which their scales confirm" : ", which their scales cannot confirm"));
   }
 
   // Points the tensor at a copy in memory whose rows are contiguous.

@@ -95,7 +95,7 @@ class QMoEReader {
         kind_(node.string_attribute("quant_type").value_or("int")),
         prepacked_(node.int_attribute("weights_prepacked").value_or(-1)),
         block_(std::max<int64_t>(node.int_attribute("block_size").value_or(0), 0)),
-        prepacked_by_default_(session.options().qmoe_prepacked.value_or(session.device() == Device::gpu)) {
+        prepacked_by_option_(session.options().qmoe_prepacked) {
     decline_unless(kind_ != "wfp4afp8", "FP8 activations are not supported");
     require(kind_ == "int" || kind_ == "fp4" || kind_ == "nvfp4" || kind_ == "fp8",
             "quant_type must be int, fp4, nvfp4 or fp8, not '", kind_, "'");
@@ -104,6 +104,8 @@ class QMoEReader {
       require(!node.input(i), "'", node.input(i).name, "' is a scale for FP8 activations, but quant_type is ",
               kind_);
   }
+
+  bool leaves_layout_open() const { return kind_ == "int" && prepacked_ == -1 && !prepacked_by_option_; }
 
   // Weights may declare their sides in either order, so the scales tell where there is one for each row.
   int64_t rows_of(const Fc& fc) const { return kind_ == "fp8" ? weights_shape(fc)[1] : scales_shape(fc)[1]; }
@@ -172,7 +174,8 @@ class QMoEReader {
     if (!node_.int_attribute(key.c_str())) key = "expert_weight_bits";
     const int64_t bits = node_.int_attribute(key.c_str()).value_or(4);
     if (kind_ == "int") {
-      bank.format = integer_format(bits, prepacked_ == -1 ? prepacked_by_default_ : prepacked_ == 1, key);
+      bank.format =
+          integer_format(bits, prepacked_ == -1 ? prepacked_by_option_ == true : prepacked_ == 1, key);
     } else {
       bank.format = kind_ == "fp8" ? Format::FP8 : Format::FP4;
       require(bits == (kind_ == "fp8" ? 8 : 4), key, " cannot be ", bits, " with the quant_type ", kind_);
@@ -205,13 +208,15 @@ class QMoEReader {
   const Node& node_;
   const std::string kind_;
   const int64_t prepacked_, block_;
-  const bool prepacked_by_default_;
+  const std::optional<bool> prepacked_by_option_;
 };
 
 ExpertContract read_qmoe(const Node& node, const Session& session) {
   const QMoEReader reader(node, session);
-  return read_layer(node, kQMoE, std::bind_front(&QMoEReader::rows_of, &reader),
-                    std::bind_front(&QMoEReader::read_weights, &reader));
+  ExpertContract contract = read_layer(node, kQMoE, std::bind_front(&QMoEReader::rows_of, &reader),
+                                       std::bind_front(&QMoEReader::read_weights, &reader));
+  contract.may_be_prepacked = reader.leaves_layout_open();
+  return contract;
 }
 
 template <ExpertContract (*kRead)(const Node&, const Session&)>

@@ -55,7 +55,9 @@ ExpertContract read_contract(const Node& node) {
     const char* name = kWeightNames[projection];
     const bool inward = projection != kDown;
     Bank& bank = layer.banks[projection];
-    bank.format = format_from_id(required_int(node, kTypeKeys[projection]), kTypeKeys[projection]);
+    const char* key = kTypeKeys[projection];
+    require(node.int_attribute(key) != -1, "the attribute ", key, " is missing");  // the runtime's default
+    bank.format = format_from_id(required_int(node, key), key);
     bank.rows = matrix_side(inward ? gate[1] : down[1], inward ? "the inner size" : "the hidden size");
     bank.columns = matrix_columns(inward ? down[1] : gate[1], bank.format,
                                   inward ? "the hidden size" : "the inner size");

@@ -14,6 +14,11 @@ std::span<const Operator> operators() {
     std::vector<Operator> list = {
         gather_packed(),          matmul_packed(), moe_packed(), block_quantized_moe(),
         gather_block_quantized(), matmul_nbits(),  moe(),        qmoe()};
+    // The same contracts in a domain of our own, where no runtime's schema stands in their way.
+    for (Operator op : {gather_packed(), matmul_packed(), moe_packed()}) {
+      op.domain = "ai.spillway";
+      list.push_back(op);
+    }
     list.push_back(group_query_attention());
     if constexpr (kWithCuda) {
       list.push_back(group_router());

@@ -16,7 +16,8 @@ void with_experts(const std::shared_ptr<GpuExperts>& experts, [[maybe_unused]] B
 }  // namespace
 
 Session::Session(Device device, Options options, Log log, std::shared_ptr<Budget> budget)
-    : device_(device),
+    : integers_are_prepacked(device == Device::gpu),
+      device_(device),
       options_(std::move(options)),
       log_(std::move(log)),
       budget_(std::move(budget)),
@@ -26,6 +27,17 @@ Session::~Session() = default;
 
 cpu::Precision Session::cpu_precision(DType activations) const {
   return {options_.quantize_activations, options_.unrounded_weights ? DType::f32 : activations};
+}
+
+// A program may give the data of a file that does not exist.
+void Session::watch(const std::string& path) {
+  if (std::filesystem::exists(path)) watched_.try_emplace(path, path);
+}
+
+void Session::require_unchanged_files() const {
+  for (const auto& [path, file] : watched_)
+    require(!file.has_changed(), "cannot read ", path,
+            " any more: it has changed since the model was opened");
 }
 
 Tactics Session::tactics_of(const Bank& weights, DType type) {
@@ -58,6 +70,7 @@ void Session::finish_initialization() {
 }
 
 void Session::begin_run(cuda::Stream stream, RunEntries entries) {
+  require_unchanged_files();
   with_experts(experts_, [&](auto& experts) { experts.begin_run(stream, entries); });
 }
 

@@ -46,7 +46,15 @@ class Session {
   std::filesystem::path source_root;  // against which relative paths in options resolve
   int64_t kv_cache_bytes = 0;         // attention kernels add what their caches will take
 
+  // How integer experts are read that neither state nor show their layout.
+  bool integers_are_prepacked;
+
   std::shared_ptr<Libraries> libraries;  // cuBLASLt and cuDNN, set by the first kernel that may use them
+
+  // At kernel creation: a file whose bytes a kernel reads in place. A run fails once one has changed, as it
+  // would give other results, or fault past a new end.
+  void watch(const std::string& path);
+  void require_unchanged_files() const;
 
   // For a dense product, at kernel creation. `weights` need no data.
   Tactics tactics_of(const Bank& weights, DType type);
@@ -73,6 +81,7 @@ class Session {
   Log log_;
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<Statistics> statistics_;
+  std::map<std::string, os::File> watched_;
   std::shared_ptr<GpuExperts> experts_;
   std::shared_ptr<TacticCache> tactics_;
 };

@@ -67,6 +67,7 @@ class CpuProvider final : public Provider {
 
   void start_run(const OrtRunOptions* options) {
     take_run_entries(options);
+    session_->require_unchanged_files();
     finish_initialization();
   }
 

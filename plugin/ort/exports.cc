@@ -1,7 +1,8 @@
-// Everything that the library exports: the runtime's two entry points and the C API of spillway.h.
+// Everything that the library exports: the runtime's entry points and the C API of spillway.h.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
 
 #include "formats/slot.h"
 #include "offload/simulate.h"
@@ -23,6 +24,12 @@ Text message_on_failure(const Body& body) noexcept {
     std::snprintf(message, sizeof message, "%s", Api::current_message());
     return message;
   }
+}
+
+// The runtime may be too old for Api, but every version's table starts with CreateStatus.
+Status status_of(Text error, const OrtApiBase& base) {
+  using CreateStatus = Status (*)(ErrorCode, Text);
+  return error ? (*static_cast<const CreateStatus*>(base.GetApi(1)))(ErrorCode::fail, error) : nullptr;
 }
 
 // The caller's struct may be older or newer than ours.
@@ -128,14 +135,24 @@ SPILLWAY_EXPORT Status CreateEpFactories(Text name, const OrtApiBase* base, cons
     *count = std::min(room, factories.size());
     for (size_t i = 0; i < *count; ++i) result[i] = factories[i].release();
   });
-  // The runtime may be too old for Api, but every version's table starts with CreateStatus.
-  using CreateStatus = Status (*)(ErrorCode, Text);
-  return error ? (*static_cast<const CreateStatus*>(base->GetApi(1)))(ErrorCode::fail, error) : nullptr;
+  return status_of(error, *base);
 }
 
-SPILLWAY_EXPORT Status ReleaseEpFactory(OrtEpFactory* factory) noexcept {
-  delete static_cast<Factory*>(factory);
-  return nullptr;
+// Sessions and tensors call their factory when they are freed, which a program may do after it has
+// unregistered the library. So a factory, which holds no device memory, stays until the process ends.
+SPILLWAY_EXPORT Status ReleaseEpFactory(OrtEpFactory*) noexcept { return nullptr; }
+
+// Gives sessions with these options our schemas of the packed operators in com.microsoft.
+SPILLWAY_EXPORT Status RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) noexcept {
+  const Text error = message_on_failure([&] {
+    static std::mutex mutex;
+    static auto& by_runtime = *new std::map<const OrtApiBase*, Schemas>;  // never freed, as a factory is not
+    const Api api(*base, kOwnName);
+    const std::lock_guard lock(mutex);
+    const Schemas& schemas = by_runtime.try_emplace(base, api, Schemas::Domains::microsoft).first->second;
+    for (OrtCustomOpDomain* domain : schemas.domains()) api(fn::AddCustomOpDomain, options, domain);
+  });
+  return status_of(error, *base);
 }
 
 Text spillway_get_memory(int32_t device, SpillwayMemory* memory, size_t size) {

@@ -35,7 +35,8 @@ Status create_nothing(OrtEpFactory*, Parameters...) {
 
 }  // namespace
 
-Factory::Factory(const Api& runtime) : OrtEpFactory{kNewestVersion}, api(runtime), schemas_(api) {
+Factory::Factory(const Api& runtime)
+    : OrtEpFactory{kNewestVersion}, api(runtime), schemas_(api, Schemas::Domains::ours) {
   GetName = [](const OrtEpFactory* self) { return static_cast<const Factory*>(self)->api.provider_name(); };
   GetVendor = [](const OrtEpFactory*) { return "Spillway"; };
   GetVendorId = [](const OrtEpFactory*) { return uint32_t{0}; };
@@ -53,6 +54,9 @@ Factory::Factory(const Api& runtime) : OrtEpFactory{kNewestVersion}, api(runtime
 OrtEpDevice* Factory::create_device(const OrtHardwareDevice* hardware, int ordinal, const std::string& name) {
   Entries metadata{{"device_name", name}};
   if (ordinal != SPILLWAY_DEVICE_CPU) metadata[kOrdinalKey] = std::to_string(ordinal);
+  // The runtime's own pool takes a thread for each core of the machine, unless it is told a number.
+  if (const int cores = os::usable_cores(); cores < os::installed_cores())
+    metadata["core_limit"] = std::to_string(cores);
   return api.get(fn::CreateEpDevice, this, hardware, api.write(metadata).get(), nullptr);
 }
 

@@ -16,9 +16,16 @@ namespace {
 
 constexpr uint32_t kFirstVersionWithGraphs = 26;
 constexpr int kNoGraph = -1;
-constexpr std::chrono::seconds kStandstill(5);
+// A standstill is counted in short waits, so that the time for which the process is stopped counts as one.
+constexpr std::chrono::milliseconds kShortWait(500);
+constexpr int kStandstill = 10;
+constexpr int kLongestCapturePause = 1024;  // runs
 const std::string kGraphLabel = "CUDA graph";
 constexpr Text kRunClosed = "the run stood still for so long that another thread's replay ended it";
+
+// The runtime repeats a run until its graph exists, unless graphs are off. So they seem to be off to a thread
+// whose last run had to do without.
+thread_local const OrtEp* ran_without_graph = nullptr;
 
 class GpuContext final : public KernelContext {
  public:
@@ -59,7 +66,10 @@ class GpuProvider final : public Provider {
     connect<&GpuProvider::release_graph>(ReleaseCapturedGraph);
     connect<&GpuProvider::open_profiler>(CreateProfiler);
     connect<&GpuProvider::get_available_memory>(GetAvailableResource);
-    IsGraphCaptureEnabled = [](const OrtEp* self) { return of(self).session_->options().enable_cuda_graph; };
+    IsGraphCaptureEnabled = [](const OrtEp* self) {
+      return of(self).session_->options().enable_cuda_graph && ran_without_graph != self;
+    };
+    ran_without_graph = nullptr;  // it may name an earlier provider at this address
     IsGraphCaptured = [](const OrtEp* self, int id) { return of(self).find_graph(id) != nullptr; };
     GetGraphCaptureNodeAssignmentPolicy = [](const OrtEp*) { return CapturePolicy::allow_cpu_for_shapes; };
   }
@@ -128,10 +138,10 @@ class GpuProvider final : public Provider {
 
   void allow_concurrent_runs(bool* allowed) { *allowed = false; }
 
-  // Our own stream is idle between runs. The application may have written bound inputs on the default one.
+  // Our own stream is idle between runs. The application may have written bound inputs on any other.
   void synchronize() {
     const cuda::DeviceScope scope(ordinal_);
-    cuda::synchronize(nullptr);
+    cuda::synchronize_device();
   }
 
   void finish_initialization() {
@@ -155,7 +165,11 @@ class GpuProvider final : public Provider {
     session_->begin_run(stream_.get(), entries);
     run_ = std::make_unique<Run>(std::this_thread::get_id(), id);
     try {
-      if (id != kNoGraph && !find_graph(id)) {
+      ran_without_graph = nullptr;
+      if (id != kNoGraph && runs_until_capture_ > 0) {
+        --runs_until_capture_;
+        ran_without_graph = this;
+      } else if (id != kNoGraph && !find_graph(id)) {
         run_->graph_memory = memory_->create_graph_arena();
         run_->capture.emplace(stream_.get());
       }
@@ -182,7 +196,11 @@ class GpuProvider final : public Provider {
       order(theirs, stream_.get());
     }
     GpuContext context(call, *memory_, stream_.get(), fault_);
-    profile(this, call.label, stream_.get(), [&] { kernel.run(context); });
+    try {
+      profile(this, call.label, stream_.get(), [&] { kernel.run(context); });
+    } catch (const Error&) {  // NVIDIA's libraries have errors of their own for a broken capture
+      if (!run_->capture || !run_->capture->is_broken()) throw;
+    }
     if (foreign) order(stream_.get(), theirs);
     ++run_->kernels_done;
   }
@@ -200,17 +218,29 @@ class GpuProvider final : public Provider {
     const std::lock_guard lock(turn_);
     require(run_ != nullptr, kRunClosed);
     try {
-      if (run_->capture && run_->kernels_done == kernel_count() && !take_copy_failure()) {
-        const auto captured = std::make_shared<CapturedGraph>(run_->graph_memory, run_->capture->finish());
-        launch(*captured);
-        const std::lock_guard graphs_lock(graphs_mutex_);
-        graphs_[run_->graph_id] = captured;
-      }
+      if (run_->capture && run_->kernels_done == kernel_count() && !take_copy_failure()) finish_capture();
     } catch (...) {
       close_run();
       throw;
     }
     report(close_run());
+  }
+
+  // After a broken capture the runtime repeats the run. That one, and ever more of the next, go without.
+  void finish_capture() {
+    std::optional<cuda::Graph> graph = run_->capture->finish();
+    if (!graph) {
+      runs_until_capture_ = capture_pause_;
+      capture_pause_ = std::min(2 * capture_pause_, kLongestCapturePause);
+      session_->log()(Severity::info,
+                      "another thread broke the capture of a CUDA graph; it is tried again later");
+      return;
+    }
+    capture_pause_ = 1;
+    const auto captured = std::make_shared<CapturedGraph>(run_->graph_memory, std::move(*graph));
+    launch(*captured);
+    const std::lock_guard graphs_lock(graphs_mutex_);
+    graphs_[run_->graph_id] = captured;
   }
 
   void replay(int id) {
@@ -233,10 +263,12 @@ class GpuProvider final : public Provider {
   // the stream, has been abandoned.
   void await_turn(std::unique_lock<std::mutex>& lock) {
     if (run_ && run_->thread == std::this_thread::get_id()) close_run();
-    while (run_) {
+    for (int still = 0; run_;) {
       const uint64_t seen = progress_;
       if (!run_->capture) cuda::synchronize(stream_.get());
-      if (!run_closed_.wait_for(lock, kStandstill, [&] { return !run_; }) && progress_ == seen) close_run();
+      if (run_closed_.wait_for(lock, kShortWait, [&] { return !run_; })) return;
+      still = progress_ == seen ? still + 1 : 0;
+      if (still == kStandstill) close_run();
     }
   }
 
@@ -294,6 +326,7 @@ class GpuProvider final : public Provider {
   std::condition_variable run_closed_;
   std::unique_ptr<Run> run_;
   uint64_t progress_ = 0;  // counts runs and kernels
+  int runs_until_capture_ = 0, capture_pause_ = 1;
 
   mutable std::mutex graphs_mutex_;
   std::map<int, std::shared_ptr<const CapturedGraph>> graphs_;

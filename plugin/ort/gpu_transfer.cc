@@ -73,8 +73,8 @@ struct Allocator : OrtAllocator {
 };
 
 struct Notification : OrtSyncNotificationImpl {
-  Notification(const Api& runtime, cuda::Stream source)
-      : OrtSyncNotificationImpl{kNewestVersion}, api(runtime), producer(source) {
+  Notification(const Api& runtime, int device, cuda::Stream source)
+      : OrtSyncNotificationImpl{kNewestVersion}, api(runtime), ordinal(device), producer(source) {
     Release = [](OrtSyncNotificationImpl* self) { delete static_cast<Notification*>(self); };
     connect<&Notification::activate>(Activate);
     connect<&Notification::wait_on_device>(WaitOnDevice);
@@ -83,18 +83,24 @@ struct Notification : OrtSyncNotificationImpl {
 
   // Nothing runs during a capture, and all that a host node can consume then was computed on the host.
   void activate() {
+    const cuda::DeviceScope scope(ordinal);
     if (!cuda::is_capturing(producer)) event.record(producer);
   }
 
-  void wait_on_host() { event.wait(); }
+  void wait_on_host() {
+    const cuda::DeviceScope scope(ordinal);
+    event.wait();
+  }
 
   // The consumer is null where it is a node on the CPU.
   void wait_on_device(OrtSyncStream* consumer) {
     if (!consumer) return wait_on_host();
+    const cuda::DeviceScope scope(ordinal);
     if (const cuda::Stream stream = handle_of(api, consumer); stream != producer) event.hold(stream);
   }
 
   const Api api;
+  const int ordinal;
   const cuda::Stream producer;
   cuda::Event event;
 };
@@ -117,10 +123,11 @@ struct SyncStream : OrtSyncStreamImpl {
 
   void create_notification(OrtSyncNotificationImpl** notification) {
     const cuda::DeviceScope scope(ordinal);
-    *notification = new Notification(api, stream.get());
+    *notification = new Notification(api, ordinal, stream.get());
   }
 
   void flush() {
+    const cuda::DeviceScope scope(ordinal);
     if (!cuda::is_capturing(stream.get())) cuda::synchronize(stream.get());
   }
 

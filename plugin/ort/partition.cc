@@ -99,7 +99,10 @@ bool Partitioner::supports(const ops::Node& node, const ops::Operator* op) {
     decline(node, harmless ? Severity::info : Severity::warning, reason.what());
     return false;
   } catch (const Error& error) {
-    fail(describe(node), ": ", error.what());
+    // The runtime's own kernels take some nodes that our contracts hold to be wrong. They have the last word.
+    if (!cpu_fallback_ || op->schema) fail(describe(node), ": ", error.what());
+    decline(node, Severity::warning, error.what());
+    return false;
   }
   return true;
 }

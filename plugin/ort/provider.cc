@@ -81,6 +81,11 @@ struct Provider::BoundKernel {
         inputs(ports_in_order(node.inputs)),
         outputs(ports_in_order(node.outputs)) {
     const auto scope = provider->enter();
+    // Packed weights count on either device, so that a model behaves alike wherever it fits.
+    for (const ops::Value& input : node.inputs) {
+      if (input.file && op.on_cpu && (input.host_data || op.schema))
+        provider->session_->watch(input.file->path);
+    }
     labelled([&] { kernel = op.create(node, *provider->session_); });
     ++provider->kernel_count_;
     provider->place_experts_if_complete();

@@ -122,9 +122,10 @@ struct Schemas::CustomOp : OrtCustomOp {
   const std::string provider;  // one that does not exist, so the kernel comes from our registry
 };
 
-Schemas::Schemas(const Api& api) {
+Schemas::Schemas(const Api& api, Domains which) {
   for (const ops::Operator& op : ops::operators()) {
-    if (!op.schema) continue;
+    const Domains group = op.domain == std::string_view("com.microsoft") ? Domains::microsoft : Domains::ours;
+    if (!op.schema || group != which) continue;
     if (!domains_.contains(op.domain)) {
       domains_.emplace(op.domain, api.make(fn::CreateCustomOpDomain, fn::ReleaseCustomOpDomain, op.domain));
     }

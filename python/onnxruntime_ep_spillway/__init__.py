@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from ._binding import get_library_path
 from .errors import SpillwayError
 from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_table
-from .provider import Device, devices, get_ep_name, register, register_as_cuda
+from .provider import Device, devices, get_ep_name, get_library_path, register, register_as_cuda
 
 if TYPE_CHECKING:
     from ._models.model import Model

@@ -70,8 +70,7 @@ class Ceilings(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_double) for name in ("device_memory", "upload", "host_read", "combined"))
 
 
-def get_library_path() -> str:
-    """The plugin library, for `onnxruntime.register_execution_provider_library`."""
+def find_library() -> str:
     name = "libonnxruntime_ep_spillway.so"
     # An editable install keeps the library in a second folder of the package.
     from . import __path__ as folders
@@ -84,7 +83,7 @@ def get_library_path() -> str:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(get_library_path())
+    return ctypes.CDLL(find_library())
 
 
 def _call(name: str, *arguments: object) -> None:

@@ -1,10 +1,12 @@
 """Registers the plugin with ONNX Runtime and lists its devices."""
 
+import sys
 import threading
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from . import _binding
+from ._schemas import offer_packed_schemas
 from .errors import SpillwayError
 
 _registration = threading.Lock()
@@ -27,6 +29,14 @@ def get_ep_name() -> str:
     return "SpillwayExecutionProvider"
 
 
+def get_library_path() -> str:
+    """The plugin library, for `onnxruntime.register_execution_provider_library`."""
+    path = _binding.find_library()
+    if onnxruntime := sys.modules.get("onnxruntime"):  # every registration from Python passes here
+        offer_packed_schemas(onnxruntime.InferenceSession, path)
+    return path
+
+
 def register() -> None:
     """Makes the provider known to ONNX Runtime. Further calls do nothing."""
     _ep_devices()
@@ -43,7 +53,7 @@ def register_as_cuda() -> None:
             )
         try:
             if not taken:
-                onnxruntime.register_execution_provider_library(name, _binding.get_library_path())
+                onnxruntime.register_execution_provider_library(name, get_library_path())
         except Exception as error:  # the runtime's exceptions share no other base
             raise SpillwayError(str(error)) from error
 
@@ -87,7 +97,7 @@ def _ep_devices() -> list[Any]:
 
     with _registration:
         if not ours():
-            onnxruntime.register_execution_provider_library(get_ep_name(), _binding.get_library_path())
+            onnxruntime.register_execution_provider_library(get_ep_name(), get_library_path())
         return ours()
 
 

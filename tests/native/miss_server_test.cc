@@ -24,7 +24,8 @@ struct Rig {
   std::vector<float> weights = noise(2 * kExperts * kMatrix);
   const std::string path = concat("miss_server_test.", this, ".bin");
   offload::HostStore store;
-  std::unique_ptr<cuda::Journal> journal = std::make_unique<cuda::Journal>();
+  cuda::Doorbell doorbell{};
+  cuda::Record record{};
   std::vector<float> input, inner = std::vector<float>(kTopK * kInner),
                             outer = std::vector<float>(kTopK * kWidth);
   std::vector<uint8_t> slots = std::vector<uint8_t>(kTopK * 2 * kMatrix * 4);
@@ -43,7 +44,7 @@ struct Rig {
       store.add_tensor(bytes + at, size / 2, os::FileRegion{path, at, size / 2});
     store.add_layer(layer);
     if (reads) store.use_reads(kTopK + 1, store.layout(0).bytes);
-    server.emplace(store, pool, *journal,
+    server.emplace(store, pool, doorbell,
                    cuda::Mailbox{input.data(), inner.data(), outer.data(), slots.data()},
                    std::vector<cpu::Precision>(1));
   }
@@ -59,8 +60,8 @@ struct Rig {
   // The second route misses.
   void ring(int expert, bool via_mailbox) {
     std::ranges::copy(noise(kWidth), input.begin());
-    cuda::Record& record = journal->at(++sequence);
-    record = {.sequence = sequence,
+    doorbell.request = &record;
+    record = {.sequence = ++sequence,
               .routes = kTopK,
               .misses = 1,
               .cpu_inner = kInner,
@@ -68,8 +69,8 @@ struct Rig {
               .via_mailbox = via_mailbox};
     record.miss[0] = cuda::Record::kHit, record.expert[1] = int16_t(expert);
     pool.wake();
-    std::atomic_ref(journal->rung).store(sequence);
-    while (std::atomic_ref(journal->answered).load() != sequence) std::this_thread::yield();
+    std::atomic_ref(doorbell.rung).store(sequence);
+    while (std::atomic_ref(doorbell.answered).load() != sequence) std::this_thread::yield();
     pool.rest();
   }
 

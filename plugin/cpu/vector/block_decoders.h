@@ -58,6 +58,25 @@ struct Decoder<blocks::Q2_0> {
   }
 };
 
+template <>
+struct Decoder<blocks::Q1_0> {
+  static constexpr int kSpan = 16;
+
+  SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
+    const int first = v * kVectorBytes;
+    const Words block = load_runs_of_16(chunk + first / 128 * 18 + 2, 0);
+    // A lane's four weights are half a byte.
+    const Words bytes =
+        shuffle_runs(block, by_lane([&](int i) { return (first % 128 / 8 + i / 2) * 0x01010101; }));
+    const auto bit = Bytes(by_lane([](int i) { return 0x08040201u << (i % 2 * 4); }));
+    return Words((Bytes(bytes) & bit) == bit) & 0x02020202;
+  }
+
+  SPILLWAY_INLINE static Scales<kSpan> scales(const uint8_t* chunk) {
+    return centred(eight_f16(chunk), eight_f16(chunk + 18), 1);
+  }
+};
+
 // Blocks of 256 that end with their only scale.
 template <class F>
 struct Ternary {

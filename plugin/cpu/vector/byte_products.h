@@ -14,8 +14,8 @@ constexpr bool kIsAmong = (std::is_same_v<F, Formats> || ...);
 
 // Each span costs a conversion and a scaling, so formats whose halves have equal scales take whole groups.
 template <class F>
-constexpr int kWidestSpan = kIsAmong<F, blocks::Q2_0, blocks::TQ1_0, blocks::TQ2_0, blocks::IQ1_S,
-                                     blocks::IQ2_XXS, blocks::IQ3_XXS, blocks::IQ3_S>
+constexpr int kWidestSpan = kIsAmong<F, blocks::Q1_0, blocks::Q2_0, blocks::TQ1_0, blocks::TQ2_0,
+                                     blocks::IQ1_S, blocks::IQ2_XXS, blocks::IQ3_XXS, blocks::IQ3_S>
                                 ? kGroup
                                 : Decoder<F>::kSpan;
 

@@ -16,6 +16,9 @@ void decode_floats(const Matrix& weights, int row, int column, float* to) {
     const auto scales = planar_scales<F>(weights, row, column);
     for (int k = 0; k < columns; k += 8)
       store(to + k, eight_e4m3(eight_bytes(from + k)) * scales.scale[k / 128][k / 16 % 8]);
+  } else if constexpr (std::is_same_v<F, blocks::F8_E4M3>) {
+    const uint8_t* from = weights.row<F>(row) + column;
+    for (int k = 0; k < columns; k += 8) store(to + k, eight_e4m3(eight_bytes(from + k)));
   } else if constexpr (F::kCodeBits == 0) {
     const uint8_t* from = weights.row<F>(row) + column * F::kBytes;
     for (int k = 0; k < columns; k += kLanes, from += kLanes * F::kBytes) {

@@ -22,21 +22,14 @@ size_t fastest(const std::vector<Plan>& plans, Buffers buffers, const Scratch& s
   if (!is_capturing(user)) synchronize(user);
 
   const Owned<CUstream_st> stream = create_stream();
-  Event start(true), end(true);
   size_t best = 0;
   double to_beat = INFINITY;
   for (size_t i = 0; i < plans.size(); ++i) {
-    Capture capture(stream.get());
-    for (int launch = 0; launch < kLaunches; ++launch) plans[i].launch(buffers, workspace, stream.get());
-    const Graph graph = capture.finish();
-    for (int round = 0; round < kRounds; ++round) {
-      start.record(stream.get());
-      graph.launch(stream.get());
-      end.record(stream.get());
-      end.wait();
-      if (const double time = end.seconds_since(start); time < to_beat)
-        best = i, to_beat = time * (1 - kLeastGain);
-    }
+    const auto launch = [&] {
+      for (int count = 0; count < kLaunches; ++count) plans[i].launch(buffers, workspace, stream.get());
+    };
+    if (const double time = least_seconds(launch, kRounds, stream.get()); time < to_beat)
+      best = i, to_beat = time * (1 - kLeastGain);
   }
   return best;
 }

@@ -18,14 +18,15 @@ struct PlacedLayer {
   const int* slot_of_expert;  // -1 where it is not resident; null where expert e is always in slot e
   Shortcuts shortcuts;
   bool round_weights;
-  Journal* journal;
   DeviceJournal* device_journal;
+  Record* record;  // in pinned memory, for the execution that is being launched
 };
 
 // How a decode step gets the experts that are not resident.
 struct MissPath {
   // Each strip of expert 0 on the host. The controls keep the GPU from reading there unless it can.
   const uint8_t* host_strips[SlotLayout::kMostStrips];
+  Doorbell* doorbell;
   Mailbox mailbox;
   uint8_t* staging;  // device memory for a slot a miss
   int deadline_ms;

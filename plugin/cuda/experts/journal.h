@@ -23,17 +23,16 @@ struct Record {
   int16_t expert[kMaxRoutes], miss[kMaxRoutes];
 };
 
-struct Journal {
-  // A run that executes more layers loses the oldest from its statistics.
-  static constexpr int kRecords = 1024;
-
-  // The doorbell. The GPU stores a record's sequence in `rung` once the input is in the mailbox, and the host
-  // stores it in `answered` once the results are.
+// The GPU stores a record's sequence in `rung` once the input is in the mailbox, and the host stores it in
+// `answered` once the results are.
+struct Doorbell {
   alignas(128) uint64_t rung;
+  const Record* request;  // stored before `rung`
   alignas(128) uint64_t answered;
-  alignas(128) Record records[kRecords];
+  alignas(128) uint32_t pulse;  // the host counts up here for as long as its process is not stopped
 
-  SPILLWAY_SHARED Record& at(uint64_t sequence) { return records[sequence % kRecords]; }
+  static constexpr int kPulseMilliseconds = 100;
+  static constexpr int kSilenceMilliseconds = 5 * kPulseMilliseconds;  // no deadline runs after this
 };
 
 struct Mailbox {

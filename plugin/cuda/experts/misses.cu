@@ -16,14 +16,22 @@ __device__ uint64_t nanoseconds() {
   return now;
 }
 
-// The whole block waits for the host's answer to the current record, or for the deadline.
+// The whole block waits for the host's answer to the current record, or for the deadline. While the host's
+// process is stopped, as by Ctrl-Z or a debugger, the deadline keeps starting anew.
 __device__ void await_answer(const PlacedLayer& placed, const MissPath& path, uint64_t start) {
+  constexpr uint64_t kMillisecond = 1'000'000;
   if (threadIdx.x == 0) {
-    const volatile uint64_t& answered = placed.journal->answered;
+    const volatile Doorbell& doorbell = *path.doorbell;
     volatile int& gave_up = placed.device_journal->gave_up;
     const uint64_t sequence = placed.device_journal->current.sequence;
-    while (!gave_up && answered != sequence) {
-      if (nanoseconds() - start > path.deadline_ms * 1'000'000ull && answered != sequence) {
+    uint64_t last_beat = start;
+    uint32_t last_pulse = 0;
+    while (!gave_up && doorbell.answered != sequence) {
+      const uint64_t now = nanoseconds();
+      if (now - start < kMillisecond) continue;  // most answers come sooner, and need no second read
+      if (const uint32_t pulse = doorbell.pulse; pulse != last_pulse) last_pulse = pulse, last_beat = now;
+      if (now - last_beat > Doorbell::kSilenceMilliseconds * kMillisecond) start = now;
+      if (now - start > path.deadline_ms * kMillisecond && doorbell.answered != sequence) {
         report(path.fault, Fault::doorbell_deadline, path.deadline_ms);
         gave_up = 1;
       }
@@ -54,8 +62,9 @@ __device__ void ask_host(const PlacedLayer& placed, const MissPath& path, const 
   }
   __syncthreads();
   if (threadIdx.x == 0) {
+    path.doorbell->request = placed.record;
     __threadfence_system();
-    *static_cast<volatile uint64_t*>(&placed.journal->rung) = record.sequence;
+    *static_cast<volatile uint64_t*>(&path.doorbell->rung) = record.sequence;
   }
   await_answer(placed, path, start);
   if (record.cpu_outer < layer.width()) {
@@ -66,7 +75,7 @@ __device__ void ask_host(const PlacedLayer& placed, const MissPath& path, const 
           [&](int at, float value) { static_cast<float*>(workspace.outer)[at] = value; });
   if (threadIdx.x > 0) return;
   constexpr float kWakingSeconds = 3e-4f;
-  const float seconds = placed.journal->at(record.sequence).cpu_seconds = (nanoseconds() - start) * 1e-9f;
+  const float seconds = placed.record->cpu_seconds = (nanoseconds() - start) * 1e-9f;
   Controls& controls = placed.device_journal->controls;
   if (seconds > kWakingSeconds + controls.patience * record.misses * placed.layout.bytes)
     controls.cpu_share = 0;
@@ -125,7 +134,7 @@ __device__ void fetch(const PlacedLayer& placed, const MissPath& path, uint64_t 
   }
   __syncthreads();
   if (threadIdx.x == 0 && atomicInc(&journal.fetched, kFetchBlocks - 1) == kFetchBlocks - 1) {
-    placed.journal->at(record.sequence).pcie_seconds = (nanoseconds() - start) * 1e-9f;
+    placed.record->pcie_seconds = (nanoseconds() - start) * 1e-9f;
   }
 }
 

@@ -31,7 +31,6 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
                       const __grid_constant__ Workspace workspace, const uint8_t* staging, bool decode,
                       int capacity) {
   __shared__ int slots[kKeys * kWarp], asked[kMaxRoutes], chosen[kMaxRoutes], miss_of[kMaxRoutes], misses;
-  __shared__ uint64_t sequence;
   __shared__ int2 cpu;
   const ExpertLayer& layer = placed.layer;
   const int top_k = layer.routing.top_k, routes = call.rows * top_k;
@@ -60,9 +59,9 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     }
     __syncwarp();
     const int2 rows = cpu_rows(placed, controls.cpu_share);
-    if (lane == 0) misses = 0, sequence = next, cpu = rows;
+    if (lane == 0) misses = 0, cpu = rows;
     if (lane < 2) {
-      Record& record = lane ? placed.journal->at(next) : journal.current;
+      Record& record = lane ? *placed.record : journal.current;
       record.sequence = next, record.layer = placed.index, record.routes = routes, record.decode = decode;
       record.cpu_inner = rows.x, record.cpu_outer = rows.y, record.via_mailbox = controls.via_mailbox;
     }
@@ -112,7 +111,7 @@ __global__ void __launch_bounds__((kFewRows + 1) * kWarp)
     if (route == 0) record.distinct = distinct, record.misses = misses;
   };
   write(journal.current);
-  write(placed.journal->at(sequence));
+  write(*placed.record);
 }
 
 constexpr int kRowsABlock = 4;
@@ -179,7 +178,7 @@ __global__ void __launch_bounds__(kMaxExperts)
              [&](int route, int chosen) { workspace.sorted_routes[atomicAdd(&next[chosen], 1)] = route; });
   if (threadIdx.x == 0) {
     const uint64_t sequence = ++placed.device_journal->current.sequence;
-    Record& record = placed.journal->at(sequence);
+    Record& record = *placed.record;
     record.sequence = sequence, record.layer = placed.index, record.routes = routes,
     record.distinct = distinct;
     record.misses = 0, record.decode = false;

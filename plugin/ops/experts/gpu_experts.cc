@@ -100,8 +100,6 @@ void GpuExperts::allocate(Placement& placement) {
   const auto keep = [&](cuda::Owned<uint8_t> memory) {
     return placement.memory.emplace_back(std::move(memory)).get();
   };
-  auto* journal =
-      new (keep(cuda::allocate_pinned(sizeof(cuda::Journal), "the expert journal"))) cuda::Journal{};
   uint8_t* device_journal =
       keep(cuda::allocate_within(session_.budget(), sizeof(cuda::DeviceJournal), "the expert journal"));
   cuda::clear(device_journal, sizeof(cuda::DeviceJournal), stream);
@@ -133,7 +131,6 @@ void GpuExperts::allocate(Placement& placement) {
                                 nullptr,
                                 {},
                                 !session_.options().unrounded_weights,
-                                journal,
                                 reinterpret_cast<cuda::DeviceJournal*>(device_journal)});
   }
 }
@@ -185,13 +182,17 @@ void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
   // Parts of equal size, as a short last one would stream the experts for little.
   const int64_t parts = ceil_div(int64_t{call.rows}, most);
   const int rows = static_cast<int>(ceil_div(int64_t{call.rows}, parts));
-  const auto each_part = [&](const auto& body) {
-    for (int64_t first = 0; first < call.rows; first += rows) body(rows_of(call, placed.layer, first, rows));
-  };
   const cuda::Stream stream = context.stream();
+  const auto each_part = [&](const auto& body) {
+    for (int64_t first = 0; first < call.rows; first += rows) {
+      prepare_record(layer, stream);
+      body(rows_of(call, placed.layer, first, rows));
+    }
+  };
   if (offloader && !step) {
     return each_part([&](const ExpertCall& part) {
-      offloader->run_batch(layer, part, stream, [&](int expert) { check(*placement_, layer, expert); });
+      offloader->run_batch(layer, part, call.rows, stream,
+                           [&](int expert) { check(*placement_, layer, expert); });
     });
   }
 
@@ -202,6 +203,15 @@ void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
     step ? cuda::run_step(placed, nullptr, part, workspace, decode, stream)
          : cuda::run_batch(placed, part, workspace, stream);
   });
+}
+
+void GpuExperts::prepare_record(int layer, cuda::Stream stream) {
+  Journal& journal = placement_->journal;
+  if (journal.is_long() && !cuda::is_capturing(stream)) {
+    cuda::synchronize(stream);
+    read_journal();
+  }
+  placement_->layers[layer].record = journal.next_record();
 }
 
 void GpuExperts::begin_run(cuda::Stream stream, RunEntries entries) {
@@ -224,23 +234,28 @@ void GpuExperts::count(const cuda::Record& record) {
   statistics.misses += std::ranges::count_if(outcomes, [](int miss) { return miss >= 0; });
 }
 
+void GpuExperts::read_journal() {
+  for (const cuda::Record* record : placement_->journal.take()) {
+    if (!warm_up_) count(*record);
+    if (!placement_->offloader || !record->decode) continue;
+    placement_->offloader->observe(*record);
+    if (!sources_[record->layer].check) continue;
+    for (const int expert : std::span(record->expert, record->routes)) {
+      if (!placement_->checked[placement_->cache->entry(record->layer, expert)])
+        unchecked_.emplace(record->layer, expert);
+    }
+  }
+}
+
 void GpuExperts::end_run() {
   if (!placement_) return;
-  std::optional<Offloader>& offloader = placement_->offloader;
-  cuda::Journal& journal = *placement_->layers[0].journal;
-  std::vector<const cuda::Record*> steps;
-  for (const cuda::Record* record; (record = &journal.at(last_record_ + 1))->sequence > last_record_;) {
-    last_record_ = record->sequence;
-    if (!warm_up_) count(*record);
-    if (offloader && record->decode) offloader->observe(*steps.emplace_back(record));
-  }
-  if (!offloader) return;
-  offloader->end_run();
+  read_journal();
+  if (!placement_->offloader) return;
+  const auto used = std::exchange(unchecked_, {});
+  placement_->offloader->end_run();
   const int64_t uploaded = placement_->uploader->take_uploaded_bytes();
   if (!warm_up_) session_.statistics().uploaded_bytes += uploaded;
-  for (const cuda::Record* step : steps) {
-    for (int route = 0; route < step->routes; ++route) check(*placement_, step->layer, step->expert[route]);
-  }
+  for (const auto& [layer, expert] : used) check(*placement_, layer, expert);
 }
 
 }  // namespace spillway::ops

@@ -1,6 +1,7 @@
 // The expert layers of one GPU session, resident or offloaded.
 #pragma once
 
+#include "ops/experts/journal.h"
 #include "ops/experts/offloader.h"
 #include "ops/session.h"
 
@@ -26,6 +27,7 @@ class GpuExperts {
     offload::Plan plan;
     offload::HostStore store;
     std::vector<cuda::Owned<uint8_t>> memory;
+    Journal journal;
     std::vector<cuda::PlacedLayer> layers;
     std::optional<offload::ExpertCache> cache;
     std::vector<uint8_t> checked;  // by the cache's entries
@@ -37,13 +39,15 @@ class GpuExperts {
   void allocate(Placement& placement);
   void fill(Placement& placement);
   void log_plan(const Placement& placement, int64_t free_bytes) const;
+  void prepare_record(int layer, cuda::Stream stream);
+  void read_journal();
   void count(const cuda::Record& record);
   void check(Placement& placement, int layer, int expert) const;
 
   Session& session_;
   std::vector<ExpertSource> sources_;
   std::unique_ptr<Placement> placement_;
-  uint64_t last_record_ = 0;
+  std::set<std::pair<int, int>> unchecked_;  // layers and experts that the steps of this run have used
   bool warm_up_ = false;
 };
 

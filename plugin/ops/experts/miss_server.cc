@@ -1,12 +1,18 @@
 #include "ops/experts/miss_server.h"
 
+#include <condition_variable>
 #include <utility>
 
 namespace spillway::ops {
 
-MissServer::MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Journal& journal,
+MissServer::MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell,
                        cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions)
-    : store_(store), pool_(pool), journal_(journal), mailbox_(mailbox), precisions_(std::move(precisions)) {
+    : store_(store),
+      pool_(pool),
+      doorbell_(doorbell),
+      mailbox_(mailbox),
+      precisions_(std::move(precisions)),
+      heart_([this](std::stop_token stop) { beat(stop); }) {
   pool_.add_poller([this] { return poll(); });
 }
 
@@ -24,9 +30,23 @@ void MissServer::post(std::function<void()> job) {
 }
 
 bool MissServer::await_idle(std::chrono::milliseconds deadline) const {
-  const auto end = std::chrono::steady_clock::now() + deadline;
-  while (!idle() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+  using Clock = std::chrono::steady_clock;
+  constexpr Clock::duration kLongestGap = std::chrono::milliseconds(cuda::Doorbell::kSilenceMilliseconds);
+  Clock::duration waited{};
+  for (auto last = Clock::now(); !idle() && waited < deadline; std::this_thread::yield()) {
+    const auto now = Clock::now();
+    waited += std::min(now - std::exchange(last, now), kLongestGap);
+  }
   return idle();
+}
+
+void MissServer::beat(std::stop_token stop) {
+  constexpr std::chrono::milliseconds kPeriod(cuda::Doorbell::kPulseMilliseconds);
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any sleep;
+  while (!sleep.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); }))
+    ++std::atomic_ref(doorbell_.pulse);
 }
 
 void MissServer::attempt(const std::function<void()>& work) {
@@ -43,11 +63,11 @@ bool MissServer::poll() {
     attempt(job_);
     posted_.store(false, std::memory_order_release);
   }
-  const uint64_t rung = std::atomic_ref(journal_.rung).load(std::memory_order_acquire);
+  const uint64_t rung = std::atomic_ref(doorbell_.rung).load(std::memory_order_acquire);
   if (rung == served_) return false;
   // A copy, as the GPU moves on if we pass its deadline.
-  attempt([&] { serve(cuda::Record(journal_.at(rung))); });
-  std::atomic_ref(journal_.answered).store(served_ = rung);
+  attempt([&] { serve(cuda::Record(*doorbell_.request)); });
+  std::atomic_ref(doorbell_.answered).store(served_ = rung);
   return true;
 }
 

@@ -16,10 +16,13 @@ Offloader::Offloader(const OffloadParts& parts, std::vector<cpu::Precision> prec
           cuda::allocate_within(parts.session.budget(), parts.cache.size() * sizeof(int), "the slot table")),
       working_(cuda::allocate_within(parts.session.budget(), parts.plan.working_bytes,
                                      "session.moe.offload.device_working_bytes")),
+      doorbell_(new (pin(sizeof(cuda::Doorbell))) cuda::Doorbell{}),
       mailbox_(create_mailbox()),
-      server_(parts.store, parts.pool, *parts.layers[0].journal, mailbox_, std::move(precisions)),
+      server_(parts.store, parts.pool, *doorbell_, mailbox_, std::move(precisions)),
       streamer_(parts, server_, working_.get(), std::bind_front(&Offloader::admit, this)),
-      split_(parts.options().cpu_execution, parts.uploader.exposed()) {
+      split_(parts.options().cpu_execution, parts.uploader.exposed()),
+      decode_rows_(parts.layers.size()),
+      prompt_rows_(parts.layers.size()) {
   for (int entry = 0; entry < parts.cache.size(); ++entry) changed_.insert(entry);
   for (cuda::PlacedLayer& placed : parts.layers) {
     placed.slot_of_expert = reinterpret_cast<int*>(slot_table_.get()) + parts.cache.entry(placed.index, 0);
@@ -32,15 +35,16 @@ Offloader::~Offloader() {
   parts_.uploader.drain();
 }
 
+uint8_t* Offloader::pin(int64_t bytes) {
+  return pinned_.emplace_back(cuda::allocate_pinned(bytes, "misses")).get();
+}
+
 cuda::Mailbox Offloader::create_mailbox() {
   int64_t width = 0, inner = 0;
   for (const cuda::PlacedLayer& placed : parts_.layers) {
     width = std::max<int64_t>(width, placed.layer.width());
     inner = std::max<int64_t>(inner, placed.layer.inner());
   }
-  const auto pin = [&](int64_t bytes) {
-    return pinned_.emplace_back(cuda::allocate_pinned(bytes, "misses")).get();
-  };
   const auto floats = [&](int64_t count) { return reinterpret_cast<float*>(pin(count * sizeof(float))); };
   const int routes = cuda::kFewRows * parts_.plan.top_k;
   return {floats(cuda::kFewRows * width), floats(routes * inner), floats(routes * width),
@@ -59,21 +63,22 @@ void Offloader::run_step(int layer, const ExpertCall& call, const cuda::Workspac
                          cuda::Stream stream, cuda::Fault* fault) {
   streamer_.settle();
   if (!changed_.empty()) update_device(stream);  // by a batch of this run
-  cuda::MissPath path{{}, mailbox_, working_.get(), parts_.options().doorbell_deadline_ms, fault};
+  cuda::MissPath path{{}, doorbell_, mailbox_, working_.get(), parts_.options().doorbell_deadline_ms, fault};
   std::ranges::transform(parts_.layers[layer].layout, path.host_strips,
                          [&](const Strip& strip) { return parts_.store.strip_of(layer, strip, 0); });
   cuda::run_step(parts_.layers[layer], &path, call, workspace, true, stream);
 }
 
-void Offloader::run_batch(int layer, const ExpertCall& call, cuda::Stream stream,
+void Offloader::run_batch(int layer, const ExpertCall& call, int prompt_rows, cuda::Stream stream,
                           const std::function<void(int)>& check) {
   streamer_.run(layer, call, stream, [&](std::span<const int> counts) {
     for (int expert = 0; expert < std::ssize(counts); ++expert) {
       if (counts[expert] > 0) check(expert);
-      if (!warm_up_) parts_.cache.use_in_prompt(parts_.cache.entry(layer, expert), counts[expert], call.rows);
+      if (!warm_up_)
+        parts_.cache.use_in_prompt(parts_.cache.entry(layer, expert), counts[expert], prompt_rows);
     }
   });
-  if (!warm_up_) step_tokens_ = std::max(step_tokens_, call.rows);
+  if (!warm_up_) prompt_rows_[layer] += call.rows;
 }
 
 uint8_t* Offloader::address_of(const ExpertCache::Swap& swap) const {
@@ -127,7 +132,7 @@ void Offloader::observe(const cuda::Record& record) {
   const cuda::PlacedLayer& placed = parts_.layers[record.layer];
   for (int route = 0; route < record.routes; ++route)
     parts_.cache.use(parts_.cache.entry(record.layer, record.expert[route]));
-  step_tokens_ = std::max(step_tokens_, record.routes / placed.layer.routing.top_k);
+  decode_rows_[record.layer] += record.routes / placed.layer.routing.top_k;
   if (record.misses == 0) return;
 
   int64_t cpu_bytes = 0;
@@ -147,7 +152,10 @@ void Offloader::end_run() {
   parts_.pool.rest();
   streamer_.settle();
   split_.observe(std::exchange(step_, {}));
-  parts_.cache.advance(std::exchange(step_tokens_, 0));
+  parts_.cache.advance(std::ranges::max(decode_rows_));
+  parts_.cache.advance_by_prompt(std::ranges::max(prompt_rows_));
+  std::ranges::fill(decode_rows_, 0);
+  std::ranges::fill(prompt_rows_, 0);
   server_.rethrow_failure();
   start_promotions();
   if (!parts_.options().adaptive) return;

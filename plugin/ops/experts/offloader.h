@@ -24,8 +24,9 @@ class Offloader {
 
   void run_step(int layer, const ExpertCall& call, const cuda::Workspace& workspace, cuda::Stream stream,
                 cuda::Fault* fault);
-  // `check` is called for each expert that the batch uses.
-  void run_batch(int layer, const ExpertCall& call, cuda::Stream stream,
+  // The batch is a part, or all, of a prompt of `prompt_rows`. `check` is called for each expert that it
+  // uses.
+  void run_batch(int layer, const ExpertCall& call, int prompt_rows, cuda::Stream stream,
                  const std::function<void(int)>& check);
 
   void begin_run(cuda::Stream stream, RunEntries entries);
@@ -40,6 +41,7 @@ class Offloader {
     cuda::Event copied;
   };
 
+  uint8_t* pin(int64_t bytes);
   cuda::Mailbox create_mailbox();
   uint8_t* address_of(const offload::ExpertCache::Swap& swap) const;
   uint8_t* admit(int layer, int expert);
@@ -49,13 +51,15 @@ class Offloader {
   HostTier tier_;
   cuda::Owned<uint8_t> slot_table_, working_;
   std::vector<cuda::Owned<uint8_t>> pinned_;
+  cuda::Doorbell* const doorbell_;
   const cuda::Mailbox mailbox_;
   MissServer server_;
   Streamer streamer_;
 
   offload::MissSplit split_;
   offload::MissSplit::Step step_;
-  int step_tokens_ = 0;
+  // By layer: the rows of this run, which age the cache.
+  std::vector<int> decode_rows_, prompt_rows_;
   bool warm_up_ = false;
 
   // A victim leaves the device's table before the run during which its slot is overwritten, and the newcomer

@@ -1,6 +1,7 @@
 """Runs a decoder graph: the session, its KV cache, chunked prefill and the captured decode step."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -79,17 +80,23 @@ def _runtime_errors(doing: str) -> Iterator[None]:
         raise SpillwayError(f"{doing} failed: {cause or 'out of memory'}") from error
 
 
+def _core_limit(device: Device) -> int:
+    """How many cores the process may use; 0 for all."""
+    return int(device.ep_device.ep_metadata.get("core_limit", 0))
+
+
 def open_session(
     model: bytes, folder: Path, device: Device, offload: OffloadOptions, capture: bool = True
 ) -> tuple[ort.InferenceSession, Attachment]:
     options, on_gpu = ort.SessionOptions(), device.kind == "gpu"
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    folder_key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(folder_key, os.fsencode(folder))  # its name need not be UTF-8
     if on_gpu:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.enable_mem_pattern = False  # it would add a block for every prompt length
     captures = capture and on_gpu and _CORE_VERSION >= (1, 26)
-    options.intra_op_num_threads = 1 if on_gpu else offload.cpu_threads
+    options.intra_op_num_threads = 1 if on_gpu else offload.cpu_threads or _core_limit(device)
     if not on_gpu:  # the plugin would warn that it has no use for them
         offload = replace(offload, cpu_threads=0)
     attachment = offload.apply(options, device, {"enable_cuda_graph": "1"} if captures else {})
@@ -182,8 +189,7 @@ def _prepare_export(
         f"the export is {export.dtype}, but the {device.kind.upper()} runs {' or '.join(choices)}; "
         "export it for this device, or choose another",
     )
-    layout = {"ep.spillway.qmoe_prepacked": str(int(export.prepacked))}
-    return export.graph, replace(offload, extra={**layout, **offload.extra})
+    return export.graph, offload
 
 
 class Decoder:

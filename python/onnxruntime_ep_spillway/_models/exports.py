@@ -31,7 +31,6 @@ class Export:
     context: int
     graph: Graph
     dtype: str  # of activations
-    prepacked: bool  # the layout of integer experts, which their nodes do not state
 
     def tokenizer(self) -> Tokenizer:
         with blaming(self.path):
@@ -175,15 +174,13 @@ def _read_export(folder: Path, context: int | None) -> Export:
             described.count("vocab_size", most=2**24),
         )
         longest, name = described.count("context_length"), decoder.get("filename", str)
-        providers = Fields(decoder.get("session_options", dict, {})).items("provider_options", dict, [])
     context = choose_context(context, longest)
     with blaming(name, Exception):
         model = onnx.load_model(folder / name, "protobuf", load_external_data=False)
     with blaming(name, KeyError):
         graph = _adapt(model, (folder / name).parent, decoder, vocabulary, context)
-    prepacked = any(key.lower() == "cuda" for provider in providers for key in provider)
     metadata = read_vocabulary(folder, vocabulary, values)
-    return Export(folder, metadata, context, graph, _activation_type(model.graph), prepacked)
+    return Export(folder, metadata, context, graph, _activation_type(model.graph))
 
 
 def read_model(source: str | os.PathLike[str], context: int | None = None) -> Header | Export:
