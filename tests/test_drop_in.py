@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 import common_models
 import onnxruntime_ep_spillway as spillway
-from harness import DEVICES, F32, assert_close, relative_error, to_array, to_value
+from harness import DEVICES, F32, MINOR_VERSION, assert_close, relative_error, to_array, to_value
 from node_cases import all_node_cases
 from runtime_models import packed_product, plan
 from tiny_models import tiny
@@ -137,16 +137,31 @@ def test_common_architectures(name, form, bound, place, tmp_path):
     compare_whole_model(common_models.deployed(name, form, tmp_path), place, feeds, bound, tmp_path)
 
 
+def sensitivity(path, feeds, rng):
+    """How far the runtime's own result moves if the norms' weights are off by one rounding to TF32."""
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if tensor.name.endswith("LayerNorm.weight"):
+            weights = numpy_helper.to_array(tensor)
+            tensor.raw_data = (
+                (weights * rng.uniform(1 - 2**-11, 1 + 2**-11, weights.shape)).astype(F32).tobytes()
+            )
+    return relative_error(
+        plain(model.SerializeToString()).run(None, feeds)[0], plain(path).run(None, feeds)[0]
+    )
+
+
 @pytest.mark.real_model
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize(("file", "bound"), [("model", TF32), ("model_quantized", 2 * QUANTIZED)])
-def test_published_minilm(file, bound, place, tmp_path):
-    """It has six layers where the small models have two."""
+@pytest.mark.parametrize("file", ["model", "model_quantized"])
+def test_published_minilm(file, place, tmp_path, rng):
+    """The quantized model is chaotic: the last bits of one layer become whole levels of the next."""
     from huggingface_hub import hf_hub_download
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
     ids = np.array([[101, 2339, 2003, 1996, 3712, 2630, 1029, 102], [101, 1996, 5477, 2003, 2440, 102, 0, 0]])
     feeds = {"input_ids": ids, "attention_mask": np.int64(ids > 0), "token_type_ids": np.zeros_like(ids)}
+    bound = TF32 if file == "model" else 1.5 * sensitivity(path, feeds, rng)
     compare_whole_model(path, place, [feeds], bound, tmp_path)
 
 
@@ -197,6 +212,8 @@ def test_onnx_node_cases(device, constants):
             expected = results_of(plain(model), feeds)
         except Exception:
             continue  # the runtime cannot run it either
+        if MINOR_VERSION < 32 and case.operator == "Attention" and device == "gpu":
+            expected = case.data[0][1]  # their CPU kernel has faults that were mended since
         try:
             assert_same(results_of(with_spillway(model, device), feeds), expected, device)
             compared += 1

@@ -25,6 +25,8 @@ DECLINED = [
     "test_attention_(3d_transpose_verification|bidirectional_window)",  # heads of 4 and of 1
     "test_attention_(3d_local_window|local_window_gqa_rank4_mask)",  # narrower values; the weights as output
 ]
+# Cases on which ONNX Runtime departs from ONNX's reference. A drop-in follows the runtime: see test_drop_in.
+AS_THE_RUNTIME = "test_resize_downsample_scales_(linear|cubic)_align_corners"
 
 
 def has_other_types(model):
@@ -57,7 +59,7 @@ def check_case(model, data, rtol, atol):
 def test_node_cases(operator):
     passed, failures = 0, []
     for name, its_operator, model, *case in all_node_cases():
-        if its_operator != operator or has_other_types(model):
+        if its_operator != operator or has_other_types(model) or re.fullmatch(AS_THE_RUNTIME, name):
             continue
         try:
             if re.fullmatch("|".join(DECLINED), name):

@@ -28,6 +28,13 @@ def test_modes(mapping, mode, sizes):
     resize(normal((2, 3, 9, 14), F32), (2, 3, *sizes), mode=mode, coordinate_transformation_mode=mapping)
 
 
+@pytest.mark.parametrize("mapping", MAPPINGS)
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_scales_that_give_no_whole_size(mapping, mode):
+    x = normal((2, 3, 9, 14), F32)
+    resize(x, scales=(1, 1, 1.5, 0.6), mode=mode, coordinate_transformation_mode=mapping)
+
+
 @every_float
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize(

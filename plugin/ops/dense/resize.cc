@@ -145,7 +145,8 @@ class Resize : public Kernel {
     if (mapping_ == Mapping::align_corners || mapping_ == Mapping::crop) {
       const bool single = axis.output == 1;
       axis.numerator = (change.end - change.start) * last;
-      axis.denominator = single ? 1 : static_cast<float>(change.length - 1);
+      // As in ONNX Runtime and PyTorch. ONNX's reference takes the length before it is rounded down.
+      axis.denominator = single ? 1 : static_cast<float>(axis.output - 1);
       axis.offset = change.start * last + (single && mapping_ == Mapping::crop ? axis.numerator / 2 : 0);
     } else if (mapping_ != Mapping::pytorch || axis.output > 1) {
       // The scale that stands for a size is rounded, which would move a coordinate off a tie.
