@@ -15,7 +15,7 @@ from harness import F16, F32
 from single_node import normal
 from test_loading import in_new_process
 
-SOURCES = Path(__file__).parents[1] / "plugin" / "cuda" / "dense"
+SOURCES = Path(__file__).parents[1] / "plugin" / "cuda" / "onnx" / "dense"
 CONSTANT = re.compile(r"\b(CU[A-Z0-9_]+)(?: CUDNN_DEPRECATED_ENUM)? *= *(\d+)")
 
 

@@ -1,37 +1,37 @@
 target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention/attention.cu
+  attention/rotary.cu
   attention/staging.cu
-  causal_conv.cu
-  devices.cc
-  elementwise.cu
   experts/experts.cu
+  experts/group_router.cu
   experts/misses.cu
   experts/routing.cu
-  graph.cc
-  group_router.cu
-  hyper_connection.cu
-  low_rank_mix.cu
-  matmul.cu
-  memory.cc
-  narrow.cu
-  norm.cu
-  packed.cu
-  rearrange.cu
-  recurrence.cu
-  recurrence_chunked.cu
-  recurrence_stepwise.cu
-  reduce.cu
-  rotary.cu
-  runtime.cu
-  shared_expert.cu
-  top_k.cu
-  tuner.cc
+  experts/shared_expert.cu
+  norm/hyper_connection.cu
+  norm/low_rank_mix.cu
+  norm/norm.cu
+  onnx/elementwise.cu
+  onnx/matmul.cu
+  onnx/rearrange.cu
+  onnx/reduce.cu
+  onnx/top_k.cu
+  product/narrow.cu
+  product/packed.cu
+  product/tuner.cc
+  recurrent/causal_conv.cu
+  recurrent/chunked.cu
+  recurrent/recurrence.cu
+  recurrent/stepwise.cu
+  runtime/devices.cc
+  runtime/graph.cc
+  runtime/memory.cc
+  runtime/runtime.cu
 )
-add_subdirectory(standard)
-add_subdirectory(dense)
-add_subdirectory(sparse)
-add_subdirectory(verify)
+add_subdirectory(onnx/standard)
+add_subdirectory(onnx/dense)
+add_subdirectory(attention/sparse)
+add_subdirectory(recurrent/verify)
 
 # The heavy product kernels are one unit a weight format, so that they compile side by side.
 set(format_list ../formats/formats.h)

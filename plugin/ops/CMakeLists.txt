@@ -1,21 +1,21 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention/contract.cc
   attention/group_query.cc
-  block_quantized_moe.cc
   ceilings.cc
-  decoder.cc
-  expert_contract.cc
-  expert_kernel.cc
-  gather_block_quantized.cc
-  gather_packed.cc
-  matmul_nbits.cc
-  matmul_packed.cc
-  moe.cc
-  moe_packed.cc
+  contract/toolkit.cc
   node.cc
   operators.cc
-  packed_contract.cc
-  scaling_contract.cc
+  quantized/block_quantized_moe.cc
+  quantized/expert_contract.cc
+  quantized/expert_kernel.cc
+  quantized/gather_block_quantized.cc
+  quantized/gather_packed.cc
+  quantized/matmul_nbits.cc
+  quantized/matmul_packed.cc
+  quantized/moe.cc
+  quantized/moe_packed.cc
+  quantized/packed_contract.cc
+  quantized/scaling_contract.cc
   session.cc
 )
 if(SPILLWAY_CUDA)
@@ -23,32 +23,24 @@ if(SPILLWAY_CUDA)
     attention/dense.cc
     attention/packed.cc
     attention/paged.cc
+    attention/rotary.cc
     attention/sources.cc
     attention/spelled_out.cc
-    causal_conv.cc
-    elementwise.cc
-    experts/cpu_batch.cc
-    experts/gpu_experts.cc
-    experts/host_tier.cc
-    experts/journal.cc
-    experts/miss_server.cc
-    experts/offloader.cc
-    experts/streamer.cc
-    experts/uploader.cc
-    group_router.cc
-    hyper_connection.cc
-    linear.cc
-    matmul.cc
-    norm.cc
-    recurrence.cc
-    reduce.cc
-    rotary.cc
-    shared_expert.cc
-    stateful_contract.cc
-    tactic_cache.cc
+    norm/hyper_connection.cc
+    norm/norm.cc
+    onnx/elementwise.cc
+    onnx/matmul.cc
+    onnx/reduce.cc
+    quantized/group_router.cc
+    quantized/linear.cc
+    quantized/shared_expert.cc
+    quantized/tactic_cache.cc
+    recurrent/causal_conv.cc
+    recurrent/contract.cc
+    recurrent/recurrence.cc
   )
-  add_subdirectory(standard)
-  add_subdirectory(dense)
-  add_subdirectory(sparse)
-  add_subdirectory(verify)
+  add_subdirectory(onnx/standard)
+  add_subdirectory(onnx/dense)
+  add_subdirectory(attention/sparse)
+  add_subdirectory(recurrent/verify)
 endif()

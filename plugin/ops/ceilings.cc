@@ -10,7 +10,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/os.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 namespace spillway::ops {
 namespace {

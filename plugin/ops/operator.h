@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/parallel.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "ops/node.h"
 
 namespace spillway::ops {

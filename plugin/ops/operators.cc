@@ -1,11 +1,11 @@
 // The list of operators.
-#include "ops/decoder.h"
-#include "ops/dense/list.h"
-#include "ops/hyper_connection.h"
-#include "ops/packed_contract.h"
-#include "ops/sparse/list.h"
-#include "ops/standard/list.h"
-#include "ops/verify/list.h"
+#include "ops/attention/sparse/list.h"
+#include "ops/contract/toolkit.h"
+#include "ops/norm/hyper_connection.h"
+#include "ops/onnx/dense/list.h"
+#include "ops/onnx/standard/list.h"
+#include "ops/quantized/packed_contract.h"
+#include "ops/recurrent/verify/list.h"
 
 namespace spillway::ops {
 

@@ -1,7 +1,7 @@
 #include "ops/session.h"
 
-#include "ops/experts/gpu_experts.h"
-#include "ops/tactic_cache.h"
+#include "experts/engine/gpu_experts.h"
+#include "ops/quantized/tactic_cache.h"
 
 namespace spillway::ops {
 namespace {

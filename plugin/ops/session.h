@@ -7,8 +7,8 @@
 #include "base/log.h"
 #include "base/tactic.h"
 #include "cpu/experts.h"
-#include "offload/options.h"
-#include "offload/statistics.h"
+#include "experts/policy/options.h"
+#include "experts/policy/statistics.h"
 #include "ops/operator.h"
 
 namespace spillway::ops {

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <mutex>
 
+#include "experts/policy/simulate.h"
 #include "formats/slot.h"
-#include "offload/simulate.h"
 #include "ops/ceilings.h"
 #include "ort/factory.h"
 #include "ort/registry.h"

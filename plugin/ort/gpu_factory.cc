@@ -1,8 +1,8 @@
 // The factory of the GPUs. Offering a GPU creates no CUDA context; its first use does.
 #include <strings.h>
 
-#include "cuda/devices.h"
-#include "cuda/memory.h"
+#include "cuda/runtime/devices.h"
+#include "cuda/runtime/memory.h"
 #include "ort/factory.h"
 #include "ort/gpu_transfer.h"
 

@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <thread>
 
-#include "cuda/graph.h"
-#include "cuda/memory.h"
+#include "cuda/runtime/graph.h"
+#include "cuda/runtime/memory.h"
 #include "ort/control_flow.h"
 #include "ort/gpu_transfer.h"
 #include "ort/loader.h"

@@ -1,8 +1,8 @@
 #include "ort/gpu_transfer.h"
 
-#include "cuda/devices.h"
-#include "cuda/memory.h"
-#include "ops/decoder.h"
+#include "cuda/runtime/devices.h"
+#include "cuda/runtime/memory.h"
+#include "ops/contract/toolkit.h"
 #include "ort/context.h"
 #include "ort/loader.h"
 

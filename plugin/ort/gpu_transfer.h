@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/arena.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "ops/operator.h"
 #include "ort/api.h"
 

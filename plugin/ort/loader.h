@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "cpu/worker_pool.h"
-#include "cuda/runtime.h"
-#include "offload/options.h"
+#include "cuda/runtime/runtime.h"
+#include "experts/policy/options.h"
 
 namespace spillway::ort {
 

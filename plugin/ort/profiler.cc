@@ -6,7 +6,7 @@
 #include <deque>
 #include <mutex>
 
-#include "cuda/devices.h"
+#include "cuda/runtime/devices.h"
 
 namespace spillway::ort {
 namespace {

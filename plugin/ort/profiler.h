@@ -1,7 +1,7 @@
 // Adds the GPU's time to the runtime's profiles.
 #pragma once
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "ort/api.h"
 
 namespace spillway::ort {

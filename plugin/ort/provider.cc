@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/variants.h"
-#include "offload/environment.h"
+#include "experts/policy/environment.h"
 #include "ort/registry.h"
 
 namespace spillway::ort {

@@ -3,4 +3,4 @@ foreach(name arena cpu_experts miss_server parser_fuzz placement slot split syst
   target_link_libraries(${name}_test PRIVATE spillway_host)
   add_test(NAME ${name} COMMAND ${name}_test)
 endforeach()
-target_sources(miss_server_test PRIVATE ${PROJECT_SOURCE_DIR}/plugin/ops/experts/miss_server.cc)
+target_sources(miss_server_test PRIVATE ${PROJECT_SOURCE_DIR}/plugin/experts/engine/miss_server.cc)

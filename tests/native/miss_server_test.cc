@@ -1,5 +1,5 @@
 // The host's side of the doorbell, with this thread in the GPU's place. It is meant for ThreadSanitizer.
-#include "ops/experts/miss_server.h"
+#include "experts/engine/miss_server.h"
 
 #include <algorithm>
 #include <cstring>
@@ -9,7 +9,7 @@
 #include <numeric>
 #include <random>
 
-#include "offload/read_ahead.h"
+#include "experts/policy/read_ahead.h"
 #include "run.h"
 
 namespace spillway::ops {

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/tactic_file.h"
-#include "offload/profile.h"
+#include "experts/policy/profile.h"
 #include "run.h"
 
 namespace spillway {

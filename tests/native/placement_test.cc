@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "base/budget.h"
-#include "offload/cache.h"
+#include "experts/policy/cache.h"
 #include "run.h"
 
 namespace spillway::offload {

@@ -1,5 +1,5 @@
 // The division of misses between the CPU and PCIe, against modelled machines.
-#include "offload/split.h"
+#include "experts/policy/split.h"
 
 #include <algorithm>
 #include <numeric>

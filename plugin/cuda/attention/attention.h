@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/dtype.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 namespace spillway::cuda {
 

@@ -4,8 +4,8 @@
 #include <cuda_fp8.h>
 
 #include "cuda/attention/sequence.cuh"
-#include "cuda/tiles.cuh"
-#include "cuda/vector.cuh"
+#include "cuda/runtime/tiles.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 

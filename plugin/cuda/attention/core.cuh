@@ -2,7 +2,7 @@
 // It knows nothing of caches, heads or masks.
 #pragma once
 
-#include "cuda/tiles.cuh"
+#include "cuda/runtime/tiles.cuh"
 
 namespace spillway::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/attention.h"
-#include "cuda/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace spillway::cuda {
 

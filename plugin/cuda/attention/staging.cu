@@ -2,7 +2,7 @@
 
 #include "cuda/attention/sequence.cuh"
 #include "cuda/attention/staging.h"
-#include "cuda/vector.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "cuda/attention/share.cuh"
 #include "cuda/product/barrier.cuh"
-#include "cuda/warpgroup_mma.cuh"
+#include "cuda/runtime/warpgroup_mma.cuh"
 
 namespace spillway::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/experts/experts.h"
-#include "cuda/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace spillway::cuda {
 

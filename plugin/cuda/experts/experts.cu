@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "cuda/experts/stages.h"
-#include "cuda/launch.cuh"
 #include "cuda/product/product.h"
-#include "cuda/vector.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cuda/experts/journal.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "formats/slot.h"
 
 namespace spillway::cuda {

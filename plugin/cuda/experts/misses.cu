@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/experts/stages.h"
-#include "cuda/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace spillway::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "cuda/experts/choice.cuh"
 #include "cuda/experts/stages.h"
-#include "cuda/vector.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 namespace {

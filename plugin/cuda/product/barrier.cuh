@@ -1,7 +1,7 @@
 // Barriers in shared memory that count finished copies, and from sm_90 on, bulk copies.
 #pragma once
 
-#include "cuda/mma.cuh"
+#include "cuda/runtime/mma.cuh"
 
 namespace spillway::cuda {
 

@@ -9,7 +9,7 @@
 
 #include "cuda/product/operands.cuh"
 #include "cuda/product/panels.cuh"
-#include "cuda/vector.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 

@@ -1,7 +1,7 @@
 // Decoded weights as Tensor Core operands.
 #pragma once
 
-#include "cuda/mma.cuh"
+#include "cuda/runtime/mma.cuh"
 #include "formats/formats.h"
 
 namespace spillway::cuda {

@@ -3,7 +3,7 @@
 
 #include "base/tactic.h"
 #include "cuda/product/task.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #include "formats/experts.h"
 
 namespace spillway::cuda {

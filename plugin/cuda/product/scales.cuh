@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/product/tile.cuh"
-#include "cuda/vector.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 

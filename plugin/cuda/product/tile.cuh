@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/variants.h"
-#include "cuda/mma.cuh"
 #include "cuda/product/product.h"
+#include "cuda/runtime/mma.cuh"
 
 namespace spillway::cuda {
 

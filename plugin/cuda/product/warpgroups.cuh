@@ -9,7 +9,7 @@
 #include "cuda/product/operands.cuh"
 #include "cuda/product/outputs.cuh"
 #include "cuda/product/panels.cuh"
-#include "cuda/warpgroup_mma.cuh"
+#include "cuda/runtime/warpgroup_mma.cuh"
 
 namespace spillway::cuda {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/dense/float_attention.h"
+#include "cuda/onnx/dense/float_attention.h"
 
 namespace spillway::ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/attention.h"
-#include "ops/decoder.h"
+#include "ops/contract/toolkit.h"
 
 namespace spillway::ops {
 

@@ -1,9 +1,9 @@
 #include "ops/attention/sources.h"
 
 #include "cuda/attention/staging.h"
-#include "cuda/dense/float_attention.h"
-#include "cuda/matmul.h"
-#include "ops/dense/product.h"
+#include "cuda/onnx/dense/float_attention.h"
+#include "cuda/onnx/matmul.h"
+#include "ops/onnx/dense/product.h"
 
 namespace spillway::ops {
 

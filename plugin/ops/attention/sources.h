@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/attention/contract.h"
-#include "ops/dense/libraries.h"
+#include "ops/onnx/dense/libraries.h"
 
 namespace spillway::ops {
 

@@ -1,10 +1,10 @@
 // softmax(scale * Q K + bias) V, for the group of standard nodes that spells it out. Such a graph seldom
 // declares its sizes, so whatever the attention kernels cannot take is computed step by step.
-#include "cuda/dense/float_attention.h"
-#include "cuda/dense/softmax.h"
+#include "cuda/onnx/dense/float_attention.h"
+#include "cuda/onnx/dense/softmax.h"
 #include "ops/attention/contract.h"
-#include "ops/dense/product.h"
-#include "ops/standard/contract.h"
+#include "ops/onnx/dense/product.h"
+#include "ops/onnx/standard/contract.h"
 
 namespace spillway::ops {
 namespace {

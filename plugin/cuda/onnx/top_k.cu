@@ -1,0 +1,112 @@
+// A block keeps the best of one span of a row. Passes over what they kept follow until a row is one span.
+#include <algorithm>
+#include <utility>
+
+#include "cuda/onnx/top_k.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+constexpr int kMaxThreads = 1024, kItems = 8, kSpan = kMaxThreads * kItems;
+constexpr int kSpareLeaders = 32;  // ranking their elements too is quicker than searching on for the bound
+
+// The better of two elements has the higher key. 0 stands for none.
+using Key = unsigned long long;
+
+__device__ Key key_of(float value, bool largest, int index) {
+  const uint32_t bits = __float_as_uint(value + 0.f);  // the sum turns -0 into 0
+  const uint32_t order = isnan(value) ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000;
+  return Key{largest ? order : ~order} << 32 | ~uint32_t(index);
+}
+
+__device__ int count_above(const Key* keys, int count, Key key) {
+  int above = 0;
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) above += keys[i] > key;
+  return above;
+}
+
+// A key above 0 that `count` threads' `best` reach, or all that are above 0, and at most kSpareLeaders more.
+__device__ Key find_bound(Key best, int count) {
+  Key bound = 0;
+  for (Key bit = Key{1} << 63; bit != 0; bit >>= 1) {
+    const int leaders = __syncthreads_count(best >= (bound | bit));
+    if (leaders < count) continue;
+    bound |= bit;
+    if (leaders <= count + kSpareLeaders) break;
+  }
+  return max(bound, Key{1});
+}
+
+// The first pass has no `from`, and the last no `to`.
+__global__ void __launch_bounds__(kMaxThreads)
+    top_k_kernel(const TopK p, const Key* from, int width, int spans, Key* to) {
+  extern __shared__ Key candidates[];
+  __shared__ int found;
+  const int threads = blockDim.x;
+  const int64_t row = blockIdx.x / spans;
+  const int first = blockIdx.x % spans * kSpan + threadIdx.x;
+  if (threadIdx.x == 0) found = 0;
+  await_previous();
+
+  Key keys[kItems], best = 0;
+  const auto load = [&](auto key_at) {
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) keys[i] = key_at(min(first + i * threads, width - 1));
+  };
+  const auto load_as = [&](DType type) {
+    load([&](int index) { return key_of(load_float(p.input, type, row * width + index), p.largest, index); });
+  };
+  if (from) {
+    load([&](int index) { return from[row * width + index]; });
+  } else {
+    p.type == DType::f32 ? load_as(DType::f32) : load_as(p.type);
+  }
+#pragma unroll
+  for (int i = 0; i < kItems; ++i)
+    keys[i] = first + i * threads < width ? keys[i] : 0, best = max(best, keys[i]);
+
+  const Key bound = find_bound(best, p.count);
+  for (const Key key : keys) {
+    if (key >= bound) candidates[atomicAdd(&found, 1)] = key;
+  }
+  __syncthreads();
+
+  for (int i = threadIdx.x; i < max(found, p.count); i += threads) {
+    const Key key = i < found ? candidates[i] : 0;
+    const int rank = i < found ? count_above(candidates, found, key) : i;
+    if (rank >= p.count) continue;
+    const int64_t at = int64_t{blockIdx.x} * p.count + rank, index = ~uint32_t(key);
+    if (to) {
+      to[at] = key;
+    } else {
+      p.indices[at] = index;
+      store_float(p.values, p.type, at, load_float(p.input, p.type, row * p.width + index));
+    }
+  }
+}
+
+int64_t kept_keys(const TopK& p) { return int64_t{p.rows} * ceil_div(p.width, kSpan) * p.count; }
+
+}  // namespace
+
+int64_t workspace_bytes(const TopK& p) { return p.width > kSpan ? 2 * kept_keys(p) * sizeof(Key) : 0; }
+
+void select(const TopK& p, void* workspace, Stream stream) {
+  if (p.count == 0) return;
+  const Key* from = nullptr;
+  for (int width = p.width, spans = 0, pass = 0; spans != 1; width = spans * p.count, ++pass) {
+    spans = ceil_div(width, kSpan);
+    Key* const to = spans == 1 ? nullptr : static_cast<Key*>(workspace) + pass % 2 * kept_keys(p);
+    const int blocks = narrow<int>(int64_t{p.rows} * spans, "the number of thread blocks");
+    // The fewer elements a thread has, the closer is the bound.
+    const int threads = std::clamp(ceil_div(width, kItems * kWarp) * kWarp,
+                                   ceil_div(std::min(width, 4 * p.count), kWarp) * kWarp, kMaxThreads);
+    const int bytes = (p.count + kSpareLeaders) * kItems * sizeof(Key);
+    launch(top_k_kernel, {dim3(blocks), dim3(threads), bytes}, stream, p, std::exchange(from, to), width,
+           spans, to);
+  }
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,93 @@
+#include <algorithm>
+
+#include "cuda/product/narrow.h"
+#include "cuda/product/packed.h"
+#include "cuda/product/product.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+constexpr int kMostRowsALaunch = 1 << 20;  // within the grid's limit
+
+// Reading the weights again from L2 for each 8 rows beats the Tensor Core kernel while that has few blocks.
+bool suits_few_rows(const PackedMatMul& problem) {
+  const Properties& gpu = properties();
+  const bool splits = gpu.architecture == 90 && is_half(problem.type);  // it can then divide the columns
+  const int64_t blocks = int64_t{ceil_div(problem.rows, kFewRows)} * ceil_div(problem.weights.rows, 16);
+  return problem.rows <= (splits && blocks > 4 * gpu.multiprocessors ? 2 : 6) * kFewRows;
+}
+
+// One thread a group.
+template <class F>
+__global__ void gather_kernel(const PackedGather p) {
+  await_previous();
+  const int groups = p.table.columns / kGroup;
+  const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, item = at / groups;
+  if (item >= p.count) return;
+  int64_t row = p.index_type == DType::i32 ? static_cast<const int32_t*>(p.indices)[item]
+                                           : static_cast<const int64_t*>(p.indices)[item];
+  if (row < 0 || row >= p.table.rows) row = 0;
+  const auto weights = p.table.group<F>(static_cast<int>(row), static_cast<int>(at % groups));
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) store_float(p.output, p.output_type, at * kGroup + i, weights[i]);
+}
+
+// One thread an element.
+__global__ void quantized_gather_kernel(const QuantizedGather p) {
+  await_previous();
+  const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (at < p.output_size) store_float(p.output, p.type, at, p[at]);
+}
+
+}  // namespace
+
+void gather(const QuantizedGather& problem, Stream stream) {
+  constexpr int kThreads = 256;
+  const int blocks = narrow<int>(ceil_div(problem.output_size, kThreads), "the output's size");
+  launch(quantized_gather_kernel, {dim3(blocks), dim3(kThreads)}, stream, problem);
+}
+
+void gather(const PackedGather& problem, Stream stream) {
+  constexpr int kThreads = 64;
+  const int64_t groups = problem.count * (problem.table.columns / kGroup);
+  const Grid grid{dim3(narrow<int>(ceil_div(groups, kThreads), "the output's size")), dim3(kThreads)};
+  visit(problem.table.format, [&]<class F>(F) {
+    if constexpr (!kIsPlanar<F>) launch(gather_kernel<F>, grid, stream, problem);
+  });
+}
+
+void multiply(Product product, Stream stream) {
+  product.scale_bytes = size_of(product.bank.scaling.type);
+  visit(product.bank.format, [&]<class F>(F) { multiply_format<F>(product, stream); });
+}
+
+void matmul(const PackedMatMul& problem, Stream stream) {
+  const Bank& weights = problem.weights;
+  const Tactic& tactic = problem.tactic;
+  if (tactic.kernel == Tactic::Kernel::automatic && is_narrow(problem))
+    return multiply_narrow(problem, stream);
+  Product product{.bank = weights,
+                  .epilogue = problem.raw_sums ? Product::Epilogue::raw : Product::Epilogue::activate,
+                  .activation = problem.activation,
+                  .few = tactic.kernel == Tactic::Kernel::automatic
+                             ? suits_few_rows(problem)
+                             : tactic.kernel == Tactic::Kernel::few_rows,
+                  .warps = tactic.warps,
+                  .stages = tactic.stages,
+                  .type = problem.type,
+                  .round_weights = problem.round_weights,
+                  .pending = problem.constant_weights ? Product::Pending::input : Product::Pending::anything};
+  for (Part part : {kCodes, kScales, kZeros})
+    product.places[part] = reinterpret_cast<uintptr_t>(weights.planes[part].data);
+  for (int64_t row = 0; row < problem.rows; row += kMostRowsALaunch) {
+    product.rows = static_cast<int>(std::min<int64_t>(kMostRowsALaunch, problem.rows - row));
+    product.input =
+        static_cast<const uint8_t*>(problem.input) + row * weights.columns * size_of(problem.type);
+    product.output = static_cast<uint8_t*>(problem.output) +
+                     row * weights.rows * size_of(problem.raw_sums ? DType::f32 : problem.type);
+    multiply(product, stream);
+  }
+}
+
+}  // namespace spillway::cuda

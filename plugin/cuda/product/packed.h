@@ -1,0 +1,43 @@
+// Operators on one packed matrix in device memory. Activations are float16, bfloat16 or float32.
+#pragma once
+
+#include "base/tactic.h"
+#include "cuda/runtime/runtime.h"
+#include "formats/experts.h"
+#include "formats/quantized_gather.h"
+
+namespace spillway::cuda {
+
+// The kernels read codes and `input` in whole chunks of this size and alignment, up to the end of the last.
+// Callers copy what starts elsewhere to scratch memory.
+inline constexpr int kPackedAlignment = 16;
+
+struct PackedGather {
+  Matrix table;         // in one of GGUF's formats
+  const void* indices;  // one outside the table selects row 0
+  DType index_type;
+  int64_t count;
+  void* output;  // [count, table.columns]
+  DType output_type;
+};
+
+void gather(const PackedGather& problem, Stream stream);
+void gather(const QuantizedGather& problem, Stream stream);
+
+// output = activation(input * weights^T * factor + bias, rounded to `type`)
+struct PackedMatMul {
+  Bank weights;       // of one expert
+  const void* input;  // [rows, weights.columns]
+  void* output;       // [rows, weights.rows]
+  DType type;
+  int rows;
+  Activation activation;
+  bool round_weights;             // to `type` for few rows too; many rows always do
+  bool constant_weights = false;  // no kernel writes them, so they can load early
+  bool raw_sums = false;          // the output is float32, with no activation
+  Tactic tactic;
+};
+
+void matmul(const PackedMatMul& problem, Stream stream);
+
+}  // namespace spillway::cuda

@@ -1,0 +1,225 @@
+#include <cuda_runtime.h>
+
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+__global__ void probe() {}
+
+// The architecture that this device's kernels were compiled for, which may be older than the device.
+int compiled_architecture() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe), "loading this build's kernels on the GPU");
+  return attributes.ptxVersion;
+}
+
+// The driver's calls for a thread's context. CUDA's runtime can only choose a device, which creates one.
+struct ContextCalls {
+  using Get = int (*)(CUctx_st**);
+  using Set = int (*)(CUctx_st*);
+
+  void* const driver = os::open_library("libcuda.so.1");
+  const Get get = reinterpret_cast<Get>(os::find_symbol(driver, "cuCtxGetCurrent"));
+  const Set set = reinterpret_cast<Set>(os::find_symbol(driver, "cuCtxSetCurrent"));
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
+}
+
+const char* advice(int status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+      return "; this build of Spillway is for other GPUs: install the release wheel, or build on this "
+             "machine";
+    case cudaErrorUnsupportedPtxVersion:
+      return "; the NVIDIA driver is older than the CUDA that built Spillway: update the driver";
+    default:
+      return "";
+  }
+}
+
+}  // namespace
+
+void check(int status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  if (status == cudaErrorStreamCaptureInvalidated) return;
+  fail(what, " failed: ", cudaGetErrorString(static_cast<cudaError_t>(status)), advice(status));
+}
+
+const Properties& properties() {
+  static std::mutex mutex;
+  static std::map<int, Properties> known;
+  const int device = current_device();
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, device), "cudaDeviceGetAttribute");
+    return value;
+  };
+  return known[device] = {attribute(cudaDevAttrMultiProcessorCount), compiled_architecture(),
+                          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> limits;
+  const std::lock_guard lock(mutex);
+  int& limit = limits[{current_device(), kernel}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  limit = bytes;
+}
+
+MemoryCapacity memory_capacity() {
+  size_t free, total;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
+}
+
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  return device;
+}
+
+DeviceScope::DeviceScope(int device) {
+  const bool is_current = current_device() == device;
+  context_calls().get(&previous_);
+  switched_ = !previous_ || !is_current;
+  if (switched_) check(cudaSetDevice(device), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  if (switched_) context_calls().set(previous_);
+}
+
+Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail("out of device memory: ", bytes, " bytes are needed for ", purpose, " and ", memory_capacity().free,
+         " are free");
+  }
+  check(status, "cudaMalloc");
+  return own(static_cast<uint8_t*>(memory), cudaFree);
+}
+
+Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+        concat("pinning ", bytes, " bytes of host memory for ", purpose).c_str());
+  return own(static_cast<uint8_t*>(memory), cudaFreeHost);
+}
+
+Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes) {
+  const unsigned flags = cudaHostRegisterReadOnly | cudaHostRegisterMapped | cudaHostRegisterPortable;
+  check(cudaHostRegister(const_cast<uint8_t*>(start), bytes, flags),
+        "registering the experts' file with CUDA");
+  Owned<const uint8_t> registered =
+      own(start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); });
+  void* address;
+  check(cudaHostGetDevicePointer(&address, const_cast<uint8_t*>(start), 0), "cudaHostGetDevicePointer");
+  require(address == start, "this GPU cannot read registered memory at the host's addresses");
+  return registered;
+}
+
+Owned<CUstream_st> create_stream() {
+  Stream stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  return own(stream, cudaStreamDestroy);
+}
+
+void synchronize(Stream stream) { check(cudaStreamSynchronize(stream), "work on the GPU"); }
+
+// CUDA refuses this while any stream of the device is being captured, which is soon over.
+void synchronize_device() {
+  constexpr int kMostMilliseconds = 10'000;
+  cudaError_t status = cudaDeviceSynchronize();
+  for (int waited = 0; waited < kMostMilliseconds; ++waited) {
+    if (status != cudaErrorStreamCaptureUnsupported && status != cudaErrorStreamCaptureInvalidated) break;
+    cudaGetLastError();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    status = cudaDeviceSynchronize();
+  }
+  require(status != cudaErrorStreamCaptureInvalidated, "a capture of a CUDA graph does not end");
+  check(status, "work on the GPU");
+}
+
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusInvalidated;
+  check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void copy(void* to, const void* from, int64_t bytes, Stream stream) {
+  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "cudaMemcpyAsync");
+}
+
+void copy_rows(void* to, int64_t pitch, const void* from, int64_t row_bytes, int64_t rows, Stream stream) {
+  check(cudaMemcpy2DAsync(to, pitch, from, row_bytes, row_bytes, rows, cudaMemcpyDefault, stream), "a copy");
+}
+
+void clear(void* device_memory, int64_t bytes, Stream stream) {
+  if (bytes > 0) check(cudaMemsetAsync(device_memory, 0, bytes, stream), "cudaMemsetAsync");
+}
+
+Event::Event(bool timed) {
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "cudaEventCreate");
+  event_ = own(event, cudaEventDestroy);
+}
+
+void Event::record(Stream stream) { check(cudaEventRecord(event_.get(), stream), "cudaEventRecord"); }
+void Event::hold(Stream stream) const {
+  check(cudaStreamWaitEvent(stream, event_.get()), "cudaStreamWaitEvent");
+}
+void Event::wait() const { check(cudaEventSynchronize(event_.get()), "work on the GPU"); }
+
+bool Event::done() const {
+  const cudaError_t status = cudaEventQuery(event_.get());
+  if (status != cudaErrorNotReady) check(status, "work on the GPU");
+  return status == cudaSuccess;
+}
+
+double Event::seconds_since(const Event& start) const {
+  float milliseconds;
+  check(cudaEventElapsedTime(&milliseconds, start.event_.get(), event_.get()), "cudaEventElapsedTime");
+  return milliseconds * 1e-3;
+}
+
+std::string describe(const Fault& fault) {
+  switch (fault.code) {
+    case Fault::doorbell_deadline:
+      return concat("the host did not serve missed experts within ", fault.value,
+                    " ms (ep.spillway.doorbell_deadline_ms)");
+    case Fault::index_out_of_range:
+      return concat("index ", fault.value,
+                    " is out of range (of a gather or scatter, of an embedding, or among pages, slots or "
+                    "tokens), or repeated in a selection of keys");
+    case Fault::sequence_length:
+      return concat("a length or offset of a sequence is ", fault.value,
+                    ", which does not fit the tokens, the cache or the bias");
+    case Fault::position:
+      return concat("position ", fault.value, " is outside the rotary tables");
+    case Fault::division_by_zero:
+      return concat("the integer ", fault.value, " is divided by zero (in Div or Mod)");
+    default:
+      return {};
+  }
+}
+
+}  // namespace spillway::cuda

@@ -1,0 +1,26 @@
+// The sigmoid and the gated activation, to the full precision of float.
+#pragma once
+
+#include "cuda/onnx/elementwise.h"
+#include "cuda/runtime/launch.cuh"
+
+namespace spillway::cuda {
+
+// The exponential never overflows, so the negative tail keeps its precision.
+__device__ __forceinline__ float precise_sigmoid(float x) {
+  const float small = expf(-fabsf(x));
+  return __fdividef(x < 0 ? small : 1.f, 1.f + small);
+}
+
+template <class T>
+struct SwishOf : Swish {
+  // Comparisons, since fminf would turn NaN into the limit.
+  __device__ float operator()(float a, float b) const {
+    const float gate = a > limit ? limit : a, linear = b > limit ? limit : b < -limit ? -limit : b;
+    float active = gate * precise_sigmoid(alpha * gate);
+    if (round) active = static_cast<T>(active);
+    return gated ? active * (beta == 0 ? linear : linear + beta) : active;
+  }
+};
+
+}  // namespace spillway::cuda

@@ -1,0 +1,261 @@
+#include "experts/engine/gpu_experts.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/runtime/memory.h"
+
+namespace spillway::ops {
+namespace {
+
+ExpertCall rows_of(ExpertCall call, const ExpertLayer& layer, int64_t first, int64_t most) {
+  const int64_t values = first * layer.width() * size_of(call.type);
+  const int64_t scores = first * layer.experts * size_of(call.score_type);
+  call.input = static_cast<const uint8_t*>(call.input) + values;
+  call.output = static_cast<uint8_t*>(call.output) + values;
+  call.scores = static_cast<const uint8_t*>(call.scores) + scores;
+  if (call.mixing) call.mixing = static_cast<const uint8_t*>(call.mixing) + scores;
+  call.rows = static_cast<int>(std::min(most, call.rows - first));
+  return call;
+}
+
+// Leaves a core for the thread that runs the session and one for the driver.
+int default_threads() { return std::clamp(os::usable_cores() - 2, 1, 32); }
+
+std::string mebibytes(int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); }
+
+}  // namespace
+
+int GpuExperts::add(ExpertSource source) {
+  sources_.push_back(std::move(source));
+  return layer_count() - 1;
+}
+
+void GpuExperts::place() {
+  if (placement_) return;
+  const Options& options = session_.options();
+  auto placement = std::make_unique<Placement>();
+  offload::HostStore& store = placement->store;
+  std::vector<offload::LayerSize> sizes;
+  std::vector<cpu::Precision> precisions;
+  int64_t packed_bytes = 0;
+  for (const ExpertSource& source : sources_) {
+    for (const Value& tensor : source.tensors)
+      store.add_tensor(tensor.host_data, tensor.shape->elements() * size_of(tensor.type), tensor.file);
+    store.add_layer(source.layer);
+    sizes.push_back(
+        {source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes, source.name});
+    precisions.push_back(session_.cpu_precision(source.type));
+    packed_bytes += source.layer.experts * source.layer.expert_bytes();
+  }
+  const int64_t free =
+      std::min(cuda::memory_capacity().free, session_.budget()->remaining().value_or(INT64_MAX));
+  const offload::Plan& plan = placement->plan =
+      offload::make_plan(sizes, options, {free, session_.kv_cache_bytes});
+  std::vector<offload::ExpertId> ranking;
+  if (!options.popularity_file.empty())
+    ranking = offload::read_profile(session_.source_root / options.popularity_file, sizes);
+
+  cpu::WorkerPool& pool =
+      placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads());
+  Uploader& uploader = placement->uploader.emplace(store, upload_staging_bytes(options));
+  offload::ExpertCache& cache = placement->cache.emplace(sizes, plan, ranking);
+  placement->checked.resize(cache.size());
+  allocate(*placement);
+  if (plan.offloads()) {
+    placement->offloader.emplace(
+        OffloadParts{session_, plan, store, uploader, pool, cache, placement->layers}, std::move(precisions));
+  }
+  log_plan(*placement, free);
+  fill(*placement);
+  session_.statistics().uploaded_bytes += uploader.take_uploaded_bytes();
+  if (!plan.offloads()) {
+    placement->uploader.reset();
+    placement->pool.reset();
+    store = {};
+  }
+  session_.statistics().expert_bytes += packed_bytes;
+  session_.statistics().resident_bytes += std::min(packed_bytes, plan.cache_bytes);
+  placement_ = std::move(placement);
+}
+
+void GpuExperts::log_plan(const Placement& placement, int64_t free_bytes) const {
+  const offload::Plan& plan = placement.plan;
+  std::string line = concat("plan: ", mebibytes(plan.cache_bytes), " of ", mebibytes(plan.expert_bytes),
+                            " of experts on the GPU, of ", mebibytes(free_bytes), " free");
+  if (plan.reserved_bytes > 0) line += concat("; ", mebibytes(plan.reserved_bytes), " reserved");
+  if (placement.offloader) {
+    line += concat("; ", mebibytes(plan.working_bytes), " of working memory; host source ",
+                   placement.offloader->source_name(), "; ", placement.pool->threads(), " threads");
+  }
+  session_.log()(Severity::info, line);
+  if (!placement.offloader && session_.options().shortcuts.any()) {
+    session_.log()(Severity::warning, "pruning and substitution have no effect, as every expert is resident");
+  }
+}
+
+void GpuExperts::allocate(Placement& placement) {
+  const offload::Plan& plan = placement.plan;
+  const cuda::Stream stream = placement.uploader->stream();
+  const auto keep = [&](cuda::Owned<uint8_t> memory) {
+    return placement.memory.emplace_back(std::move(memory)).get();
+  };
+  uint8_t* device_journal =
+      keep(cuda::allocate_within(session_.budget(), sizeof(cuda::DeviceJournal), "the expert journal"));
+  cuda::clear(device_journal, sizeof(cuda::DeviceJournal), stream);
+
+  uint8_t* next = keep(cuda::allocate_within(session_.budget(), plan.cache_bytes, "experts"));
+  const auto take = [&](int64_t bytes) { return std::exchange(next, next + bytes); };
+  std::vector<uint8_t*> class_slots;
+  if (plan.offloads()) {
+    for (const offload::SizeClass& sized : plan.classes)
+      class_slots.push_back(take(sized.slots * sized.slot_bytes));
+  }
+  for (int index = 0; index < std::ssize(sources_); ++index) {
+    ExpertLayer layer = sources_[index].layer;
+    const SlotLayout layout(layer);
+    for (Bank& bank : layer.banks) {
+      for (Plane* plane : {&bank.bias, &bank.factor}) {
+        if (!plane->data) continue;
+        const int64_t bytes = layer.experts * plane->expert_bytes;
+        uint8_t* copy = keep(cuda::allocate_within(session_.budget(), bytes, "expert biases"));
+        cuda::copy(copy, std::exchange(plane->data, copy), bytes, stream);
+      }
+    }
+    uint8_t* slots =
+        plan.offloads() ? class_slots[plan.layers[index].size_class] : take(layer.experts * layout.bytes);
+    placement.layers.push_back({index,
+                                layer,
+                                layout,
+                                slots,
+                                nullptr,
+                                {},
+                                !session_.options().unrounded_weights,
+                                reinterpret_cast<cuda::DeviceJournal*>(device_journal)});
+  }
+}
+
+void GpuExperts::fill(Placement& placement) {
+  const bool offloads = placement.plan.offloads();
+  placement.pool->wake();
+  for (const cuda::PlacedLayer& placed : placement.layers) {
+    if (!offloads && sources_[placed.index].check) {
+      placement.pool->for_each_throwing(placed.layer.experts, [&](int64_t expert) {
+        check(placement, placed.index, static_cast<int>(expert));
+      });
+    }
+    for (int expert = 0; expert < placed.layer.experts; ++expert) {
+      const int slot =
+          offloads ? placement.cache->slot(placement.cache->entry(placed.index, expert)) : expert;
+      if (slot == offload::ExpertCache::kAbsent) continue;
+      placement.uploader->upload(placed.index, expert, placed.slots + slot * placed.layout.bytes,
+                                 &*placement.pool);
+    }
+  }
+  placement.pool->rest();
+  cuda::synchronize(placement.uploader->stream());
+}
+
+void GpuExperts::check(Placement& placement, int layer, int expert) const {
+  const ExpertSource& source = sources_[layer];
+  uint8_t& checked = placement.checked[placement.cache->entry(layer, expert)];
+  if (!source.check || checked) return;
+  const SlotLayout& layout = placement.store.layout(layer);
+  const auto copy = std::make_unique_for_overwrite<uint8_t[]>(layout.bytes);
+  placement.store.read(layer, expert, 0, layout.bytes, copy.get(), nullptr);
+  try {
+    source.check(expert, layout.weights_in(copy.get()));
+    checked = true;
+  } catch (const Error& error) {
+    fail("node '", source.name, "': ", error.what());
+  }
+}
+
+void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
+  const cuda::PlacedLayer& placed = placement_->layers[layer];
+  std::optional<Offloader>& offloader = placement_->offloader;
+  const bool decode = call.rows <= session_.options().async_max_tokens;
+  const bool step = decode || (!offloader && call.rows <= cuda::kFewRows);
+  const int most = offloader ? (step ? offloader->step_rows(layer) : offloader->batch_rows(layer, call.type))
+                   : step    ? cuda::kFewRows
+                             : cuda::rows_within(placed.layer, call.type, placement_->plan.working_bytes);
+  // Parts of equal size, as a short last one would stream the experts for little.
+  const int64_t parts = ceil_div(int64_t{call.rows}, most);
+  const int rows = static_cast<int>(ceil_div(int64_t{call.rows}, parts));
+  const cuda::Stream stream = context.stream();
+  const auto each_part = [&](const auto& body) {
+    for (int64_t first = 0; first < call.rows; first += rows) {
+      prepare_record(layer, stream);
+      body(rows_of(call, placed.layer, first, rows));
+    }
+  };
+  if (offloader && !step) {
+    return each_part([&](const ExpertCall& part) {
+      offloader->run_batch(layer, part, call.rows, stream,
+                           [&](int expert) { check(*placement_, layer, expert); });
+    });
+  }
+
+  const int64_t bytes = cuda::Workspace(placed.layer, rows, call.type, nullptr).bytes;
+  const cuda::Workspace workspace(placed.layer, rows, call.type, context.scratch(bytes));
+  each_part([&](const ExpertCall& part) {
+    if (offloader) return offloader->run_step(layer, part, workspace, stream, context.fault());
+    step ? cuda::run_step(placed, nullptr, part, workspace, decode, stream)
+         : cuda::run_batch(placed, part, workspace, stream);
+  });
+}
+
+void GpuExperts::prepare_record(int layer, cuda::Stream stream) {
+  Journal& journal = placement_->journal;
+  if (journal.is_long() && !cuda::is_capturing(stream)) {
+    cuda::synchronize(stream);
+    read_journal();
+  }
+  placement_->layers[layer].record = journal.next_record();
+}
+
+void GpuExperts::begin_run(cuda::Stream stream, RunEntries entries) {
+  warm_up_ = entries.warm_up;
+  if (placement_ && placement_->offloader) placement_->offloader->begin_run(stream, entries);
+}
+
+void GpuExperts::after_launch() {
+  if (placement_ && placement_->offloader) placement_->offloader->start_promotions();
+}
+
+void GpuExperts::count(const cuda::Record& record) {
+  Statistics& statistics = session_.statistics();
+  const int64_t bytes = sources_[record.layer].layer.expert_bytes();
+  statistics.routed_bytes += record.routes * bytes;
+  statistics.distinct_bytes += record.distinct * bytes;
+  if (!record.decode) return;
+  const std::span outcomes(record.miss, record.routes);
+  statistics.hits += std::ranges::count(outcomes, cuda::Record::kHit);
+  statistics.misses += std::ranges::count_if(outcomes, [](int miss) { return miss >= 0; });
+}
+
+void GpuExperts::read_journal() {
+  for (const cuda::Record* record : placement_->journal.take()) {
+    if (!warm_up_) count(*record);
+    if (!placement_->offloader || !record->decode) continue;
+    placement_->offloader->observe(*record);
+    if (!sources_[record->layer].check) continue;
+    for (const int expert : std::span(record->expert, record->routes)) {
+      if (!placement_->checked[placement_->cache->entry(record->layer, expert)])
+        unchecked_.emplace(record->layer, expert);
+    }
+  }
+}
+
+void GpuExperts::end_run() {
+  if (!placement_) return;
+  read_journal();
+  if (!placement_->offloader) return;
+  const auto used = std::exchange(unchecked_, {});
+  placement_->offloader->end_run();
+  const int64_t uploaded = placement_->uploader->take_uploaded_bytes();
+  if (!warm_up_) session_.statistics().uploaded_bytes += uploaded;
+  for (const auto& [layer, expert] : used) check(*placement_, layer, expert);
+}
+
+}  // namespace spillway::ops

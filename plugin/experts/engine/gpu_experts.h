@@ -1,0 +1,54 @@
+// The expert layers of one GPU session, resident or offloaded.
+#pragma once
+
+#include "experts/engine/journal.h"
+#include "experts/engine/offloader.h"
+#include "ops/session.h"
+
+namespace spillway::ops {
+
+// Session forwards to this; its header says when each call is made.
+class GpuExperts {
+ public:
+  explicit GpuExperts(Session& session) : session_(session) {}
+
+  int add(ExpertSource source);
+  int layer_count() const { return static_cast<int>(sources_.size()); }
+  void place();
+  void run(int layer, const ExpertCall& call, Context& context);
+
+  void begin_run(cuda::Stream stream, RunEntries entries);
+  void after_launch();
+  void end_run();
+
+ private:
+  // All that exists only once the experts are placed. Members that start threads or copies come last.
+  struct Placement {
+    offload::Plan plan;
+    offload::HostStore store;
+    std::vector<cuda::Owned<uint8_t>> memory;
+    Journal journal;
+    std::vector<cuda::PlacedLayer> layers;
+    std::optional<offload::ExpertCache> cache;
+    std::vector<uint8_t> checked;  // by the cache's entries
+    std::optional<cpu::WorkerPool> pool;
+    std::optional<Uploader> uploader;
+    std::optional<Offloader> offloader;
+  };
+
+  void allocate(Placement& placement);
+  void fill(Placement& placement);
+  void log_plan(const Placement& placement, int64_t free_bytes) const;
+  void prepare_record(int layer, cuda::Stream stream);
+  void read_journal();
+  void count(const cuda::Record& record);
+  void check(Placement& placement, int layer, int expert) const;
+
+  Session& session_;
+  std::vector<ExpertSource> sources_;
+  std::unique_ptr<Placement> placement_;
+  std::set<std::pair<int, int>> unchecked_;  // layers and experts that the steps of this run have used
+  bool warm_up_ = false;
+};
+
+}  // namespace spillway::ops

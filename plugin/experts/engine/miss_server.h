@@ -1,0 +1,48 @@
+// The host's side of the doorbell. A kernel waits from ring to answer, so nothing here calls CUDA.
+#pragma once
+
+#include "cpu/experts.h"
+#include "cpu/worker_pool.h"
+#include "cuda/experts/journal.h"
+#include "experts/policy/host_store.h"
+
+namespace spillway::ops {
+
+class MissServer {
+ public:
+  // Polls on a thread of `pool`, which this stops when it goes. `precisions` has an entry a layer.
+  MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell,
+             cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions);
+  ~MissServer();
+
+  // Runs other work where the doorbell's runs, so that the caller can stop waiting for it. `post` needs
+  // `idle`.
+  bool idle() const { return !posted_.load(std::memory_order_acquire); }
+  void post(std::function<void()> job);
+  bool await_idle(std::chrono::milliseconds deadline) const;  // not counting time in a stopped process
+
+  cpu::Precision precision(int layer) const { return precisions_[layer]; }
+
+  // A request or job that fails is finished all the same. This throws its error, once.
+  void rethrow_failure();
+
+ private:
+  void beat(std::stop_token stop);
+  bool poll();
+  void attempt(const std::function<void()>& work);
+  void serve(const cuda::Record& record);
+
+  offload::HostStore& store_;
+  cpu::WorkerPool& pool_;
+  cuda::Doorbell& doorbell_;
+  const cuda::Mailbox mailbox_;
+  const std::vector<cpu::Precision> precisions_;
+  uint64_t served_ = 0;
+  std::function<void()> job_;
+  std::atomic<bool> posted_ = false;
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+  std::jthread heart_;
+};
+
+}  // namespace spillway::ops

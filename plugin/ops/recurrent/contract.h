@@ -1,0 +1,34 @@
+// What the contracts of the recurrences and the causal convolutions share.
+#pragma once
+
+#include <string_view>
+
+#include "cuda/recurrent/sequences.h"
+#include "ops/contract/toolkit.h"
+
+namespace spillway::ops {
+
+int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most);
+
+// The position in `words` of a string attribute, which defaults to the first.
+int word_attribute(const Node& node, const char* name, std::initializer_list<std::string_view> words);
+
+// Null for an absent input.
+template <class T = void>
+T* input_data(Context& context, int index, const char* name, const Shape& shape) {
+  return static_cast<T*>(data_of(context.input(index), name, shape));
+}
+
+cuda::Sequences equal_sequences(int64_t count, int64_t length);
+cuda::Sequences ragged_sequences(Context& context, const Tensor& starts, int64_t tokens);
+
+// With `state_window`, a state tensor has a leading axis for the states after each of the last tokens.
+struct StateWindow {
+  void *past, *present;  // the last slot of each; `past` may be null
+  int earlier_states;
+};
+
+// Clears the slots that none of `tokens` tokens will fill. The present state is output 1.
+StateWindow bind_window(Context& context, int past_input, Shape state, int window, int tokens);
+
+}  // namespace spillway::ops
