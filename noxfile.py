@@ -178,7 +178,7 @@ def compatibility(session: nox.Session, runtime: str) -> None:
 def instruction_sets(session: nox.Session) -> None:
     """The wheel's CPU kernels, with each instruction set of this machine forced in turn."""
     install_wheel(session)
-    listing = "import runpy; print(*runpy.run_path('tests/instruction_sets.py')['AVAILABLE'])"
+    listing = "import runpy; print(*runpy.run_path('tests/support/instruction_sets.py')['AVAILABLE'])"
     for name in output(session, "python", "-c", listing).split():
         pytest(session, "-m", "not gpu", "-k", CPU_KERNELS, SPILLWAY_CPU_ISA=name)
 

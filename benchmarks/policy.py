@@ -15,8 +15,8 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from onnxruntime_ep_spillway import OffloadOptions
-from onnxruntime_ep_spillway._models.placement import ExpertLayers
-from onnxruntime_ep_spillway._tools.traces import count_uses, hit_rate, read_trace
+from onnxruntime_ep_spillway.engine.placement import ExpertLayers
+from onnxruntime_ep_spillway.tools.traces import count_uses, hit_rate, read_trace
 
 TRACES = sorted((Path(__file__).parent / "traces").glob("*.npz"))
 PERCENTS = (25, 50)

@@ -20,7 +20,7 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType, TokenType, dequantize
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
-from onnxruntime_ep_spillway._models.convert import start_gguf
+from onnxruntime_ep_spillway.sources.convert import start_gguf
 
 FULL = {"layers": 48, "hidden": 2048, "heads": 32, "experts": 128, "inner": 768, "vocabulary": 151936}
 SMALL = {"layers": 8, "hidden": 256, "heads": 4, "experts": 16, "inner": 256, "vocabulary": 2048}

@@ -40,7 +40,7 @@ def main() -> None:
     python = emulated_python(site)
     for core, names in TESTS.items():
         print(f"On {core}", flush=True)
-        files = [f"tests/test_{name}.py" for name in names]
+        files = [str(file) for name in names for file in ROOT.glob(f"tests/*/test_{name}.py")]
         environment = {"QEMU_CPU": core, "OPENBLAS_CORETYPE": "ARMV8", "OPENBLAS_NUM_THREADS": "1"}
         command = [str(python), "-m", "pytest", "--timeout=3600", "-m", "not gpu", *files, *arguments]
         subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True)

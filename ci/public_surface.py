@@ -11,7 +11,7 @@ from typing import Any
 import typer.main
 
 import onnxruntime_ep_spillway as spillway
-from onnxruntime_ep_spillway import cli
+from onnxruntime_ep_spillway.cli import commands
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "data" / "public-surface.txt"
@@ -38,7 +38,7 @@ def python_names() -> Iterator[str]:
 
 
 def flags() -> Iterator[str]:
-    group: Any = typer.main.get_command(cli.app)
+    group: Any = typer.main.get_command(commands.app)
     for name, command in sorted(group.commands.items()):
         yield f"command {name} {' '.join(p.name for p in command.params if p.param_type_name == 'argument')}"
         spellings = (p.opts + p.secondary_opts for p in command.params if p.param_type_name == "option")

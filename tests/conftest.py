@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
-from expert_stack import Stack
-from harness import MINOR_VERSION, ep_devices
+from support.expert_stack import Stack
+from support.harness import MINOR_VERSION, ep_devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

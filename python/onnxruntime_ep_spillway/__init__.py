@@ -7,7 +7,7 @@ from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_
 from .provider import Device, devices, get_ep_name, get_library_path, register, register_as_cuda
 
 if TYPE_CHECKING:
-    from ._models.model import Model
+    from ._model import Model
 
 __all__ = [
     "Attachment",
@@ -30,6 +30,6 @@ def __getattr__(name: str) -> "type[Model]":
     """Loads `Model` on first use, so that programs with their own graphs do not pay for its imports."""
     if name != "Model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._models.model import Model
+    from ._model import Model
 
     return Model

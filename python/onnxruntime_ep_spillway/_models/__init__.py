@@ -1,1 +1,0 @@
-"""From a model's name to generated text: files, graphs, tokenizers and sampling."""

@@ -1,1 +1,0 @@
-"""The commands that plan, profile and measure offload."""

@@ -1,0 +1,5 @@
+"""The `spillway` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Runs many sequences together: the runner, the caches, the scheduler, sampling and drafts."""

@@ -1,0 +1,1 @@
+"""Builds the ONNX graph that runs a model: weights, caches and nodes."""

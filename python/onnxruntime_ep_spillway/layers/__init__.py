@@ -1,0 +1,1 @@
+"""The parts of a model. None knows which family it serves."""

@@ -1,0 +1,66 @@
+"""Rotary position tables, with linear, YaRN and per-frequency (Llama 3) scaling."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..sources.checks import Fields, require
+
+
+def plain_frequencies(base: float, size: int) -> NDArray[np.float64]:
+    return np.power(base, -np.arange(0, size, 2, dtype=np.float64) / size)
+
+
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: NDArray[np.float64]  # [rotated size / 2], in radians a position
+    magnitude: float
+    longest_context: int
+
+    def tables(self, context: int, divisors: NDArray[np.float32] | None) -> list[NDArray[np.float64]]:
+        """Cosines and sines, [context, rotated size / 2]. `divisors` is the file's rope_freqs tensor."""
+        require(divisors is None or (divisors > 0).all(), "tensor rope_freqs.weight must be positive")
+        angles = np.outer(np.arange(context), self.frequencies / (1 if divisors is None else divisors))
+        return [np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude]
+
+
+def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bool) -> Rotary:
+    size = fields.count("rope.dimension_count", int(head_size * share))
+    partial = share < 1 and size < head_size and size % 16 == 0
+    require(
+        size == head_size or partial,
+        f"rope.dimension_count {size} is not supported with heads of {head_size}",
+    )
+    base = fields.positive("rope.freq_base", 10000.0)
+    require(base > 1, f"rope.freq_base is {base}, but must be above 1")
+    kind = fields.get("rope.scaling.type", str, "linear")
+    require(
+        kind in ("none", "linear", "yarn"), f"rope scaling '{kind}' is not supported; linear and yarn are"
+    )
+    factor = fields.positive("rope.scaling.factor", fields.positive("rope.scale_linear", 1.0))
+    magnitude = fields.positive("rope.scaling.attn_factor", 1.0)
+    trained = fields.count("context_length")
+    original = fields.count("rope.scaling.original_context_length", 0, least=0) or trained
+    turns = [fields.positive(f"rope.scaling.yarn_beta_{end}", n) for end, n in (("fast", 32), ("slow", 1))]
+    truncates = fields.get("rope.scaling.yarn_truncate", bool, truncates_yarn)
+
+    frequencies = plain_frequencies(base, size)
+    if kind == "none":
+        return Rotary(frequencies, magnitude, trained)
+    slowed = np.ones(size // 2)
+    if kind == "yarn":
+        # Pairs that turn often within the original context keep their speed; a ramp leads to the slow ones.
+        fast, slow = (size / 2 * math.log(original / (2 * math.pi * n), base) for n in turns)
+        if truncates:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        first, last = max(fast, 0), min(slow, size - 1)
+        slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
+        magnitude *= yarn_magnitude(factor)
+    frequencies *= 1 - slowed + slowed / factor
+    return Rotary(frequencies, magnitude, max(trained, int(original * factor)))

@@ -1,0 +1,1 @@
+"""Where a model comes from: GGUF files, safetensors, the hub, and conversion."""

@@ -1,0 +1,206 @@
+"""Converts a safetensors model to GGUF, a tensor at a time, and keeps the results in a cache."""
+
+import hashlib
+import math
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import (
+    GGML_QUANT_VERSION,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+    GGUFWriter,
+    LlamaFileType,
+    quant_shape_to_byte_shape,
+    quantize,
+)
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import Progress
+
+from ..errors import SpillwayError
+from ..families.architectures import Shape
+from .checkpoint import Source, read_checkpoint
+from .checks import blaming, require
+from .file_names import description_names, names_in, weight_names
+from .files import remove_abandoned, replacing, require_space
+from .vocabulary import read_vocabulary
+
+# Part of every cached file's key. Raise it whenever the same source would be written differently.
+CACHE_VERSION = 2
+
+FILE_TYPES = {
+    "Q8_0": LlamaFileType.MOSTLY_Q8_0,
+    "Q4_0": LlamaFileType.MOSTLY_Q4_0,
+    "BF16": LlamaFileType.MOSTLY_BF16,
+    "F16": LlamaFileType.MOSTLY_F16,
+    "F32": LlamaFileType.ALL_F32,
+}
+DEFAULT_TYPE = "Q8_0"
+_ROWS_AT_ONCE = 1024
+_EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d")
+
+
+def start_gguf(
+    path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, tuple[GGMLQuantizationType, Shape]]
+) -> GGUFWriter:
+    """Writes the header. The caller writes each tensor's data in this order, and closes the writer."""
+    writer = GGUFWriter(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if key != "general.architecture" and value not in ("", []):
+            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, (stored, shape) in tensors.items():
+        packed = quant_shape_to_byte_shape(shape, stored)
+        writer.add_tensor_info(name, packed, np.dtype(np.uint8), math.prod(packed), stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
+def check_type(weight_type: str) -> None:
+    require(weight_type in FILE_TYPES, f"cannot convert to {weight_type}, only to {', '.join(FILE_TYPES)}")
+
+
+def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationType:
+    exact = len(shape) == 1 or name.endswith(".bias") or name.split(".")[-2] in _EXACT
+    if weight_type == "Q4_0" and not name.startswith("blk."):
+        weight_type = "Q8_0"  # the head suffers most from four bits
+    return GGMLQuantizationType["F32" if exact else weight_type]
+
+
+def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> NDArray[np.uint8]:
+    packed = quant_shape_to_byte_shape(source.shape, stored)
+    output, done = np.empty((math.prod(packed[:-1]), packed[-1]), np.uint8), 0
+    for piece in source.read():
+        rows = piece.reshape(-1, source.shape[-1])
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            values = rows[start : start + _ROWS_AT_ONCE].astype(np.float32, order="C")
+            # Block scales, like F16 itself, are half precision.
+            largest = np.inf if stored.name in ("F32", "BF16") else 65504
+            require(
+                np.abs(values).max() < largest,
+                f"tensor {name} holds values that are not finite in {stored.name}",
+            )
+            output[done : done + len(values)] = quantize(values, stored).view(np.uint8)
+            done += len(values)
+    return output
+
+
+def _progress() -> Progress:
+    return Progress(console=Console(stderr=True), redirect_stdout=False)
+
+
+def _source_files(folder: Path) -> dict[str, os.stat_result]:
+    """The files that conversion reads."""
+    with blaming(folder, ValueError):
+        names, files = names_in(folder), {}
+        for name in description_names(names) + weight_names(folder, names):
+            with blaming(name):
+                files[name] = (folder / name).stat()
+                require((folder / name).is_file(), "is not a regular file")
+    return files
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
+def _stamp(folder: Path) -> str:
+    """Reads no weights, yet changes whenever they do: a program can set a file's mtime, but not its ctime."""
+    files = _source_files(folder).items()
+    return _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in files])
+
+
+def _checksum(folder: Path) -> str:
+    files, sums = _source_files(folder), {}
+    with _progress() as progress:
+        task = progress.add_task("Reading the source", total=sum(s.st_size for s in files.values()))
+        for name, status in files.items():
+            with blaming(folder / name), (folder / name).open("rb") as file:
+                sums[name] = hashlib.file_digest(file, "sha256").digest()
+            progress.advance(task, status.st_size)
+    return _digest(sums)
+
+
+class _Conversion:
+    """Making one refuses what cannot be converted, before any weight is read."""
+
+    def __init__(self, folder: Path, weight_type: str) -> None:
+        self.folder, self.weight_type, self.stamp = folder, weight_type, _stamp(folder)
+        with blaming(folder):
+            check_type(weight_type)
+            self.metadata, config, self.sources = read_checkpoint(folder)
+            self.metadata |= read_vocabulary(folder, config.vocabulary)
+        self.metadata["general.file_type"] = int(FILE_TYPES[weight_type])
+        self.metadata["general.quantization_version"] = GGML_QUANT_VERSION
+
+    def write(self, output: Path) -> None:
+        layout = {n: (_stored_type(n, s.shape, self.weight_type), s.shape) for n, s in self.sources.items()}
+        size = sum(math.prod(quant_shape_to_byte_shape(shape, stored)) for stored, shape in layout.values())
+        with replacing(output) as partial, blaming(f"converting {self.folder} to {output}"):
+            start_gguf(partial, self.metadata, layout).close()
+            require_space(partial.parent, size)
+            # Not through the writer, whose error on a full disk gives only a count of bytes.
+            with partial.open("ab") as file, _progress() as progress:
+                task = progress.add_task(f"Converting to {self.weight_type}", total=size)
+                file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
+                for name, source in self.sources.items():
+                    progress.advance(task, file.write(_encode(name, source, layout[name][0]).data))
+                    file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
+            require(_stamp(self.folder) == self.stamp, "the source changed meanwhile; try again")
+
+
+def convert(folder: Path, output: Path, weight_type: str = DEFAULT_TYPE) -> None:
+    """`output` appears whole or not at all, and never in place of another file."""
+    _Conversion(folder, weight_type).write(output)
+
+
+def _cache_folder() -> Path:
+    with blaming("the cache needs SPILLWAY_CACHE to name a folder", RuntimeError):  # there may be no home
+        if chosen := os.environ.get("SPILLWAY_CACHE"):
+            return Path(chosen).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spillway"
+
+
+def convert_cached(folder: Path, origin: str, weight_type: str) -> Path:
+    """`origin` is the hub id or the folder's real path. A new conversion replaces the outdated ones.
+
+    A file is named by its source's checksum. The stamp beside it saves computing that at every start.
+    """
+    with blaming(folder):
+        check_type(weight_type)
+    cache, stamp, key = _cache_folder(), _stamp(folder), f"{weight_type}-{_digest(origin)}"
+    remove_abandoned(cache)
+    with blaming(cache):
+        cache.mkdir(parents=True, exist_ok=True)
+        for path in cache.glob(f"*-{key}-v{CACHE_VERSION}-*.gguf"):
+            with suppress(OSError):
+                if path.with_suffix(".stamp").read_bytes() == stamp.encode():
+                    return path
+
+    conversion = _Conversion(folder, weight_type)
+    title = re.sub(r"[^\w.-]", "_", Path(origin).name[:40])
+    path = cache / f"{title}-{key}-v{CACHE_VERSION}-{_checksum(folder)}.gguf"
+    try:
+        conversion.write(path)
+    except SpillwayError:
+        if not path.is_file():  # else only the stamp was new, or another process was quicker
+            raise
+
+    ours = re.compile(
+        rf".*-{key}-v\d+-\w{{12}}\.(gguf|stamp|gguf\.\w{{8}}\.partial)"
+    )  # the last of version 1
+    with suppress(OSError):  # the cache may be read-only
+        path.with_suffix(".stamp").write_text(conversion.stamp)
+        for other in cache.iterdir():
+            if ours.fullmatch(other.name) and other.stem != path.stem:
+                other.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,155 @@
+"""Brings the GGUF files of llama.cpp, Ollama and our converter to one form.
+
+What cannot change a logit is dropped here. `read_config` then refuses whatever is left and not understood.
+"""
+
+import fnmatch
+import re
+from dataclasses import replace
+from typing import Any
+
+from gguf import MODEL_ARCH_NAMES
+
+from ..families.architectures import ARCHITECTURES, Architecture, find_architecture
+from .checks import Fields, require
+from .gguf_file import GgufFile, Tensor
+
+
+def _any_of(*wildcards: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, wildcards)))
+
+
+# By general.type or general.architecture.
+_COMPANIONS = {
+    "adapter": "an adapter (LoRA), not a model; merge it into its base model first",
+    "controlvector": "a control vector, not a model",
+    "imatrix": "an importance matrix for quantizing, not a model",
+    **dict.fromkeys(("clip", "mmproj", "projector"), "a projector for images or sound, not a language model"),
+}
+
+# The first words of keys that configure no decoder. No reader looks under another architecture's name.
+_OTHER_NAMESPACES = {
+    *("general", "tokenizer", "split", "quantize", "imatrix", "training", "provenance"),
+    *("bartowski", "huggingface", "lmstudio", "mergekit", "mradermacher", "nicoboss", "ollama", "unsloth"),
+    *MODEL_ARCH_NAMES.values(),
+    *ARCHITECTURES,
+}
+# The last words of keys under which any publisher may leave a line of text.
+_CREDIT = re.compile(
+    r"[._](author|by|comment|commit|contact|date|description|license|notes?|sha256|timestamp|url)$"
+)
+
+# Under the architecture's name.
+_IRRELEVANT_KEYS = _any_of(
+    # For embeddings and classifiers.
+    *("pooling_type", "embedding_length_out", "classifier.*", "decision.*"),
+    # For images. Text has the same position on each axis of the rotary sections.
+    *("vision.*", "mm.*", "*_token_id", "*deepstack*", "*mrope_*", "rope.dimension_sections"),
+    # The tensors tell these.
+    *("attention.head_dim", "expert_shared_count", "leading_dense_block_count", "vocab_size"),
+    # Neither llama.cpp nor transformers reads these for our architectures.
+    *("attention.layer_norm_epsilon", "rope.scaling.yarn_ext_factor", "rope.scaling.yarn_log_multiplier"),
+    # llama.cpp fills this from either of two settings with opposite effects, and then does not read it.
+    "rope.scaling.yarn_attn_factor",
+)
+_WINDOW_KEYS = _any_of("attention.sliding_window*", "*_swa")
+
+# Vision towers, draft layers and classifiers; and scales for activations and caches, which stay unquantized.
+_IRRELEVANT_TENSORS = _any_of(
+    *("v.*", "mm.*", "mtp.*", "cls.*"), *("*.input_scale", "*.attn_k.k_scale", "*.attn_v.v_scale")
+)
+_ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
+
+
+def _require_model(file: GgufFile) -> None:
+    for key in ("general.type", "general.architecture"):
+        kind = Fields(file.metadata).get(key, str, "")
+        require(kind not in _COMPANIONS, f"this file is {_COMPANIONS.get(kind)}")
+    require(file.tensors, "this file holds no tensors")
+    for name in file.tensors:
+        require(
+            not _ONE_EXPERT.fullmatch(name),
+            f"this file has the old layout with a tensor for each expert, such as {name}; "
+            "convert the model again, or download a newer file",
+        )
+
+
+def _renamed(tensors: dict[str, Tensor], pattern: str, replacement: str) -> dict[str, Tensor]:
+    result: dict[str, Tensor] = {}
+    for old, tensor in tensors.items():
+        new = re.sub(pattern, replacement, old)
+        require(new not in result, f"tensor {new} appears under two names")
+        result[new] = replace(tensor, name=new)
+    return result
+
+
+def _from_ollamas_gpt_oss(file: GgufFile) -> GgufFile:
+    """Its engine knew the kind of rotary scaling and the pre-tokenizer without being told."""
+    require(
+        "blk.0.ffn_gate_up_exps.weight" not in file.tensors,
+        "this file has Ollama's first layout, whose ffn_gate_up_exps alternates rows; download a newer file",
+    )
+    metadata: dict[str, Any] = {"gpt-oss.rope.scaling.type": "yarn"}
+    metadata |= {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in file.metadata.items()}
+    metadata |= {"general.architecture": "gpt-oss", "tokenizer.ggml.pre": "gpt-4o"}
+    tensors = _renamed(file.tensors, r"\.attn_out\.", ".attn_output.")
+    tensors = _renamed(tensors, r"\.attn_sinks$", ".attn_sinks.weight")
+    return GgufFile(metadata, _renamed(tensors, r"\.ffn_norm\.", ".post_attention_norm."))
+
+
+def _is_our_conversion(metadata: dict[str, Any], keys: dict[str, Any]) -> bool:
+    """Only our converter begins with the rotary keys: llama.cpp's begin with sizes, and Ollama's sorts them.
+
+    llama-quantize and gguf-split keep the order.
+    """
+    return list(keys)[:2] == ["rope.freq_base", "rope.dimension_count"] and "general.type" not in metadata
+
+
+def _is_read(key: str, name: str, architecture: Architecture, ours: bool) -> bool:
+    """A published file was tried with llama.cpp, so it runs without the settings that llama.cpp skips."""
+    if _WINDOW_KEYS.match(key):
+        return name == "gpt-oss" or (ours and name == "llama")
+    if key == "rope.scaling.yarn_truncate":  # gpt-oss was trained without truncation
+        return ours or name == "gpt-oss"
+    if key == "expert_weights_norm" or key.startswith("rope.scaling.yarn_beta_"):
+        return ours
+    if key.startswith("ssm."):  # Granite 4 has these even with no Mamba layer
+        return architecture.delta_net is not None
+    return not _IRRELEVANT_KEYS.match(key)
+
+
+def _standard_keys(keys: dict[str, Any], tensors: dict[str, Tensor], hybrid: bool) -> dict[str, Any]:
+    """From the ways in which Ollama and early converters say things, or leave them out."""
+    keys = dict(keys)
+    if "norm_top_k_prob" in keys:
+        keys["expert_weights_norm"] = keys.pop("norm_top_k_prob")
+    if bank := tensors.get("blk.0.ffn_down_exps.weight"):
+        keys.setdefault("expert_feed_forward_length", bank.shape[-1])
+    by_layer = keys.get("attention.head_count_kv")
+    if hybrid and isinstance(by_layer, list) and 0 in by_layer:
+        keys["attention.head_count_kv"] = [heads for heads in by_layer if heads]
+        keys.setdefault("attention.recurrent_layers", [not heads for heads in by_layer])
+    return keys
+
+
+def standardize(file: GgufFile) -> GgufFile:
+    _require_model(file)
+    if file.metadata.get("general.architecture") == "gptoss":
+        file = _from_ollamas_gpt_oss(file)
+    name = Fields(file.metadata).get("general.architecture", str)
+    architecture, prefix = find_architecture(name), f"{name}."
+
+    keys, metadata = {}, {}
+    for key, value in file.metadata.items():
+        if not key.startswith(prefix) and key.split(".")[0].lower() in _OTHER_NAMESPACES:
+            metadata[key] = value
+        elif not (isinstance(value, str) and _CREDIT.search(key)):
+            require(key.startswith(prefix), f"{key} = {value!r:.80} is not supported")
+            keys[key.removeprefix(prefix)] = value
+
+    ours = _is_our_conversion(metadata, keys)
+    keys = {key: value for key, value in keys.items() if _is_read(key, name, architecture, ours)}
+    tensors = {key: tensor for key, tensor in file.tensors.items() if not _IRRELEVANT_TENSORS.match(key)}
+    tensors = _renamed(tensors, r"\.ssm_dt$", ".ssm_dt.bias")
+    keys = _standard_keys(keys, tensors, hybrid=architecture.delta_net is not None)
+    return GgufFile(metadata | {prefix + key: value for key, value in keys.items()}, tensors)

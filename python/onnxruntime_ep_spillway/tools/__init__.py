@@ -1,0 +1,1 @@
+"""What `spillway plan`, `profile` and `bench` do."""

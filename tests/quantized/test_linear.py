@@ -1,0 +1,64 @@
+"""The products that spare a decoder launches: joined matrices with a bias, and narrow float matrices."""
+
+import numpy as np
+import pytest
+
+from quantized.test_kernel_choice import VERBOSE, variants
+from support.harness import BF16, F16, F32, assert_close
+from support.packed_cases import ROUNDING, MatMul
+
+pytestmark = pytest.mark.gpu
+
+
+class Linear(MatMul):
+    domain, operator = "ai.spillway", "Linear"
+
+    def __init__(self, format_name="Q8_0", dtype=F16, sizes=(50, 7, 20), bias=True):
+        super().__init__(format_name, dtype, n=sum(sizes))
+        parts = np.split(self.constants.pop("weights"), np.cumsum(sizes)[:-1])
+        self.constants |= {f"part{index}": part for index, part in enumerate(parts)}
+        self.inputs = ["x", "bias" * bias, *self.constants]
+        self.constants["bias"] = self.normal(sum(sizes)) * dtype.type(bias)
+
+    def expected(self, feeds):
+        return super().expected(feeds) + self.constants["bias"].astype(np.float64)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("format_name", ["F32", "Q8_0", "Q6_K"])
+@pytest.mark.parametrize(("sizes", "bias"), [((77,), True), ((50, 7, 20), True), ((33, 33), False)])
+def test_joined_matrices(format_name, dtype, sizes, bias):
+    case = Linear(format_name, dtype, sizes, bias).open("gpu")
+    for rows in [1, 3, 8, 9, 131]:
+        case.check(case.feeds(rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("part1", "N is 77, but the matrices have 76 rows"), ("bias", "bias must have shape")]
+)
+def test_a_tensor_that_is_too_short_is_refused(name, cause):
+    case = Linear()
+    case.constants[name] = case.constants[name][1:]
+    with pytest.raises(Exception, match=cause):
+        case.open("gpu")
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("format_name", ["F32", "F16", "BF16"])
+def test_narrow_matrices_keep_their_weights_exact(format_name, dtype, capfd):
+    for n, k in [(1, 32), (32, 2880), (61, 8192)]:
+        case = MatMul(format_name, dtype, n=n, k=k).open("gpu", severity=VERBOSE)
+        assert variants(case, 1, capfd) == {"narrow"}
+        for rows in [1, 8]:
+            feeds = case.feeds(rows)
+            # The most that one rounding can do, and a float32 sum.
+            assert_close(case.run(feeds), case.expected(feeds), 2 * 3**0.5 * ROUNDING[dtype] + 2e-6)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("format_name", ["F32", "F16", "BF16"])
+def test_wider_float_matrices_take_the_general_kernel(format_name, dtype, capfd):
+    case = MatMul(format_name, dtype, n=1203).open("gpu", severity=VERBOSE)
+    assert variants(case, 1, capfd) == {"few_rows"}
+    for rows in [1, 2, 3, 4, 7, 8]:
+        case.check(case.feeds(rows))

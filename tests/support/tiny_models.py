@@ -1,0 +1,302 @@
+"""Small random models and tokenizers, made with no download, and ways to alter GGUF files."""
+
+import functools
+import json
+import os
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from gguf import GGMLQuantizationType, GGUFReader
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from onnxruntime_ep_spillway.sources.convert import convert, start_gguf
+from support.harness import MINOR_VERSION
+
+EXPORTS = os.environ.get("SPILLWAY_TEST_EXPORTS", "").split(os.pathsep)  # folders from builder_exports.py
+VOCABULARY, CONTEXT = 601, 512
+SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{{ message.content }}{{ eos_token }}\n{% endfor %}<|im_start|>assistant\n"
+)
+TEXT = (
+    "A spillway carries the water that the dam can't hold, and it's built for the flood of 1954.\n"
+    "  When the river rises by 12.75 metres, WE'LL open gateNumber 3 (or 10234) at once!\r\n\n"
+    "Der Überlauf führt das Wasser ab; le déversoir évacue l'eau. 溢洪道 🙂\tx += y/2\n"
+)
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "rms_norm_eps": 1e-2,  # large enough to matter
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 4}
+_GRANITE = {
+    "embedding_multiplier": 1.25,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.09,
+    "logits_scaling": 6.0,
+}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "head_dim": 128}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 128,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+_HYBRID_EXPERTS = _HYBRID | {
+    "num_experts": 16,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+
+
+# Under a sharp router, an expert that rounding swaps for the next one has little weight.
+_GAINS = {"embed": 12, "router.": 2.5, "gate.": 2.5, "experts.down": 0.4}
+
+
+def _rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0, **values}}
+
+
+MODELS = {
+    "granitemoe": ("granitemoe", _EXPERTS | _GRANITE | {"tie_word_embeddings": True}),
+    "granitemoe-shared": ("granitemoeshared", _EXPERTS | _GRANITE | {"shared_intermediate_size": 64}),
+    "granite": ("granite", _GRANITE),
+    "llama": ("llama", {}),
+    "mixtral": ("mixtral", _EXPERTS),
+    "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3moe": ("qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3moe-unnormalized": ("qwen3_moe", _QWEN_EXPERTS | {"norm_topk_prob": False}),
+    "qwen2moe": ("qwen2_moe", _QWEN_EXPERTS | {"head_dim": 64, "shared_expert_intermediate_size": 256}),
+    "qwen3next": ("qwen3_next", _HYBRID_EXPERTS),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        _HYBRID_EXPERTS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
+    "qwen35": ("qwen3_5_text", _HYBRID | {"linear_num_value_heads": 2, "tie_word_embeddings": True}),
+    "olmoe": ("olmoe", {"num_experts": 8, "num_experts_per_tok": 4, "num_key_value_heads": 4}),
+    "gpt-oss": (
+        "gpt_oss",
+        _EXPERTS
+        | {"sliding_window": 9}
+        | _rope("yarn", original_max_position_embeddings=128, truncate=False),
+    ),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral-window": ("mistral", {"sliding_window": 9}),
+    "rope-linear": ("llama", _rope("linear")),
+    "rope-yarn": ("qwen3", _rope("yarn", original_max_position_embeddings=128)),
+    "rope-llama3": (
+        "llama",
+        _rope("llama3", original_max_position_embeddings=64, low_freq_factor=1.0, high_freq_factor=4.0),
+    ),
+}
+
+# As the families' own tokenizer.json files spell them.
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "sentencepiece"]
+
+
+def _train_sentencepiece():
+    trial = tokenizers.Tokenizer(models.BPE())
+    trial.pre_tokenizer = pre_tokenizers.Metaspace()
+    trial.train_from_iterator(TEXT.splitlines()[:2], trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    trained = json.loads(trial.to_str())["model"]
+    pieces = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *trained["vocab"]]
+    merges = [tuple(pair) for pair in trained["merges"]]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    return tokenizer
+
+
+def _train_byte_level(kind):
+    tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
+    steps = [pre_tokenizers.Digits(individual_digits=True)] if kind == "smollm" else []
+    if digits := {"llama-bpe": r"\p{N}{1,3}", "qwen2": r"\p{N}", "qwen35": r"\p{N}"}.get(kind):
+        pattern = _SPLIT.replace("DIGITS", digits)
+        if kind == "qwen35":  # marks count as letters
+            pattern = pattern.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s", r"[^\s\p{M}")
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not digits)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    if kind in ("qwen2", "qwen35"):
+        tokenizer.normalizer = normalizers.NFC()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=SPECIALS, initial_alphabet=to_bytes.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator([TEXT], trainer)
+    return tokenizer
+
+
+def save_tokenizer(folder, kind="gpt-2"):
+    tokenizer = _train_sentencepiece() if kind == "sentencepiece" else _train_byte_level(kind)
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])
+    if kind in ("llama-bpe", "sentencepiece"):
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer
+
+
+def save_model(folder, name):
+    """Every parameter is random, norms and biases too, and every branch weighs in the logits."""
+    import torch
+    import transformers
+
+    kind, settings = MODELS[name]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **_COMMON | settings)
+    ).eval()
+    with torch.no_grad():
+        for key, values in model.named_parameters():
+            if key.endswith("A_log"):
+                values.copy_(torch.linspace(-5, 0, len(values)))  # from long memories to short ones
+            elif values.ndim == 1 or key.endswith("_bias"):
+                around_zero = "linear_num_key_heads" in settings and "linear_attn" not in key
+                values.normal_(int("norm" in key and not around_zero), 2 if "sinks" in key else 0.2)
+            else:
+                gain = next((gain for part, gain in _GAINS.items() if part in key), 1)
+                by_columns = kind == "gpt_oss" and values.ndim == 3
+                values.normal_(0, gain / values.shape[-2 if by_columns else -1] ** 0.5)
+    model.save_pretrained(folder, max_shard_size="2MB")
+    save_tokenizer(folder)
+    return model
+
+
+class Tiny:
+    """A model as transformers holds it, as a safetensors folder, and as a GGUF file in F32."""
+
+    def __init__(self, root, name):
+        self.folder, self.gguf = root / name, root / f"{name}.gguf"
+        self.reference = save_model(self.folder, name)
+        convert(self.folder, self.gguf, "F32")
+
+    def expected(self, tokens):
+        import torch
+
+        with torch.no_grad():
+            return self.reference(torch.tensor([tokens])).logits[0].numpy()
+
+
+@functools.cache
+def _root():
+    return tempfile.TemporaryDirectory(prefix="spillway-tests-")
+
+
+@functools.cache
+def tiny(name):
+    """Made once a process; tests alter only copies."""
+    if MINOR_VERSION < 32 and "linear_num_key_heads" in MODELS[name][1]:
+        pytest.skip("needs ONNX Runtime 1.32")
+    return Tiny(Path(_root().name), name)
+
+
+def random_tokens(count, seed=0, vocabulary=VOCABULARY):
+    return np.random.default_rng(seed).integers(0, vocabulary, count).tolist()
+
+
+def teacher_forced(model, tokens, prompt):
+    """Logits at every position: one prefill of `prompt` tokens, then decode steps."""
+    prefill = model.logits(tokens[:prompt], prompt)
+    return np.concatenate([prefill, *(model.logits(tokens[: end + 1]) for end in range(prompt, len(tokens)))])
+
+
+def load_gguf(path):
+    """Metadata, and tensors as (type, shape, data), through the `gguf` package's own reader."""
+    reader = GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    tensors = {
+        t.name: (t.tensor_type, tuple(map(int, t.shape[::-1])), np.array(t.data)) for t in reader.tensors
+    }
+    return metadata, tensors
+
+
+def as_published(name):
+    """Like `load_gguf` of a tiny model, with the first keys as llama.cpp's converter writes them."""
+    metadata, tensors = load_gguf(tiny(name).gguf)
+    architecture = metadata["general.architecture"]
+    first = {"general.architecture": architecture, "general.type": "model", "general.name": name}
+    return first | {f"{architecture}.block_count": None} | metadata, tensors
+
+
+def as_tensor(values):
+    return GGMLQuantizationType.F32, values.shape, np.ascontiguousarray(values, np.float32)
+
+
+def save_gguf(path, metadata, tensors):
+    """An entry of None is left out."""
+    metadata, tensors = ({k: v for k, v in part.items() if v is not None} for part in (metadata, tensors))
+    writer = start_gguf(path, metadata, {name: entry[:2] for name, entry in tensors.items()})
+    for _, _, data in tensors.values():
+        writer.write_tensor_data(data)
+    writer.close()
+    return path
+
+
+def save_packed(path, metadata, tensors, packed):
+    """`packed` has more tensors as (type's id, shape, bytes), in types that the `gguf` package may lack."""
+    as_bytes = {name: (GGMLQuantizationType.I8, data.shape, data) for name, (_, _, data) in packed.items()}
+    file = bytearray(save_gguf(path, metadata, tensors | as_bytes).read_bytes())
+    for name, (kind, shape, _) in packed.items():
+        start = struct.pack("<Q", len(name)) + name.encode()
+        struct.pack_into(
+            f"<I{len(shape)}QI", file, file.index(start) + len(start), len(shape), *shape[::-1], kind
+        )
+    path.write_bytes(file)
+    return path
+
+
+def llama_cpp_logits(path, tokens):
+    """With a KV cache in FP32."""
+    llama_cpp = pytest.importorskip("llama_cpp")
+    model = llama_cpp.Llama(
+        str(path),
+        n_ctx=256,
+        n_threads=1,
+        n_threads_batch=1,
+        logits_all=True,
+        type_k=0,
+        type_v=0,
+        verbose=False,
+    )
+    model.eval(tokens)
+    return np.array(model.scores[: len(tokens)])
+
+
+COMMAND = [sys.executable, "-c", "from onnxruntime_ep_spillway.cli import main; main()"]
+
+
+def spillway_command(*arguments, stdin="", **environment):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        env=os.environ | environment,
+        timeout=500,
+    )
