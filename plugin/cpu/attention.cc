@@ -7,9 +7,6 @@
 namespace spillway::cpu {
 namespace {
 
-using cuda::Attention;
-static_assert(kMaxHeadSize == kLargestHead);
-
 const float* floats(const void* data) { return static_cast<const float*>(data); }
 
 // One key-value head of one entry of the batch, and the queries that share it, ordered by token and then by
@@ -30,7 +27,7 @@ class SharedHead {
   }
 
   void attend(int64_t first, int count, const Kernels& isa) const {
-    const cuda::Scoring& scoring = p_.scoring;
+    const Scoring& scoring = p_.scoring;
     const int group = p_.heads / p_.kv_heads;
     Query queries[kBlockQueries];
     for (int i = 0; i < count; ++i) {
@@ -52,7 +49,7 @@ class SharedHead {
   }
 
  private:
-  void append(const cuda::Heads& heads, bool rotated, const void* past, void* present) const {
+  void append(const Heads& heads, bool rotated, const void* past, void* present) const {
     const int64_t size = p_.head_size;
     float* to = static_cast<float*>(present) + index_ * p_.present.capacity * size;
     if (past != present) {
@@ -64,7 +61,7 @@ class SharedHead {
   }
 
   // A head of a new token, normalized and perhaps rotated.
-  void read(const cuda::Heads& heads, int token, int64_t head, bool rotated, float* to) const {
+  void read(const Heads& heads, int token, int64_t head, bool rotated, float* to) const {
     const int size = p_.head_size;
     std::copy_n(floats(heads.data) + heads.strides(static_cast<int>(entry_), static_cast<int>(head), token),
                 size, to);

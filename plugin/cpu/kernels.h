@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/experts.h"
+#include "problems/attention.h"
 
 namespace spillway::cpu {
 
@@ -62,7 +63,7 @@ struct Products {
   int stride, tokens;
 };
 
-inline constexpr int kMaxHeadSize = 256, kBlockQueries = 64;
+inline constexpr int kBlockQueries = 64;
 
 // One head of one token, normalized, rotated and scaled.
 struct alignas(64) Query {

@@ -1,53 +1,13 @@
 // The one description to which every Mixture-of-Experts operator lowers. Kernels and offload know only this.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-
+#include "formats/activation.h"
 #include "formats/matrix.h"
 
 namespace spillway {
 
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
-
-SPILLWAY_SHARED float sigmoid(float x) {
-#ifdef __CUDA_ARCH__
-  return __fdividef(1, 1 + __expf(-x));
-#else
-  return 1 / (1 + expf(-x));
-#endif
-}
-
-struct Activation {
-  enum class Kind { identity, relu, relu2, gelu, silu };  // gelu in its tanh form
-
-  Kind kind = Kind::identity;
-  float alpha = 1, beta = 0, limit = INFINITY;
-  bool limit_after = false;  // whether the limit is on the activated gate
-
-  SPILLWAY_SHARED float operator()(float x) const {
-    switch (kind) {
-      case Kind::relu:
-        return x < 0 ? 0 : x;
-      case Kind::relu2:
-        return x < 0 ? 0 : x * x;
-      case Kind::gelu:
-        return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
-      case Kind::silu:
-        return (x < -FLT_MAX ? -FLT_MAX : x) * sigmoid(alpha * x);  // 0 where x has overflowed
-      default:
-        return x;
-    }
-  }
-
-  // The gated form. Comparisons stand where fminf would turn a NaN into the limit.
-  SPILLWAY_SHARED float operator()(float gate, float up) const {
-    const float clamped = up > limit ? limit : up < -limit ? -limit : up;
-    const float activated = (*this)(gate > limit && !limit_after ? limit : gate);
-    return (activated > limit && limit_after ? limit : activated) * (clamped + beta);
-  }
-};
 
 // A row takes the `top_k` experts with the highest scores: ties go to the lower id, and NaN ranks last.
 // Their weights are the entries of a separate mixing input where there is one, else the scores' softmax.

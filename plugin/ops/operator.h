@@ -46,6 +46,10 @@ class Context {
   ~Context() = default;
 };
 
+inline cuda::Scratch scratch_of(Context& context) {
+  return [&context](int64_t bytes) { return context.scratch(bytes); };
+}
+
 // The provider puts the node's type and name before the message of whatever a kernel throws.
 // Runs of a GPU session take turns; on the CPU device one kernel may run in several threads at once.
 class Kernel {

@@ -8,7 +8,7 @@ namespace {
 
 // Only a GPU session with expert layers has them.
 template <class Body>
-void with_experts(const std::shared_ptr<GpuExperts>& experts, [[maybe_unused]] Body body) {
+void with_experts(const std::shared_ptr<offload::GpuExperts>& experts, [[maybe_unused]] Body body) {
   if (!experts) return;
   if constexpr (kWithCuda) body(*experts);
 }
@@ -48,9 +48,11 @@ Tactics Session::tactics_of(const Bank& weights, DType type) {
   return {};
 }
 
-int Session::add_experts(ExpertSource source) {
+int Session::add_experts(offload::ExpertSource source) {
   if constexpr (kWithCuda) {
-    if (!experts_) experts_ = std::make_shared<GpuExperts>(*this);
+    if (!experts_)
+      experts_ =
+          std::make_shared<offload::GpuExperts>(offload::SessionParts{options_, log_, *statistics_, budget_});
     return experts_->add(std::move(source));
   }
   fail("this build has no GPU support");
@@ -59,14 +61,16 @@ int Session::add_experts(ExpertSource source) {
 int Session::expert_layers() const { return experts_ ? experts_->layer_count() : 0; }
 
 void Session::run_experts(int layer, const ExpertCall& call, Context& context) {
-  with_experts(experts_, [&](auto& experts) { experts.run(layer, call, context); });
+  with_experts(experts_, [&](auto& experts) {
+    experts.run(layer, call, scratch_of(context), context.stream(), context.fault());
+  });
 }
 
 void Session::finish_initialization() {
   if constexpr (kWithCuda) {
     if (tactics_) tactics_->save();
   }
-  with_experts(experts_, [](auto& experts) { experts.place(); });
+  with_experts(experts_, [&](auto& experts) { experts.place(source_root, kv_cache_bytes); });
 }
 
 void Session::begin_run(cuda::Stream stream, RunEntries entries) {

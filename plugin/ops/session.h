@@ -6,24 +6,15 @@
 #include "base/budget.h"
 #include "base/log.h"
 #include "base/tactic.h"
-#include "cpu/experts.h"
-#include "experts/policy/options.h"
-#include "experts/policy/statistics.h"
+#include "experts/engine/source.h"
 #include "ops/operator.h"
+
+namespace spillway::offload {
+class GpuExperts;
+}
 
 namespace spillway::ops {
 
-// An expert layer whose banks point into host memory that lasts as long as the kernel.
-struct ExpertSource {
-  std::string name;
-  ExpertLayer layer;
-  std::vector<Value> tensors;  // the constant inputs that are the banks' planes
-  DType type;                  // of the activations
-  // If set, it is shown each expert before or at its first use, and throws if the bytes are damaged.
-  std::function<void(int expert, const ExpertWeights& weights)> check;
-};
-
-class GpuExperts;
 class Libraries;
 class TacticCache;
 
@@ -60,7 +51,7 @@ class Session {
   Tactics tactics_of(const Bank& weights, DType type);
 
   // GPU only. Layers are added at kernel creation; the result names the layer to `run_experts`.
-  int add_experts(ExpertSource source);
+  int add_experts(offload::ExpertSource source);
   int expert_layers() const;
   void run_experts(int layer, const ExpertCall& call, Context& context);
 
@@ -82,7 +73,7 @@ class Session {
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<Statistics> statistics_;
   std::map<std::string, os::File> watched_;
-  std::shared_ptr<GpuExperts> experts_;
+  std::shared_ptr<offload::GpuExperts> experts_;
   std::shared_ptr<TacticCache> tactics_;
 };
 

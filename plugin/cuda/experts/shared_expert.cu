@@ -1,6 +1,6 @@
 #include "cuda/experts/shared_expert.h"
+#include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/rows.cuh"
-#include "cuda/runtime/swish.cuh"
 
 namespace spillway::cuda {
 namespace {
@@ -9,7 +9,7 @@ template <class T, int kSize>
 __global__ void __launch_bounds__(kMaxRowThreads) split_router_kernel(const RouterSplit p) {
   const int64_t row = thread_row();
   const T* input = static_cast<const T*>(p.input) + row * (p.experts + 2 * p.inner);
-  const SwishOf<T> swish{p.swish};
+  const SwishOf<T> swish{p.silu};
   await_previous();
   if (row >= p.rows) return;
 #pragma unroll 1

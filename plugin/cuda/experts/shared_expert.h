@@ -12,7 +12,7 @@ struct RouterSplit {
   void* activated;    // [rows, inner]
   DType type;         // float16 or bfloat16
   int rows, experts, inner;
-  Swish swish;
+  Activation silu;
 };
 
 void split_router(const RouterSplit& problem, Stream stream);

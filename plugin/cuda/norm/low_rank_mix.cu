@@ -2,8 +2,8 @@
 // kernel before it runs. More rows of a half type go to matmul().
 #include "cuda/norm/hyper_connection.h"
 #include "cuda/onnx/matmul.h"
+#include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/rows.cuh"
-#include "cuda/runtime/swish.cuh"
 
 namespace spillway::cuda {
 namespace {

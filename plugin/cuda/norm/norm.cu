@@ -1,6 +1,6 @@
 #include "cuda/norm/norm.h"
+#include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/rows.cuh"
-#include "cuda/runtime/swish.cuh"
 
 namespace spillway::cuda {
 namespace {

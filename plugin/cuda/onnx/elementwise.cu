@@ -3,7 +3,7 @@
 
 #include "cuda/onnx/elementwise.h"
 #include "cuda/onnx/standard/formulas.cuh"
-#include "cuda/runtime/swish.cuh"
+#include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
@@ -116,8 +116,11 @@ void gelu(const Gelu& form, const Elementwise& problem, Stream stream) {
   visit_float(problem.type, [&]<class T>(T) { map<T>(problem, GeluOf{form}, stream); });
 }
 
-void swish(const Swish& constants, const Elementwise& problem, Stream stream) {
-  visit_float(problem.type, [&]<class T>(T) { map<T>(problem, SwishOf<T>{constants}, stream); });
+void swish(const Activation& silu, SwishForm form, const Elementwise& problem, Stream stream) {
+  visit_float(problem.type, [&]<class T>(T) {
+    map<T>(problem, SwishOf<T>{silu, form != SwishForm::alone, form == SwishForm::gated_after_rounding},
+           stream);
+  });
 }
 
 }  // namespace spillway::cuda

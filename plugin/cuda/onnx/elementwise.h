@@ -4,6 +4,7 @@
 #include "base/dtype.h"
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/walk.h"
+#include "formats/activation.h"
 
 namespace spillway::cuda {
 
@@ -32,13 +33,13 @@ struct Gelu {
 
 void gelu(const Gelu& form, const Elementwise& problem, Stream stream);
 
-// g * sigmoid(alpha * g) * (clamp(b, -limit, limit) + beta), where g = min(a, limit).
-struct Swish {
-  float alpha, beta, limit;
-  bool gated;  // without it, the last factor is left out
-  bool round;  // the product of the first two factors, to the tensors' type
+// `silu` is of that kind. It takes a as the gate and b as up, or a alone.
+enum class SwishForm {
+  alone,
+  gated,
+  gated_after_rounding,  // of the activated gate, to the tensors' type
 };
 
-void swish(const Swish& constants, const Elementwise& problem, Stream stream);
+void swish(const Activation& silu, SwishForm form, const Elementwise& problem, Stream stream);
 
 }  // namespace spillway::cuda

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 CpuBatch::CpuBatch(const OffloadParts& parts, MissServer& server)
     : parts_(parts), server_(server), split_(parts.options().cpu_execution, parts.pool.threads()) {}
@@ -76,4 +76,4 @@ void CpuBatch::finish(const cuda::PlacedLayer& placed, const cuda::Workspace& wo
   cuda::take_back_routes(placed.layer, workspace, places_, outer_, stream);
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -6,7 +6,7 @@
 #include "experts/engine/parts.h"
 #include "experts/policy/split.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 class CpuBatch {
  public:
@@ -21,7 +21,7 @@ class CpuBatch {
   // Waits for them, and puts their results in the workspace.
   void finish(const cuda::PlacedLayer& placed, const cuda::Workspace& workspace, cuda::Stream stream);
 
-  void observe_pcie(const offload::Lane& seen) { split_.observe_pcie(seen); }
+  void observe_pcie(const Lane& seen) { split_.observe_pcie(seen); }
 
  private:
   int64_t lay_out(const ExpertLayer& layer);
@@ -29,7 +29,7 @@ class CpuBatch {
 
   const OffloadParts parts_;
   MissServer& server_;
-  offload::BatchSplit split_;
+  BatchSplit split_;
   cuda::Event lent_;
   bool started_ = false;
 
@@ -41,4 +41,4 @@ class CpuBatch {
   double seconds_ = 0;
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -5,7 +5,7 @@
 
 #include "cuda/runtime/memory.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 namespace {
 
 ExpertCall rows_of(ExpertCall call, const ExpertLayer& layer, int64_t first, int64_t most) {
@@ -31,35 +31,33 @@ int GpuExperts::add(ExpertSource source) {
   return layer_count() - 1;
 }
 
-void GpuExperts::place() {
+void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cache_bytes) {
   if (placement_) return;
-  const Options& options = session_.options();
+  const Options& options = session_.options;
   auto placement = std::make_unique<Placement>();
-  offload::HostStore& store = placement->store;
-  std::vector<offload::LayerSize> sizes;
+  HostStore& store = placement->store;
+  std::vector<LayerSize> sizes;
   std::vector<cpu::Precision> precisions;
   int64_t packed_bytes = 0;
   for (const ExpertSource& source : sources_) {
-    for (const Value& tensor : source.tensors)
-      store.add_tensor(tensor.host_data, tensor.shape->elements() * size_of(tensor.type), tensor.file);
+    for (const ExpertSource::Tensor& tensor : source.tensors)
+      store.add_tensor(tensor.data, tensor.bytes, tensor.file);
     store.add_layer(source.layer);
     sizes.push_back(
         {source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes, source.name});
-    precisions.push_back(session_.cpu_precision(source.type));
+    precisions.push_back(source.cpu_precision);
     packed_bytes += source.layer.experts * source.layer.expert_bytes();
   }
   const int64_t free =
-      std::min(cuda::memory_capacity().free, session_.budget()->remaining().value_or(INT64_MAX));
-  const offload::Plan& plan = placement->plan =
-      offload::make_plan(sizes, options, {free, session_.kv_cache_bytes});
-  std::vector<offload::ExpertId> ranking;
-  if (!options.popularity_file.empty())
-    ranking = offload::read_profile(session_.source_root / options.popularity_file, sizes);
+      std::min(cuda::memory_capacity().free, session_.budget->remaining().value_or(INT64_MAX));
+  const Plan& plan = placement->plan = make_plan(sizes, options, {free, kv_cache_bytes});
+  std::vector<ExpertId> ranking;
+  if (!options.popularity_file.empty()) ranking = read_profile(source_root / options.popularity_file, sizes);
 
   cpu::WorkerPool& pool =
       placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads());
   Uploader& uploader = placement->uploader.emplace(store, upload_staging_bytes(options));
-  offload::ExpertCache& cache = placement->cache.emplace(sizes, plan, ranking);
+  ExpertCache& cache = placement->cache.emplace(sizes, plan, ranking);
   placement->checked.resize(cache.size());
   allocate(*placement);
   if (plan.offloads()) {
@@ -68,19 +66,19 @@ void GpuExperts::place() {
   }
   log_plan(*placement, free);
   fill(*placement);
-  session_.statistics().uploaded_bytes += uploader.take_uploaded_bytes();
+  session_.statistics.uploaded_bytes += uploader.take_uploaded_bytes();
   if (!plan.offloads()) {
     placement->uploader.reset();
     placement->pool.reset();
     store = {};
   }
-  session_.statistics().expert_bytes += packed_bytes;
-  session_.statistics().resident_bytes += std::min(packed_bytes, plan.cache_bytes);
+  session_.statistics.expert_bytes += packed_bytes;
+  session_.statistics.resident_bytes += std::min(packed_bytes, plan.cache_bytes);
   placement_ = std::move(placement);
 }
 
 void GpuExperts::log_plan(const Placement& placement, int64_t free_bytes) const {
-  const offload::Plan& plan = placement.plan;
+  const Plan& plan = placement.plan;
   std::string line = concat("plan: ", mebibytes(plan.cache_bytes), " of ", mebibytes(plan.expert_bytes),
                             " of experts on the GPU, of ", mebibytes(free_bytes), " free");
   if (plan.reserved_bytes > 0) line += concat("; ", mebibytes(plan.reserved_bytes), " reserved");
@@ -88,28 +86,27 @@ void GpuExperts::log_plan(const Placement& placement, int64_t free_bytes) const 
     line += concat("; ", mebibytes(plan.working_bytes), " of working memory; host source ",
                    placement.offloader->source_name(), "; ", placement.pool->threads(), " threads");
   }
-  session_.log()(Severity::info, line);
-  if (!placement.offloader && session_.options().shortcuts.any()) {
-    session_.log()(Severity::warning, "pruning and substitution have no effect, as every expert is resident");
+  session_.log(Severity::info, line);
+  if (!placement.offloader && session_.options.shortcuts.any()) {
+    session_.log(Severity::warning, "pruning and substitution have no effect, as every expert is resident");
   }
 }
 
 void GpuExperts::allocate(Placement& placement) {
-  const offload::Plan& plan = placement.plan;
+  const Plan& plan = placement.plan;
   const cuda::Stream stream = placement.uploader->stream();
   const auto keep = [&](cuda::Owned<uint8_t> memory) {
     return placement.memory.emplace_back(std::move(memory)).get();
   };
   uint8_t* device_journal =
-      keep(cuda::allocate_within(session_.budget(), sizeof(cuda::DeviceJournal), "the expert journal"));
+      keep(cuda::allocate_within(session_.budget, sizeof(cuda::DeviceJournal), "the expert journal"));
   cuda::clear(device_journal, sizeof(cuda::DeviceJournal), stream);
 
-  uint8_t* next = keep(cuda::allocate_within(session_.budget(), plan.cache_bytes, "experts"));
+  uint8_t* next = keep(cuda::allocate_within(session_.budget, plan.cache_bytes, "experts"));
   const auto take = [&](int64_t bytes) { return std::exchange(next, next + bytes); };
   std::vector<uint8_t*> class_slots;
   if (plan.offloads()) {
-    for (const offload::SizeClass& sized : plan.classes)
-      class_slots.push_back(take(sized.slots * sized.slot_bytes));
+    for (const SizeClass& sized : plan.classes) class_slots.push_back(take(sized.slots * sized.slot_bytes));
   }
   for (int index = 0; index < std::ssize(sources_); ++index) {
     ExpertLayer layer = sources_[index].layer;
@@ -118,7 +115,7 @@ void GpuExperts::allocate(Placement& placement) {
       for (Plane* plane : {&bank.bias, &bank.factor}) {
         if (!plane->data) continue;
         const int64_t bytes = layer.experts * plane->expert_bytes;
-        uint8_t* copy = keep(cuda::allocate_within(session_.budget(), bytes, "expert biases"));
+        uint8_t* copy = keep(cuda::allocate_within(session_.budget, bytes, "expert biases"));
         cuda::copy(copy, std::exchange(plane->data, copy), bytes, stream);
       }
     }
@@ -130,7 +127,7 @@ void GpuExperts::allocate(Placement& placement) {
                                 slots,
                                 nullptr,
                                 {},
-                                !session_.options().unrounded_weights,
+                                !session_.options.unrounded_weights,
                                 reinterpret_cast<cuda::DeviceJournal*>(device_journal)});
   }
 }
@@ -147,7 +144,7 @@ void GpuExperts::fill(Placement& placement) {
     for (int expert = 0; expert < placed.layer.experts; ++expert) {
       const int slot =
           offloads ? placement.cache->slot(placement.cache->entry(placed.index, expert)) : expert;
-      if (slot == offload::ExpertCache::kAbsent) continue;
+      if (slot == ExpertCache::kAbsent) continue;
       placement.uploader->upload(placed.index, expert, placed.slots + slot * placed.layout.bytes,
                                  &*placement.pool);
     }
@@ -171,10 +168,11 @@ void GpuExperts::check(Placement& placement, int layer, int expert) const {
   }
 }
 
-void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
+void GpuExperts::run(int layer, const ExpertCall& call, const cuda::Scratch& scratch, cuda::Stream stream,
+                     cuda::Fault* fault) {
   const cuda::PlacedLayer& placed = placement_->layers[layer];
   std::optional<Offloader>& offloader = placement_->offloader;
-  const bool decode = call.rows <= session_.options().async_max_tokens;
+  const bool decode = call.rows <= session_.options.async_max_tokens;
   const bool step = decode || (!offloader && call.rows <= cuda::kFewRows);
   const int most = offloader ? (step ? offloader->step_rows(layer) : offloader->batch_rows(layer, call.type))
                    : step    ? cuda::kFewRows
@@ -182,7 +180,6 @@ void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
   // Parts of equal size, as a short last one would stream the experts for little.
   const int64_t parts = ceil_div(int64_t{call.rows}, most);
   const int rows = static_cast<int>(ceil_div(int64_t{call.rows}, parts));
-  const cuda::Stream stream = context.stream();
   const auto each_part = [&](const auto& body) {
     for (int64_t first = 0; first < call.rows; first += rows) {
       prepare_record(layer, stream);
@@ -197,9 +194,9 @@ void GpuExperts::run(int layer, const ExpertCall& call, Context& context) {
   }
 
   const int64_t bytes = cuda::Workspace(placed.layer, rows, call.type, nullptr).bytes;
-  const cuda::Workspace workspace(placed.layer, rows, call.type, context.scratch(bytes));
+  const cuda::Workspace workspace(placed.layer, rows, call.type, scratch(bytes));
   each_part([&](const ExpertCall& part) {
-    if (offloader) return offloader->run_step(layer, part, workspace, stream, context.fault());
+    if (offloader) return offloader->run_step(layer, part, workspace, stream, fault);
     step ? cuda::run_step(placed, nullptr, part, workspace, decode, stream)
          : cuda::run_batch(placed, part, workspace, stream);
   });
@@ -224,7 +221,7 @@ void GpuExperts::after_launch() {
 }
 
 void GpuExperts::count(const cuda::Record& record) {
-  Statistics& statistics = session_.statistics();
+  Statistics& statistics = session_.statistics;
   const int64_t bytes = sources_[record.layer].layer.expert_bytes();
   statistics.routed_bytes += record.routes * bytes;
   statistics.distinct_bytes += record.distinct * bytes;
@@ -254,8 +251,8 @@ void GpuExperts::end_run() {
   const auto used = std::exchange(unchecked_, {});
   placement_->offloader->end_run();
   const int64_t uploaded = placement_->uploader->take_uploaded_bytes();
-  if (!warm_up_) session_.statistics().uploaded_bytes += uploaded;
+  if (!warm_up_) session_.statistics.uploaded_bytes += uploaded;
   for (const auto& [layer, expert] : used) check(*placement_, layer, expert);
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -3,19 +3,21 @@
 
 #include "experts/engine/journal.h"
 #include "experts/engine/offloader.h"
-#include "ops/session.h"
+#include "experts/engine/source.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 // Session forwards to this; its header says when each call is made.
 class GpuExperts {
  public:
-  explicit GpuExperts(Session& session) : session_(session) {}
+  explicit GpuExperts(SessionParts session) : session_(session) {}
 
   int add(ExpertSource source);
   int layer_count() const { return static_cast<int>(sources_.size()); }
-  void place();
-  void run(int layer, const ExpertCall& call, Context& context);
+  // Relative paths in options resolve against `source_root`.
+  void place(const std::filesystem::path& source_root, int64_t kv_cache_bytes);
+  void run(int layer, const ExpertCall& call, const cuda::Scratch& scratch, cuda::Stream stream,
+           cuda::Fault* fault);
 
   void begin_run(cuda::Stream stream, RunEntries entries);
   void after_launch();
@@ -24,12 +26,12 @@ class GpuExperts {
  private:
   // All that exists only once the experts are placed. Members that start threads or copies come last.
   struct Placement {
-    offload::Plan plan;
-    offload::HostStore store;
+    Plan plan;
+    HostStore store;
     std::vector<cuda::Owned<uint8_t>> memory;
     Journal journal;
     std::vector<cuda::PlacedLayer> layers;
-    std::optional<offload::ExpertCache> cache;
+    std::optional<ExpertCache> cache;
     std::vector<uint8_t> checked;  // by the cache's entries
     std::optional<cpu::WorkerPool> pool;
     std::optional<Uploader> uploader;
@@ -44,11 +46,11 @@ class GpuExperts {
   void count(const cuda::Record& record);
   void check(Placement& placement, int layer, int expert) const;
 
-  Session& session_;
+  const SessionParts session_;
   std::vector<ExpertSource> sources_;
   std::unique_ptr<Placement> placement_;
   std::set<std::pair<int, int>> unchecked_;  // layers and experts that the steps of this run have used
   bool warm_up_ = false;
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

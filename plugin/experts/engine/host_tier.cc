@@ -5,14 +5,14 @@
 #include "base/error.h"
 #include "cuda/experts/journal.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 namespace {
 
 using HostSource = Options::HostSource;
 
 constexpr int64_t kDefaultPinnedBytes = 64 << 20, kLeastPinnedBytes = 64 << 10;
 
-int64_t mailbox_bytes_for(const Options& options, const offload::Plan& plan) {
+int64_t mailbox_bytes_for(const Options& options, const Plan& plan) {
   const int64_t staging = upload_staging_bytes(options);
   const int64_t bytes =
       options.pinned_bytes.value_or(std::max(kDefaultPinnedBytes, staging + plan.row_bytes)) - staging;
@@ -30,8 +30,7 @@ int64_t upload_staging_bytes(const Options& options) {
   return std::min(pinned, kDefaultPinnedBytes) / 4;
 }
 
-HostTier::HostTier(const Options& options, const offload::Plan& plan, offload::HostStore& store,
-                   Uploader& uploader, Log log)
+HostTier::HostTier(const Options& options, const Plan& plan, HostStore& store, Uploader& uploader, Log log)
     : store_(store), uploader_(uploader), log_(std::move(log)), room_(cuda::kMaxRoutes) {
   const bool in_files =
       std::ranges::all_of(store.tensors(), [](const auto& tensor) { return tensor.file != nullptr; });
@@ -54,14 +53,14 @@ HostTier::HostTier(const Options& options, const offload::Plan& plan, offload::H
     uploader.expose();
     source_ = HostSource::registered;
   } else if (!options.host_source) {
-    will_register_ = in_files && !offload::is_cached(store.tensors());
+    will_register_ = in_files && !is_cached(store.tensors());
     if (!will_register_) try_to_register();
   }
   if (source_ != HostSource::registered && options.cpu_execution == false)
     mailbox_bytes_ = mailbox_bytes_for(options, plan);
 }
 
-void HostTier::start_reads(const Options& options, const offload::Plan& plan) {
+void HostTier::start_reads(const Options& options, const Plan& plan) {
   const int64_t least = plan.top_k * plan.largest_slot;
   const int64_t bytes = options.host_expert_bytes.value_or(std::max(least, os::available_memory() / 2));
   require(bytes >= least, "session.moe.offload.host_expert_bytes is ", bytes, ", but one row's experts take ",
@@ -97,4 +96,4 @@ const char* HostTier::source_name() const {
   return source_ == HostSource::registered ? "registered" : source_ == HostSource::staged ? "staged" : "read";
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

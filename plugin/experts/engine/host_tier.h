@@ -5,7 +5,7 @@
 #include "experts/policy/plan.h"
 #include "experts/policy/read_ahead.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 // The part of `pinned_bytes` through which the uploader stages.
 int64_t upload_staging_bytes(const Options& options);
@@ -13,8 +13,7 @@ int64_t upload_staging_bytes(const Options& options);
 class HostTier {
  public:
   // Sets up `store` and `uploader` for the source, or throws the reason why it cannot be had.
-  HostTier(const Options& options, const offload::Plan& plan, offload::HostStore& store, Uploader& uploader,
-           Log log);
+  HostTier(const Options& options, const Plan& plan, HostStore& store, Uploader& uploader, Log log);
 
   // Registering files reads all of them. So if they are still on disk, the session starts with staging, reads
   // ahead from its first run on, and registers before a later one. Says whether that has just happened.
@@ -27,16 +26,16 @@ class HostTier {
 
  private:
   void try_to_register();
-  void start_reads(const Options& options, const offload::Plan& plan);
+  void start_reads(const Options& options, const Plan& plan);
 
-  offload::HostStore& store_;
+  HostStore& store_;
   Uploader& uploader_;
   Log log_;
   Options::HostSource source_ = Options::HostSource::staged;
   bool will_register_ = false;
-  std::optional<offload::ReadAhead> read_ahead_;
+  std::optional<ReadAhead> read_ahead_;
   int room_;
   int64_t mailbox_bytes_ = 0;
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 cuda::Record* Journal::at(size_t index) const {
   return reinterpret_cast<cuda::Record*>(pages_[index / kPageRecords].get()) + index % kPageRecords;
@@ -28,4 +28,4 @@ std::vector<const cuda::Record*> Journal::take() {
   return records;
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

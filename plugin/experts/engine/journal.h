@@ -6,7 +6,7 @@
 #include "cuda/experts/journal.h"
 #include "cuda/runtime/runtime.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 // Every run starts at the first record. A captured graph keeps the addresses of its own, so none is freed.
 class Journal {
@@ -29,4 +29,4 @@ class Journal {
   uint64_t last_sequence_ = 0;
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <utility>
 
-namespace spillway::ops {
+namespace spillway::offload {
 
-MissServer::MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell,
+MissServer::MissServer(HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell,
                        cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions)
     : store_(store),
       pool_(pool),
@@ -99,4 +99,4 @@ void MissServer::serve(const cuda::Record& record) {
     cpu::contract(layer, missed, mailbox_.inner, record.cpu_outer, mailbox_.outer, precision, pool_);
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -6,13 +6,13 @@
 #include "cuda/experts/journal.h"
 #include "experts/policy/host_store.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 class MissServer {
  public:
   // Polls on a thread of `pool`, which this stops when it goes. `precisions` has an entry a layer.
-  MissServer(offload::HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell,
-             cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions);
+  MissServer(HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell, cuda::Mailbox mailbox,
+             std::vector<cpu::Precision> precisions);
   ~MissServer();
 
   // Runs other work where the doorbell's runs, so that the caller can stop waiting for it. `post` needs
@@ -32,7 +32,7 @@ class MissServer {
   void attempt(const std::function<void()>& work);
   void serve(const cuda::Record& record);
 
-  offload::HostStore& store_;
+  HostStore& store_;
   cpu::WorkerPool& pool_;
   cuda::Doorbell& doorbell_;
   const cuda::Mailbox mailbox_;
@@ -45,4 +45,4 @@ class MissServer {
   std::jthread heart_;
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -5,16 +5,14 @@
 
 #include "cuda/runtime/memory.h"
 
-namespace spillway::ops {
-
-using offload::ExpertCache;
+namespace spillway::offload {
 
 Offloader::Offloader(const OffloadParts& parts, std::vector<cpu::Precision> precisions)
     : parts_(parts),
-      tier_(parts.options(), parts.plan, parts.store, parts.uploader, parts.session.log()),
+      tier_(parts.options(), parts.plan, parts.store, parts.uploader, parts.session.log),
       slot_table_(
-          cuda::allocate_within(parts.session.budget(), parts.cache.size() * sizeof(int), "the slot table")),
-      working_(cuda::allocate_within(parts.session.budget(), parts.plan.working_bytes,
+          cuda::allocate_within(parts.session.budget, parts.cache.size() * sizeof(int), "the slot table")),
+      working_(cuda::allocate_within(parts.session.budget, parts.plan.working_bytes,
                                      "session.moe.offload.device_working_bytes")),
       doorbell_(new (pin(sizeof(cuda::Doorbell))) cuda::Doorbell{}),
       mailbox_(create_mailbox()),
@@ -91,7 +89,7 @@ uint8_t* Offloader::admit(int layer, int expert) {
   const auto swap = parts_.cache.swap_within_layer(parts_.cache.entry(layer, expert));
   if (!swap) return nullptr;
   changed_.insert({swap->incoming, swap->outgoing});
-  ++parts_.session.statistics().promotions;
+  ++parts_.session.statistics.promotions;
   return address_of(*swap);
 }
 
@@ -108,11 +106,11 @@ void Offloader::update_device(cuda::Stream stream) {
 void Offloader::begin_run(cuda::Stream stream, RunEntries entries) {
   warm_up_ = entries.warm_up;
   if (entries.new_turn && !warm_up_) parts_.cache.begin_turn();
-  if (tier_.upgrade()) split_ = offload::MissSplit(parts_.options().cpu_execution, true);
+  if (tier_.upgrade()) split_ = MissSplit(parts_.options().cpu_execution, true);
   for (; started_ > 0 && promotions_.front().copied.done(); promotions_.pop_front(), --started_) {
     parts_.cache.finish_swap(promotions_.front().swap);
     changed_.insert(promotions_.front().swap.incoming);
-    ++parts_.session.statistics().promotions;
+    ++parts_.session.statistics.promotions;
   }
   update_device(stream);
   if (split_.cpu_share() > 0 || !parts_.uploader.exposed()) parts_.pool.wake();
@@ -142,7 +140,7 @@ void Offloader::observe(const cuda::Record& record) {
   }
   const int64_t pcie_bytes = record.misses * placed.layer.expert_bytes() - cpu_bytes;
   const double cpu_seconds = cpu_bytes > 0 ? record.cpu_seconds : 0;
-  parts_.session.statistics().uploaded_bytes += pcie_bytes;
+  parts_.session.statistics.uploaded_bytes += pcie_bytes;
   step_.cpu.bytes += double(cpu_bytes), step_.cpu.seconds += cpu_seconds;
   step_.pcie.bytes += double(pcie_bytes), step_.pcie.seconds += record.pcie_seconds;
   step_.waited += std::max<double>(cpu_seconds, record.pcie_seconds);
@@ -165,4 +163,4 @@ void Offloader::end_run() {
   }
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

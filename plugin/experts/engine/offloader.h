@@ -8,7 +8,7 @@
 #include "experts/engine/host_tier.h"
 #include "experts/engine/streamer.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 class Offloader {
  public:
@@ -37,13 +37,13 @@ class Offloader {
 
  private:
   struct Promotion {
-    offload::ExpertCache::Swap swap;
+    ExpertCache::Swap swap;
     cuda::Event copied;
   };
 
   uint8_t* pin(int64_t bytes);
   cuda::Mailbox create_mailbox();
-  uint8_t* address_of(const offload::ExpertCache::Swap& swap) const;
+  uint8_t* address_of(const ExpertCache::Swap& swap) const;
   uint8_t* admit(int layer, int expert);
   void update_device(cuda::Stream stream);
 
@@ -56,8 +56,8 @@ class Offloader {
   MissServer server_;
   Streamer streamer_;
 
-  offload::MissSplit split_;
-  offload::MissSplit::Step step_;
+  MissSplit split_;
+  MissSplit::Step step_;
   // By layer: the rows of this run, which age the cache.
   std::vector<int> decode_rows_, prompt_rows_;
   bool warm_up_ = false;
@@ -69,4 +69,4 @@ class Offloader {
   std::set<int> changed_;  // entries whose slots the device has yet to learn
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

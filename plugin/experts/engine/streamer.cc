@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace spillway::ops {
-
-using offload::ExpertCache;
+namespace spillway::offload {
 
 Streamer::Streamer(const OffloadParts& parts, MissServer& server, uint8_t* working, Admit admit)
     : parts_(parts),
@@ -196,4 +194,4 @@ void Streamer::settle() {
   cuda::synchronize(parts_.uploader.stream());
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -4,7 +4,7 @@
 
 #include "experts/engine/cpu_batch.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 class Streamer {
  public:
@@ -66,4 +66,4 @@ class Streamer {
   size_t task_room_ = 0;
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
-Uploader::Uploader(offload::HostStore& store, int64_t staging_bytes)
+Uploader::Uploader(HostStore& store, int64_t staging_bytes)
     : store_(store), buffer_bytes_(staging_bytes / std::ssize(buffers_)) {}
 
 void Uploader::drain() noexcept {
@@ -21,7 +21,7 @@ void Uploader::expose() {
   // A page can be registered only once, so tensors that share one are registered together.
   const uintptr_t page = os::page_size();
   std::map<uintptr_t, uintptr_t> ranges;
-  for (const offload::HostStore::Tensor& tensor : store_.tensors()) {
+  for (const HostStore::Tensor& tensor : store_.tensors()) {
     const auto start = reinterpret_cast<uintptr_t>(tensor.data);
     if (!tensor.file) continue;
     uintptr_t& end = ranges[start / page * page];
@@ -34,7 +34,7 @@ void Uploader::expose() {
     registered.push_back(cuda::register_mapping(reinterpret_cast<const uint8_t*>(start), end - start));
   }
 
-  for (offload::HostStore::Tensor& tensor : store_.tensors()) {
+  for (HostStore::Tensor& tensor : store_.tensors()) {
     if (tensor.file) continue;
     const int64_t bytes = round_up(tensor.bytes, 16);  // the GPU reads whole 16-byte chunks
     uint8_t* copy = pinned_tensors_.emplace_back(cuda::allocate_pinned(bytes, "offloaded experts")).get();
@@ -65,4 +65,4 @@ void Uploader::upload(int layer, int expert, uint8_t* slot, Parallel* parallel) 
   uploaded_bytes_ += store_.layer(layer).expert_bytes();
 }
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

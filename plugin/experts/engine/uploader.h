@@ -6,12 +6,12 @@
 #include "cuda/runtime/runtime.h"
 #include "experts/policy/host_store.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 
 class Uploader {
  public:
   // Until `expose` succeeds, copies pass through at most `staging_bytes` of pinned memory.
-  Uploader(offload::HostStore& store, int64_t staging_bytes);
+  Uploader(HostStore& store, int64_t staging_bytes);
   ~Uploader() { drain(); }
 
   // Makes every tensor of the store readable by the GPU: files are registered, the others moved to pinned
@@ -34,7 +34,7 @@ class Uploader {
     cuda::Event sent;
   };
 
-  offload::HostStore& store_;
+  HostStore& store_;
   int64_t uploaded_bytes_ = 0;
   bool exposed_ = false;
   std::vector<cuda::Owned<const uint8_t>> registered_;
@@ -45,4 +45,4 @@ class Uploader {
   cuda::Owned<CUstream_st> stream_ = cuda::create_stream();
 };
 
-}  // namespace spillway::ops
+}  // namespace spillway::offload

@@ -100,9 +100,9 @@ class GroupQueryAttention : public Kernel {
          {std::pair{kPositions, "position_ids"}, {kBias, "attention_bias"}, {kValid, "query_seqlens"}})
       decline_unless(!node.input(input), "the CPU kernel takes no ", name);
     decline_unless(!sliding_, "the CPU kernel takes no sliding_window_cache");
-    decline_unless(size > 0 && size % cpu::kHeadSizeStep == 0 && size <= cpu::kLargestHead,
+    decline_unless(size > 0 && size % cpu::kHeadSizeStep == 0 && size <= cpu::kMaxHeadSize,
                    "the CPU kernel needs a declared head size that is a multiple of ", cpu::kHeadSizeStep,
-                   " up to ", cpu::kLargestHead);
+                   " up to ", cpu::kMaxHeadSize);
     decline_unless(!node.input(kCos) || declared(node, kCos, 1) >= 0,
                    "the rotary tables' width is not declared");
   }

@@ -2,7 +2,13 @@
 
 #include <algorithm>
 
+#include "cpu/isa.h"
+
 namespace spillway::ops {
+
+void announce_cpu_kernels(const Node& node, const Session& session) {
+  session.log()(Severity::info, concat(node.type, " '", node.name, "': CPU kernels use ", cpu::isa_name()));
+}
 
 void check_types(const Node& node, bool (*supported)(DType), std::initializer_list<int> others) {
   const Value& first = node.input(0);

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "cuda/runtime/walk.h"
-#include "ops/operator.h"
+#include "ops/session.h"
 
 namespace spillway::ops {
 
@@ -23,12 +23,30 @@ void add_reducing_operators(std::vector<Operator>& list);
 void add_rotary_operators(std::vector<Operator>& list);
 void add_shared_expert_operators(std::vector<Operator>& list);
 
-// Completes `entry` for a kernel whose constructor applies the contract to the node.
+// Logs the instruction set of the CPU kernels, and so reports a bad SPILLWAY_CPU_ISA at session creation.
+void announce_cpu_kernels(const Node& node, const Session& session);
+
+// The constructor takes the node, and may take the session too.
+template <class K>
+std::unique_ptr<K> make_kernel(const Node& node, Session& session) {
+  if constexpr (std::is_constructible_v<K, const Node&, Session&>) {
+    return std::make_unique<K>(node, session);
+  } else {
+    return std::make_unique<K>(node);
+  }
+}
+
+// Completes `entry` for a kernel whose constructor applies the contract to the node. One that is a dense
+// product has `weights()`, and is given its `tactics`.
 template <class K>
 Operator with_kernel(Operator entry) {
-  entry.check = [](const Node& node, Session&) { K{node}; };
-  entry.create = [](const Node& node, Session&) -> std::unique_ptr<Kernel> {
-    return std::make_unique<K>(node);
+  if (!entry.check) entry.check = [](const Node& node, Session& session) { make_kernel<K>(node, session); };
+  entry.create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
+    if (session.device() == Device::cpu) announce_cpu_kernels(node, session);
+    auto kernel = make_kernel<K>(node, session);
+    if constexpr (requires { kernel->tactics; })
+      kernel->tactics = session.tactics_of(kernel->weights(), node.input(0).type);
+    return kernel;
   };
   return entry;
 }
@@ -53,10 +71,6 @@ T choice(const Node& node, const char* name, std::initializer_list<std::pair<con
   std::vector<std::string_view> words;
   for (const auto& pair : choices) words.push_back(pair.first);
   return choices.begin()[choice(node, name, words)].second;
-}
-
-inline cuda::Scratch scratch_of(Context& context) {
-  return [&context](int64_t bytes) { return context.scratch(bytes); };
 }
 
 // Null for an absent tensor.

@@ -38,18 +38,18 @@ class Gelu : public Kernel {
 class QuickGelu : public Kernel {
  public:
   explicit QuickGelu(const Node& node)
-      : swish_{.alpha = node.float_attribute("alpha").value_or(node.type == "Swish" ? 1 : 1.702f),
-               .limit = INFINITY} {
+      : silu_{Activation::Kind::silu,
+              node.float_attribute("alpha").value_or(node.type == "Swish" ? 1 : 1.702f)} {
     check_types(node, is_float);
   }
 
   void run(Context& context) override {
     const Tensor input = context.input(0);
-    cuda::swish(swish_, bind_operands(context, input, input), context.stream());
+    cuda::swish(silu_, cuda::SwishForm::alone, bind_operands(context, input, input), context.stream());
   }
 
  private:
-  cuda::Swish swish_;
+  Activation silu_;
 };
 
 // Both com.microsoft's and ONNX's, which has only `alpha`.
@@ -58,18 +58,20 @@ class SwiGlu : public Kernel {
   explicit SwiGlu(const Node& node) : broadcasts_(node.int_attribute("broadcast").value_or(0)) {
     check_types(node, is_float, {1});
     const float limit = node.float_attribute("limit").value_or(0);
-    swish_ = {
+    silu_ = {
+        .kind = Activation::Kind::silu,
         .alpha = node.float_attribute("activation_alpha").value_or(node.float_attribute("alpha").value_or(1)),
         .beta = node.float_attribute("activation_beta").value_or(0),
-        .limit = limit > 0 ? limit : INFINITY,
-        .gated = true,
-        .round = node.int_attribute("round_activation").value_or(0) != 0};
+        .limit = limit > 0 ? limit : INFINITY};
+    const bool rounds = node.int_attribute("round_activation").value_or(0) != 0;
+    form_ = rounds ? cuda::SwishForm::gated_after_rounding : cuda::SwishForm::gated;
   }
 
   void run(Context& context) override {
     const Tensor gate = context.input(0), up = context.input(1);
     require(!up || broadcasts_ || up.shape == gate.shape, "gate is ", gate.shape, " but up is ", up.shape);
-    cuda::swish(swish_, up ? bind_operands(context, gate, up) : bind_halves(context, gate), context.stream());
+    cuda::swish(silu_, form_, up ? bind_operands(context, gate, up) : bind_halves(context, gate),
+                context.stream());
   }
 
  private:
@@ -86,7 +88,8 @@ class SwiGlu : public Kernel {
   }
 
   bool broadcasts_;  // where it stands for a Mul
-  cuda::Swish swish_;
+  Activation silu_;
+  cuda::SwishForm form_;
 };
 
 }  // namespace

@@ -34,7 +34,9 @@ class ExpertKernel final : public Kernel {
  public:
   ExpertKernel(const Node& node, const ExpertContract& contract, Session& session)
       : session_(session), contract_(contract), sound_(contract.layer.experts) {
-    ExpertSource source{.name = node.name, .type = node.input(0).type};
+    const DType type = node.input(0).type;
+    offload::ExpertSource source{
+        .name = node.name, .type = type, .cpu_precision = session.cpu_precision(type)};
     if (contract.check_scales) source.check = std::bind_front(&ExpertKernel::check_scales, this);
     for (int projection = 0; projection < kProjections; ++projection) {
       const ExpertContract::Source& from = contract_.sources[projection];
@@ -44,7 +46,9 @@ class ExpertKernel final : public Kernel {
         Value tensor = node.input(from.parts[part]);
         if (part == kCodes && from.transposed) transpose(tensor);
         bank.planes[part] = plane_of(tensor);
-        if (tensor && bank.first == 0) source.tensors.push_back(tensor);
+        if (tensor && bank.first == 0)
+          source.tensors.push_back(
+              {tensor.host_data, tensor.shape->elements() * size_of(tensor.type), tensor.file});
       }
       bank.bias = plane_of(node.input(from.bias)), bank.factor = plane_of(node.input(from.factor));
       if (!from.factors.empty())

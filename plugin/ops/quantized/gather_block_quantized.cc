@@ -90,7 +90,7 @@ class GatherBlockQuantized final : public Kernel {
 }  // namespace
 
 Operator gather_block_quantized() {
-  return with_session_kernel<GatherBlockQuantized>(
+  return with_kernel<GatherBlockQuantized>(
       {.domain = "com.microsoft", .name = "GatherBlockQuantized", .on_cpu = true});
 }
 

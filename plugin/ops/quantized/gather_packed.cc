@@ -71,15 +71,14 @@ Value infer(const Node& node) {
 }  // namespace
 
 Operator gather_packed() {
-  return with_session_kernel<GatherPacked>({.domain = "com.microsoft",
-                                            .name = "GatherPacked",
-                                            .on_cpu = true,
-                                            .schema = Schema{kOptionalInputs, infer},
-                                            .check = [](const Node& node, Session& session) {
-                                              require_known_attributes(node,
-                                                                       {"packed_type", "K", "output_dtype"});
-                                              GatherPacked{node, session};
-                                            }});
+  return with_kernel<GatherPacked>({.domain = "com.microsoft",
+                                    .name = "GatherPacked",
+                                    .on_cpu = true,
+                                    .schema = Schema{kOptionalInputs, infer},
+                                    .check = [](const Node& node, Session& session) {
+                                      require_known_attributes(node, {"packed_type", "K", "output_dtype"});
+                                      GatherPacked{node, session};
+                                    }});
 }
 
 }  // namespace spillway::ops

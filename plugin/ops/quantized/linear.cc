@@ -80,14 +80,14 @@ class Linear final : public Kernel {
 }  // namespace
 
 Operator linear() {
-  return with_session_kernel<Linear>({.domain = "ai.spillway",
-                                      .name = "Linear",
-                                      .host_inputs = {kB0, kB1, kB2},
-                                      .schema = Schema{kOptionalInputs, infer_product},
-                                      .check = [](const Node& node, Session&) {
-                                        require_known_attributes(node, {"packed_type", "K", "N"});
-                                        read_weights(node);
-                                      }});
+  return with_kernel<Linear>({.domain = "ai.spillway",
+                              .name = "Linear",
+                              .host_inputs = {kB0, kB1, kB2},
+                              .schema = Schema{kOptionalInputs, infer_product},
+                              .check = [](const Node& node, Session&) {
+                                require_known_attributes(node, {"packed_type", "K", "N"});
+                                read_weights(node);
+                              }});
 }
 
 }  // namespace spillway::ops

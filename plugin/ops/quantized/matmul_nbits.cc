@@ -126,7 +126,7 @@ class MatMulNBits final : public Kernel {
 }  // namespace
 
 Operator matmul_nbits() {
-  return with_session_kernel<MatMulNBits>({.domain = "com.microsoft", .name = "MatMulNBits", .on_cpu = true});
+  return with_kernel<MatMulNBits>({.domain = "com.microsoft", .name = "MatMulNBits", .on_cpu = true});
 }
 
 }  // namespace spillway::ops

@@ -74,15 +74,15 @@ class MatMulPacked final : public Kernel {
 }  // namespace
 
 Operator matmul_packed() {
-  return with_session_kernel<MatMulPacked>({.domain = "com.microsoft",
-                                            .name = "MatMulPacked",
-                                            .on_cpu = true,
-                                            .schema = Schema{kOptionalInputs, infer_product},
-                                            .check = [](const Node& node, Session& session) {
-                                              require_known_attributes(
-                                                  node, {"packed_type", "K", "N", "activation_type"});
-                                              MatMulPacked{node, session};
-                                            }});
+  return with_kernel<MatMulPacked>({.domain = "com.microsoft",
+                                    .name = "MatMulPacked",
+                                    .on_cpu = true,
+                                    .schema = Schema{kOptionalInputs, infer_product},
+                                    .check = [](const Node& node, Session& session) {
+                                      require_known_attributes(node,
+                                                               {"packed_type", "K", "N", "activation_type"});
+                                      MatMulPacked{node, session};
+                                    }});
 }
 
 }  // namespace spillway::ops

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/isa.h"
 #include "cpu/packed.h"
 #include "cuda/product/packed.h"
 
@@ -76,10 +75,6 @@ Value infer_product(const Node& node) {
   Value output{.type = node.input(0).type, .shape = node.input(0).shape};
   if (output.shape && !output.shape->empty()) output.shape->back() = node.int_attribute("N").value_or(-1);
   return output;
-}
-
-void announce_cpu_kernels(const Node& node, const Session& session) {
-  session.log()(Severity::info, concat(node.type, " '", node.name, "': CPU kernels use ", cpu::isa_name()));
 }
 
 const uint8_t* aligned_on_gpu(const Tensor& tensor, Context& context) {

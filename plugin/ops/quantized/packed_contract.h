@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "formats/experts.h"
-#include "ops/session.h"
+#include "ops/contract/toolkit.h"
 
 namespace spillway::ops {
 
@@ -49,9 +49,6 @@ int count_rows(const Shape& shape, int width, const char* what);
 // The output of a product: its first input, with the attribute N as the last dimension.
 Value infer_product(const Node& node);
 
-// Logs the instruction set of the CPU kernels, and so reports a bad SPILLWAY_CPU_ISA at session creation.
-void announce_cpu_kernels(const Node& node, const Session& session);
-
 // The tensor's data, or a copy in scratch memory where it lacks the alignment that the GPU's kernels need.
 const uint8_t* aligned_on_gpu(const Tensor& tensor, Context& context);
 
@@ -67,20 +64,5 @@ struct DenseProduct {
 };
 
 void run_product(DenseProduct product, const Session& session, Context& context);
-
-// Completes `entry` for a kernel whose constructor applies the contract to the node. One that is a dense
-// product has `weights()`, and is given its `tactics`.
-template <class K>
-Operator with_session_kernel(Operator entry) {
-  if (!entry.check) entry.check = [](const Node& node, Session& session) { K{node, session}; };
-  entry.create = [](const Node& node, Session& session) -> std::unique_ptr<Kernel> {
-    if (session.device() == Device::cpu) announce_cpu_kernels(node, session);
-    auto kernel = std::make_unique<K>(node, session);
-    if constexpr (requires { kernel->tactics; })
-      kernel->tactics = session.tactics_of(kernel->weights(), node.input(0).type);
-    return kernel;
-  };
-  return entry;
-}
 
 }  // namespace spillway::ops

@@ -24,10 +24,10 @@ class RouterGateUpProj : public Kernel {
     const std::string activation = node.string_attribute("activation").value_or("swiglu");
     require(activation == "swiglu", "activation must be swiglu, got ", activation);
     const float limit = node.float_attribute("limit").value_or(0);
-    swish_ = {.alpha = node.float_attribute("activation_alpha").value_or(1),
-              .beta = node.float_attribute("activation_beta").value_or(0),
-              .limit = limit > 0 ? limit : INFINITY,
-              .gated = true};
+    silu_ = {.kind = Activation::Kind::silu,
+             .alpha = node.float_attribute("activation_alpha").value_or(1),
+             .beta = node.float_attribute("activation_beta").value_or(0),
+             .limit = limit > 0 ? limit : INFINITY};
   }
 
   void run(Context& context) override {
@@ -47,12 +47,12 @@ class RouterGateUpProj : public Kernel {
                                     columns};
     const int64_t bytes = cuda::workspace_bytes(problem);
     cuda::matmul(problem, bytes > 0 ? context.scratch(bytes) : nullptr, context.stream());
-    cuda::split_router({product, logits, activated, x.type, rows, experts_, inner, swish_}, context.stream());
+    cuda::split_router({product, logits, activated, x.type, rows, experts_, inner, silu_}, context.stream());
   }
 
  private:
   int experts_;
-  cuda::Swish swish_;
+  Activation silu_;
 };
 
 class GatedAdd : public Kernel {

@@ -13,7 +13,7 @@ constexpr int kMaxWidth = cuda::kMaxConvolutionWidth, kMaxHistory = 1 << 16;
 CausalConv read_common(const Node& node) {
   return {.type = node.input(0).type,
           .dilation = ranged_attribute(node, "dilation", 1, 1, kMaxHistory),
-          .silu = word_attribute(node, "activation", {"none", "silu", "swish"}) > 0,
+          .silu = choice(node, "activation", {"none", "silu", "swish"}) > 0,
           .capacity = ranged_attribute(node, "state_update_capacity", 0, 0, cuda::kMaxSpeculation)};
 }
 

@@ -8,15 +8,6 @@ int ranged_attribute(const Node& node, const char* name, int fallback, int least
   return limited(node.int_attribute(name).value_or(fallback), least, most, name);
 }
 
-int word_attribute(const Node& node, const char* name, std::initializer_list<std::string_view> words) {
-  const std::string value = node.string_attribute(name).value_or(std::string(*words.begin()));
-  const auto found = std::ranges::find(words, value);
-  std::string choices;
-  for (const std::string_view word : words) choices += concat(choices.empty() ? "" : ", ", word);
-  require(found != words.end(), name, " is '", value, "'; it takes ", choices);
-  return static_cast<int>(found - words.begin());
-}
-
 cuda::Sequences equal_sequences(int64_t count, int64_t length) {
   return {.count = limited(count, 0, cuda::kMaxSequences, "the batch size"),
           .length = limited(length, 0, cuda::kMaxSequenceTokens, "the sequence length"),

@@ -1,17 +1,12 @@
 // What the contracts of the recurrences and the causal convolutions share.
 #pragma once
 
-#include <string_view>
-
 #include "cuda/recurrent/sequences.h"
 #include "ops/contract/toolkit.h"
 
 namespace spillway::ops {
 
 int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most);
-
-// The position in `words` of a string attribute, which defaults to the first.
-int word_attribute(const Node& node, const char* name, std::initializer_list<std::string_view> words);
 
 // Null for an absent input.
 template <class T = void>

@@ -17,7 +17,7 @@ struct Rule {
   bool gated, delta;
 
   explicit Rule(const Node& node) {
-    const int rule = word_attribute(node, "update_rule", {"gated_delta", "gated", "delta", "linear"});
+    const int rule = choice(node, "update_rule", {"gated_delta", "gated", "delta", "linear"});
     gated = rule < 2;
     delta = rule % 2 == 0;
   }
@@ -124,7 +124,7 @@ class GatedDeltaNet : public Kernel {
     require(type == DType::f32 || type == node.input(kQuery).type,
             "decay and beta must be float32 or of the query's type, got ", type);
 
-    const int word = word_attribute(node, "gate_activation", {"none", "softplus", "qwen", "sigmoid", "kda"});
+    const int word = choice(node, "gate_activation", {"none", "softplus", "qwen", "sigmoid", "kda"});
     const Gates::Activation activation = word == 0   ? Gates::none
                                          : word <= 2 ? Gates::softplus
                                                      : Gates::sigmoid;
@@ -135,7 +135,7 @@ class GatedDeltaNet : public Kernel {
             "gate_lower_bound must be finite and negative, got ", bound);
     return {.type = type,
             .beta_by_head = true,
-            .sigmoid_beta = word_attribute(node, "beta_activation", {"none", "sigmoid"}) == 1,
+            .sigmoid_beta = choice(node, "beta_activation", {"none", "sigmoid"}) == 1,
             .activation = activation,
             .bound = bound};
   }

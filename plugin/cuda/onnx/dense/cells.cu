@@ -1,4 +1,5 @@
 #include "cuda/onnx/dense/cells.h"
+#include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/dtype.h"
-#include "cuda/onnx/dense/activation.h"
 #include "cuda/runtime/runtime.h"
+#include "formats/activation.h"
 
 namespace spillway::cuda {
 

@@ -1,4 +1,5 @@
 #include "cuda/onnx/dense/channels.h"
+#include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/rows.cuh"
 
 namespace spillway::cuda {
@@ -39,7 +40,7 @@ __global__ void map_kernel(const __grid_constant__ ChannelMap p) {
   for (int i = 0; i < kSize; ++i, --left) {
     if (left == 0) line = line_of(p, ++plane), left = p.planes.inner;
     y.at[i] = (x[i] - line.mean) * line.scale + line.bias + addend[i];
-    if (p.activation.kind != Activation::Kind::Identity) y.at[i] = activate(p.activation, y.at[i]);
+    if (p.activation.kind != Activation::Kind::identity) y.at[i] = activate(p.activation, y.at[i]);
   }
   store_rounded(static_cast<T*>(p.planes.output) + first, y);
 }

@@ -3,7 +3,7 @@
 
 #include "cuda/onnx/standard/formulas.h"
 #include "cuda/onnx/standard/numbers.cuh"
-#include "cuda/runtime/swish.cuh"
+#include "cuda/runtime/activation.cuh"
 
 namespace spillway::cuda::formulas {
 

@@ -92,8 +92,8 @@ class SparseAttention : public Kernel {
 
  private:
   void read_selection(const Node& node) {
-    fixed_.local = word_attribute(node, "attention_mode", {"selected_only", "local_plus_selected"});
-    fixed_.selects_auxiliary = word_attribute(node, "selected_kv_source", {"main", "auxiliary"});
+    fixed_.local = choice(node, "attention_mode", {"selected_only", "local_plus_selected"});
+    fixed_.selects_auxiliary = choice(node, "selected_kv_source", {"main", "auxiliary"});
     require(fixed_.local || node.int_attribute("local_window_size").value_or(-1) == -1,
             "local_window_size needs the attention_mode local_plus_selected");
     const bool keys = bool(node.input(at_.auxiliary_key)), values = bool(node.input(at_.auxiliary_key + 1));
@@ -248,7 +248,7 @@ class SparsePagedAttention : public SparseAttention {
         {"attention_mode", "auxiliary_cache_layout", "auxiliary_kv_shared", "do_rotary", "is_causal",
          "k_quant_type", "kv_num_heads", "local_window_size", "num_heads", "qk_norm_epsilon",
          "rotary_interleaved", "rotary_offset", "scale", "selected_kv_source", "softcap", "v_quant_type"});
-    word_attribute(node, "auxiliary_cache_layout", {"contiguous"});
+    choice(node, "auxiliary_cache_layout", {"contiguous"});
     require(bool(node.input(kAuxiliaryLengths)) == fixed_.selects_auxiliary,
             "auxiliary_lengths is for the selected_kv_source auxiliary, which needs it");
     fixed_.dense.quantization = read_quantization(node, fixed_.cache_type, false, kKeyScale);

@@ -24,7 +24,7 @@ class Indexer : public Kernel {
       : scale_(node.float_attribute("scale")), weight_scale_(node.float_attribute("head_weight_scale")) {
     check_types(node, is_float);
     fixed_.type = node.input(kQuery).type;
-    fixed_.gated = word_attribute(node, "policy_mode", {"qsa", "csa"});
+    fixed_.gated = choice(node, "policy_mode", {"qsa", "csa"});
     fixed_.ratio = ranged_attribute(node, "compress_ratio", 0, 1, cuda::kMaxCompressRatio);
     fixed_.epsilon = node.float_attribute("epsilon").value_or(1e-6f);
     require(std::isfinite(fixed_.epsilon) && fixed_.epsilon >= 0,
@@ -277,7 +277,7 @@ class PackedIndexer : public Indexer {
     require(!shares || node.output(kTokenStatus), "indexshare_mode needs the output indexshare_status");
     if (shares) fixed_.width = ranged_attribute(node, "max_output_entries", 0, fixed_.width, kMaxWidth);
     enum { kDefault, kHold, kAdvance };
-    const int policy = word_attribute(node, "indexshare_state_policy", {"default", "hold", "advance"});
+    const int policy = choice(node, "indexshare_state_policy", {"default", "hold", "advance"});
     require(fixed_.gated || policy != kAdvance,
             "the indexshare_state_policy advance needs the policy_mode csa");
     holds_ = !fixed_.gated || policy == kHold;
@@ -334,7 +334,7 @@ class IndexerMerge : public Kernel {
   explicit IndexerMerge(const Node& node)
       : width_(ranged_attribute(node, "max_output_entries", 0, 1, kMaxWidth)) {
     decline_extensions(node, kInputs, 3, {"max_output_entries", "policy_mode"});
-    const bool lists = word_attribute(node, "policy_mode", {"append_range", "append_indices"});
+    const bool lists = choice(node, "policy_mode", {"append_range", "append_indices"});
     require_pairs(node, {kBegins, kAdded});
     require(bool(node.input(kAdded)) == lists && bool(node.input(kBegins)) != lists,
             "append_range takes only range_starts and range_ends, and append_indices only additional_indices "

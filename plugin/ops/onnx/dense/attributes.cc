@@ -6,17 +6,27 @@
 
 namespace spillway::ops {
 
-cuda::Activation read_activation(const std::string& name, std::span<const float>& alphas,
-                                 std::span<const float>& betas) {
+Activation read_activation(const std::string& name, std::span<const float>& alphas,
+                           std::span<const float>& betas) {
   struct Row {
     std::string_view name;
-    int parameters;
-    cuda::Activation activation;
+    int parameters;  // how many of alpha and beta it takes
+    Activation activation;
   };
-#define SPILLWAY_ROW(word, count, alpha, beta, formula) \
-  {#word, count, {cuda::Activation::Kind::word, alpha, beta}},
-  constexpr Row kRows[] = {SPILLWAY_ACTIVATIONS(SPILLWAY_ROW)};
-#undef SPILLWAY_ROW
+  using enum Activation::Kind;
+  constexpr Row kRows[] = {{"Identity", 0, {identity}},
+                           {"Relu", 0, {relu}},
+                           {"Tanh", 0, {tanh}},
+                           {"Sigmoid", 0, {sigmoid}},
+                           {"Affine", 2, {affine, 1, 0}},
+                           {"LeakyRelu", 1, {leaky_relu, 0.01f}},
+                           {"ThresholdedRelu", 1, {thresholded_relu, 1}},
+                           {"ScaledTanh", 2, {scaled_tanh, 1, 1}},
+                           {"HardSigmoid", 2, {hard_sigmoid, 0.2f, 0.5f}},
+                           {"Elu", 1, {elu, 1}},
+                           {"Softsign", 0, {softsign}},
+                           {"Softplus", 0, {softplus}},
+                           {"Clip", 2, {clip, -INFINITY, INFINITY}}};
   const auto lower = [](unsigned char c) { return std::tolower(c); };
   const auto take = [](std::span<const float>& list, float& value) {
     if (!list.empty()) value = list[0], list = list.subspan(1);

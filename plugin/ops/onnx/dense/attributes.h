@@ -3,13 +3,13 @@
 
 #include <span>
 
-#include "cuda/onnx/dense/activation.h"
+#include "formats/activation.h"
 #include "ops/contract/toolkit.h"
 
 namespace spillway::ops {
 
 // In any letter case. Takes the parameters that it has from the front of the lists, as far as they reach.
-cuda::Activation read_activation(const std::string& name, std::span<const float>& alphas,
-                                 std::span<const float>& betas);
+Activation read_activation(const std::string& name, std::span<const float>& alphas,
+                           std::span<const float>& betas);
 
 }  // namespace spillway::ops

@@ -68,7 +68,7 @@ class Conv : public Kernel {
     } else {
       convolve_unevenly(x, w, y, window, context);
     }
-    if (finish.bias.data || finish.addend || activation_.kind != cuda::Activation::Kind::Identity)
+    if (finish.bias.data || finish.addend || activation_.kind != Activation::Kind::identity)
       cuda::map_channels(finish, context.stream());
   }
 
@@ -113,7 +113,7 @@ class Conv : public Kernel {
   WindowAttributes attributes_;
   bool transposed_;
   int groups_;
-  cuda::Activation activation_;
+  Activation activation_;
 };
 
 }  // namespace

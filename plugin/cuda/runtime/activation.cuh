@@ -1,8 +1,8 @@
-// The sigmoid and the gated activation, to the full precision of float.
+// Activations to the full precision of float, for the operators that are nothing else.
 #pragma once
 
-#include "cuda/onnx/elementwise.h"
 #include "cuda/runtime/launch.cuh"
+#include "formats/activation.h"
 
 namespace spillway::cuda {
 
@@ -12,8 +12,16 @@ __device__ __forceinline__ float precise_sigmoid(float x) {
   return __fdividef(x < 0 ? small : 1.f, 1.f + small);
 }
 
+// Not inlined, as it is long and its callers are unrolled.
+static __device__ __noinline__ __attribute__((unused)) float activate(Activation activation, float x) {
+  return activation.of_any_kind(x);
+}
+
+// A SiLU with its constants.
 template <class T>
-struct SwishOf : Swish {
+struct SwishOf : Activation {
+  bool gated = true, round = false;
+
   // Comparisons, since fminf would turn NaN into the limit.
   __device__ float operator()(float a, float b) const {
     const float gate = a > limit ? limit : a, linear = b > limit ? limit : b < -limit ? -limit : b;
