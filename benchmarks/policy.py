@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from onnxruntime_ep_spillway import OffloadOptions
-from onnxruntime_ep_spillway.engine.placement import ExpertLayers
+from onnxruntime_ep_spillway.graph.footprint import ExpertLayers
 from onnxruntime_ep_spillway.tools.traces import count_uses, hit_rate, read_trace
 
 TRACES = sorted((Path(__file__).parent / "traces").glob("*.npz"))

@@ -18,7 +18,10 @@ TOO_NEW = [
     r"schema\(\S*?(\w+):\d+\) has input size \d+ not in range",
     r"(?s)Operator: (\w+).*is marked single but has an empty string",
 ]
-OUR_SCHEMAS = {"GatherPacked", "MatMulPacked", "MoEPacked", "BlockQuantizedMoE", "Linear"}
+OUR_SCHEMAS = {
+    *("GatherPacked", "MatMulPacked", "MoEPacked", "BlockQuantizedMoE", "Linear", "Dense", "Router"),
+    *("CachedAttention", "Rotations", "ResidualNorm", "NormGate", "SlotConv", "SlotDeltaNet"),
+}
 
 
 def lacking_schema(message):

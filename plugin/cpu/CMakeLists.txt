@@ -5,6 +5,8 @@ target_sources(spillway_host PRIVATE
   isa.cc
   layer.cc
   packed.cc
+  recurrent.cc
+  rows.cc
   scalar.cc
   worker_pool.cc
 )

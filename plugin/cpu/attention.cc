@@ -1,5 +1,7 @@
 #include "cpu/attention.h"
 
+#include <vector>
+
 #include "base/error.h"
 #include "cpu/kernels.h"
 #include "cpu/split.h"
@@ -9,17 +11,45 @@ namespace {
 
 const float* floats(const void* data) { return static_cast<const float*>(data); }
 
-// One key-value head of one entry of the batch, and the queries that share it, ordered by token and then by
-// head. New tokens take the places [past, total) of the cache; any others are padding.
+// An entry of the batch. Its new tokens take the places [past, total) of the cache; any others are padding.
+struct Entry {
+  int index, first_token, tokens, past, total;
+};
+
+Entry read_last(const Attention& p, int index) {
+  const int last = p.lengths.last[index];
+  require(last >= 0 && last < p.present.capacity && last + 1 - p.tokens <= p.past.capacity, "seqlens_k is ",
+          last, ", which does not fit the query and the cache");
+  require(p.rotary.pairs == 0 || last < p.rotary.length, "position ", last, " is outside the rotary tables");
+  return {index, 0, p.tokens, std::max(last + 1 - p.tokens, 0), last + 1};
+}
+
+Entry read_starts(const Attention& p, int index) {
+  const int start = p.lengths.starts[index], end = p.lengths.starts[index + 1], past = p.lengths.pasts[index];
+  require(start >= 0 && start <= end && end <= p.tokens, "a sequence has the tokens from ", start, " to ",
+          end, " of ", p.tokens);
+  require(past >= 0 && past <= p.present.capacity - (end - start), "a sequence has a past of ", past,
+          " tokens, which does not fit its table of pages");
+  const int total = past + end - start, first_seen = std::max(past + 1 - p.scoring.window, 0);
+  for (int i = first_seen / kPageTokens; end > start && i <= (total - 1) / kPageTokens; ++i) {
+    const int page = p.pages.table[int64_t{index} * p.pages.per_entry + i];
+    require(page >= 0 && page < p.pages.count, "page ", page, " is not among the ", p.pages.count);
+  }
+  return {index, start, end - start, past, total};
+}
+
+// One key-value head of one entry, and the queries that share it, ordered by token and then by head.
 class SharedHead {
  public:
-  SharedHead(const Attention& problem, int64_t index)
-      : p_(problem),
-        index_(index),
-        entry_(index / p_.kv_heads),
-        head_(index % p_.kv_heads),
-        total_(p_.lengths.last[entry_] + 1),
-        past_(std::max(total_ - p_.tokens, 0)) {}
+  SharedHead(const Attention& problem, const Entry& entry, int head)
+      : p_(problem), entry_(entry), head_(head) {
+    const Strides& strides = p_.present.strides;
+    const int32_t* pages =
+        p_.pages.table ? p_.pages.table + int64_t{entry.index} * p_.pages.per_entry : nullptr;
+    start_ = strides(pages ? 0 : entry.index, head, 0);
+    cache_ = {floats(p_.present.keys) + start_, floats(p_.present.values) + start_, p_.head_size, pages,
+              strides.entry};
+  }
 
   void append() const {
     append(p_.key, true, p_.past.keys, p_.present.keys);
@@ -33,38 +63,35 @@ class SharedHead {
     for (int i = 0; i < count; ++i) {
       Query& query = queries[i];
       const auto token = static_cast<int>((first + i) / group);
-      const int64_t head = head_ * group + (first + i) % group;
+      const auto head = static_cast<int>(head_ * group + (first + i) % group);
       read(p_.query, token, head, true, query.values);
       for (int j = 0; j < p_.head_size; ++j) query.values[j] *= scoring.scale;
-      query.end = scoring.causal ? std::min(past_ + token + 1, total_) : total_;
+      query.end = scoring.causal ? std::min(entry_.past + token + 1, entry_.total) : entry_.total;
       query.begin = std::max(query.end - scoring.window, 0);
       query.sink = !scoring.has_sink ? -INFINITY : scoring.sink ? floats(scoring.sink)[head] : 0;
       query.output =
-          static_cast<float*>(p_.output) + ((entry_ * p_.tokens + token) * p_.heads + head) * p_.head_size;
+          static_cast<float*>(p_.output) + p_.output_strides(entry_.index, head, entry_.first_token + token);
     }
-    const int64_t start = index_ * p_.present.capacity * p_.head_size;
-    isa.attend(queries, count,
-               {floats(p_.present.keys) + start, floats(p_.present.values) + start, p_.head_size},
-               scoring.softcap);
+    isa.attend(queries, count, cache_, scoring.softcap);
   }
 
  private:
   void append(const Heads& heads, bool rotated, const void* past, void* present) const {
     const int64_t size = p_.head_size;
-    float* to = static_cast<float*>(present) + index_ * p_.present.capacity * size;
-    if (past != present) {
-      if (past_ > 0) std::copy_n(floats(past) + index_ * p_.past.capacity * size, past_ * size, to);
-      std::fill(to + total_ * size, to + p_.present.capacity * size, 0.f);
+    float* to = static_cast<float*>(present) + start_;
+    if (!p_.pages.table && past != present) {
+      if (entry_.past > 0)
+        std::copy_n(floats(past) + p_.past.strides(entry_.index, head_, 0), entry_.past * size, to);
+      std::fill(to + entry_.total * size, to + p_.present.capacity * size, 0.f);
     }
-    for (int place = past_; place < total_; ++place)
-      read(heads, place - past_, head_, rotated, to + place * size);
+    for (int place = entry_.past; place < entry_.total; ++place)
+      read(heads, place - entry_.past, head_, rotated, to + cache_.offset(place));
   }
 
   // A head of a new token, normalized and perhaps rotated.
-  void read(const Heads& heads, int token, int64_t head, bool rotated, float* to) const {
+  void read(const Heads& heads, int token, int head, bool rotated, float* to) const {
     const int size = p_.head_size;
-    std::copy_n(floats(heads.data) + heads.strides(static_cast<int>(entry_), static_cast<int>(head), token),
-                size, to);
+    std::copy_n(floats(heads.data) + heads.strides(entry_.index, head, entry_.first_token + token), size, to);
     if (heads.norm_weight) {
       double squares = 0;
       for (int i = 0; i < size; ++i) squares += double{to[i]} * to[i];
@@ -72,7 +99,8 @@ class SharedHead {
       for (int i = 0; i < size; ++i) to[i] *= factor * floats(heads.norm_weight)[i];
     }
     // Only padding can lie past the tables.
-    const int64_t place = past_ + token, pairs = p_.rotary.pairs;
+    const int64_t place = (p_.rotary.by_token ? entry_.first_token : entry_.past) + token,
+                  pairs = p_.rotary.pairs;
     if (!rotated || place >= p_.rotary.length) return;
     const float *cos = floats(p_.rotary.cos) + place * pairs, *sin = floats(p_.rotary.sin) + place * pairs;
     const auto turn = [&](int64_t i, float& x, float& y) {
@@ -87,8 +115,10 @@ class SharedHead {
   }
 
   const Attention& p_;
-  const int64_t index_, entry_, head_;
-  const int total_, past_;
+  const Entry& entry_;
+  const int head_;
+  int64_t start_;  // of this head in the cache, or in its first page
+  HeadCache cache_;
 };
 
 }  // namespace
@@ -96,31 +126,42 @@ class SharedHead {
 void attend(const Attention& p, Parallel& parallel) {
   require(p.head_size % kHeadSizeStep == 0, "the head size is ", p.head_size, ", not a multiple of ",
           kHeadSizeStep);
-  int64_t longest = 0;
-  for (int entry = 0; entry < p.batch; ++entry) {
-    const int last = p.lengths.last[entry];
-    require(last >= 0 && last < p.present.capacity && last + 1 - p.tokens <= p.past.capacity, "seqlens_k is ",
-            last, ", which does not fit the query and the cache");
-    require(p.rotary.pairs == 0 || last < p.rotary.length, "position ", last,
-            " is outside the rotary tables");
-    longest = std::max<int64_t>(longest, last + 1);
+  std::vector<Entry> entries;
+  int64_t written = 0;
+  for (int index = 0; index < p.batch; ++index) {
+    const Entry entry = p.lengths.starts ? read_starts(p, index) : read_last(p, index);
+    if (entry.tokens > 0) entries.push_back(entry);
+    written += p.pages.table || p.past.keys == p.present.keys ? entry.tokens : p.present.capacity;
   }
-  const int64_t heads = int64_t{p.batch} * p.kv_heads;
-  const int64_t written = p.past.keys == p.present.keys ? p.tokens : p.present.capacity;
-  for_each_row(parallel, heads, 4 * written * p.head_size,
-               [&](int64_t head) { SharedHead(p, head).append(); });
+  if (entries.empty()) return;
+  const int64_t heads = std::ssize(entries) * p.kv_heads;
+  for_each_row(parallel, heads, 4 * written / std::ssize(entries) * p.head_size, [&](int64_t i) {
+    SharedHead(p, entries[i / p.kv_heads], static_cast<int>(i % p.kv_heads)).append();
+  });
 
-  // Each block reads the cache anew, so blocks are as large as still gives every thread one.
-  const Kernels& isa = kernels();
-  const int64_t queries = int64_t{p.tokens} * (p.heads / p.kv_heads);
-  const int64_t block =
-      std::min<int64_t>(ceil_div(queries, ceil_div(parallel.threads(), heads)), kBlockQueries);
-  const int64_t blocks = ceil_div(queries, block);
-  const auto run = [&](int64_t i) {
-    const int64_t first = (blocks - 1 - i % blocks) * block;  // those with the most keys start first
-    SharedHead(p, i / blocks).attend(first, static_cast<int>(std::min(block, queries - first)), isa);
+  // Each block of queries reads the cache anew, so blocks are as large as still gives every thread one.
+  struct Block {
+    const Entry* entry;
+    int head, first, count;
   };
-  for_each_row(parallel, heads * blocks, (8 + block) * longest * p.head_size / 2, run);
+  std::vector<Block> blocks;
+  int64_t work = 0;
+  for (const Entry& entry : entries) {
+    const int queries = entry.tokens * (p.heads / p.kv_heads);
+    const auto size = static_cast<int>(
+        std::min<int64_t>(ceil_div(queries, ceil_div(parallel.threads(), heads)), kBlockQueries));
+    for (int head = 0; head < p.kv_heads; ++head) {
+      for (int first = (queries - 1) / size * size; first >= 0; first -= size) {  // the most keys first
+        blocks.push_back({&entry, head, first, std::min(size, queries - first)});
+        work += int64_t{8 + size} * entry.total * p.head_size / 2;
+      }
+    }
+  }
+  const Kernels& isa = kernels();
+  for_each_row(parallel, std::ssize(blocks), work / std::ssize(blocks), [&](int64_t i) {
+    const Block& block = blocks[i];
+    SharedHead(p, *block.entry, block.head).attend(block.first, block.count, isa);
+  });
 }
 
 }  // namespace spillway::cpu

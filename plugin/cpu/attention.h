@@ -9,7 +9,7 @@ namespace spillway::cpu {
 inline constexpr int kHeadSizeStep = 16;
 
 // The problem is described as for the GPU, but is float32 in host memory, with a plain cache and with no
-// explicit positions, bias or `lengths` but `last`.
+// explicit positions or bias. Its lengths are `last`; or `starts` and `pasts`, with mapped pages.
 // Throws, before writing anything, if a length does not fit.
 void attend(const Attention& problem, Parallel& parallel);
 

@@ -75,9 +75,36 @@ struct alignas(64) Query {
 
 // The cache of one key-value head.
 struct HeadCache {
-  const float *keys, *values;  // [length, size]
+  const float *keys, *values;  // [length, size], or so in each page
   int size;                    // a multiple of 16
+  const int32_t* pages;        // for each kPageTokens keys; or null
+  int64_t page_step;
+
+  int64_t offset(int64_t key) const {
+    return pages ? pages[key / kPageTokens] * page_step + key % kPageTokens * size : key * size;
+  }
 };
+
+// One token of the delta rule for one head: S *= decay; delta = beta * (value - S' key); S += key delta';
+// output = S' query.
+struct DeltaToken {
+  const float *query, *key, *value;
+  float decay, beta;
+  float *delta, *output;
+};
+
+inline void delta_rule_for_column(const DeltaToken& token, int size, int column, float* state) {
+  float recalled = 0, output = 0;
+  for (int k = 0; k < size; ++k) recalled += state[k * size + column] * token.key[k];
+  const float delta = token.beta * (token.value[column] - token.decay * recalled);
+  for (int k = 0; k < size; ++k) {
+    float& element = state[k * size + column];
+    element = element * token.decay + token.key[k] * delta;
+    output += element * token.query[k];
+  }
+  token.delta[column] = delta;
+  token.output[column] = output;
+}
 
 struct Kernels {
   const char* name;
@@ -95,12 +122,15 @@ struct Kernels {
   void (*multiply_float)(const Matrix& weights, DType round_weights, const float* const* tokens,
                          Products out);
 
-  // `up` is null for the form without a gate. `to` may be `gate`.
+  // `up` is null for the form without a gate. `to` may be either. The kind may also be the sigmoid.
   void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* to);
   void (*add_scaled)(const float* from, float factor, int count, float* to);
 
   // For up to kBlockQueries queries. A `softcap` of 0 is none.
   void (*attend)(const Query* queries, int count, const HeadCache& cache, float softcap);
+
+  // The state is [size, size], with a row for each element of the key.
+  void (*delta_rule)(const DeltaToken& token, int size, float* state);
 
   // Only AMX has these. Quantized weights are rounded to bfloat16; the bands of `tokens` follow each other.
   void (*pack_band)(const float* const* tokens, int columns, BandGroup* to) = nullptr;

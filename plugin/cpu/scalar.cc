@@ -102,7 +102,13 @@ void multiply_float(const Matrix& weights, DType round_weights, const float* con
 }
 
 void activate(const Activation& activation, const float* gate, const float* up, int count, float* to) {
-  for (int i = 0; i < count; ++i) to[i] = up ? activation(gate[i], up[i]) : activation(gate[i]);
+  for (int i = 0; i < count; ++i) {
+    if (activation.kind == Activation::Kind::sigmoid) {
+      to[i] = sigmoid(gate[i]) * (up ? up[i] : 1);
+    } else {
+      to[i] = up ? activation(gate[i], up[i]) : activation(gate[i]);
+    }
+  }
 }
 
 void add_scaled(const float* from, float factor, int count, float* to) {
@@ -113,7 +119,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
   for (const Query& query : std::span(queries, count)) {
     const auto score = [&](int64_t key) {
       const double sum =
-          std::inner_product(query.values, query.values + cache.size, cache.keys + key * cache.size, 0.0);
+          std::inner_product(query.values, query.values + cache.size, cache.keys + cache.offset(key), 0.0);
       return softcap > 0 ? softcap * std::tanh(sum / softcap) : sum;
     };
     double peak = query.sink, sums[kMaxHeadSize] = {};
@@ -122,15 +128,19 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
     for (int64_t key = query.begin; key < query.end; ++key) {
       const double weight = std::exp(score(key) - peak);
       total += weight;
-      for (int i = 0; i < cache.size; ++i) sums[i] += weight * cache.values[key * cache.size + i];
+      for (int i = 0; i < cache.size; ++i) sums[i] += weight * cache.values[cache.offset(key) + i];
     }
     for (int i = 0; i < cache.size; ++i) query.output[i] = static_cast<float>(sums[i] / total);
   }
 }
 
+void delta_rule(const DeltaToken& token, int size, float* state) {
+  for (int column = 0; column < size; ++column) delta_rule_for_column(token, size, column, state);
+}
+
 }  // namespace
 
-const Kernels kScalarKernels = {"scalar",       widen,          shorten,  decode,     quantize,
-                                multiply_int16, multiply_float, activate, add_scaled, attend};
+const Kernels kScalarKernels = {"scalar",       widen,    shorten,    decode, quantize,  multiply_int16,
+                                multiply_float, activate, add_scaled, attend, delta_rule};
 
 }  // namespace spillway::cpu

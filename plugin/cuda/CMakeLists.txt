@@ -6,11 +6,13 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   experts/experts.cu
   experts/group_router.cu
   experts/misses.cu
+  experts/router.cu
   experts/routing.cu
   experts/shared_expert.cu
   norm/hyper_connection.cu
   norm/low_rank_mix.cu
   norm/norm.cu
+  norm/rows.cu
   onnx/elementwise.cu
   onnx/matmul.cu
   onnx/rearrange.cu

@@ -77,4 +77,12 @@ constexpr int64_t row_bytes(Format format, int64_t columns) {
   return columns / block_elements(format) * block_bytes(format);
 }
 
+// The type of a format whose weights are plain floats; undefined for the others.
+constexpr DType float_type(Format format) {
+  return format == Format::F32    ? DType::f32
+         : format == Format::F16  ? DType::f16
+         : format == Format::BF16 ? DType::bf16
+                                  : DType::undefined;
+}
+
 }  // namespace spillway

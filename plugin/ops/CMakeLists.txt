@@ -1,11 +1,15 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
+  attention/cached.cc
   attention/contract.cc
   attention/group_query.cc
   ceilings.cc
+  contract/ragged.cc
   contract/toolkit.cc
   node.cc
+  norm/residual.cc
   operators.cc
   quantized/block_quantized_moe.cc
+  quantized/dense.cc
   quantized/expert_contract.cc
   quantized/expert_kernel.cc
   quantized/gather_block_quantized.cc
@@ -16,6 +20,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   quantized/moe_packed.cc
   quantized/packed_contract.cc
   quantized/scaling_contract.cc
+  recurrent/slots.cc
   session.cc
 )
 if(SPILLWAY_CUDA)

@@ -61,8 +61,10 @@ class Kernel {
 // For an operator that some runtime lacks or knows in an older form. Types are left to `check`.
 struct Schema {
   std::vector<bool> optional_inputs;  // one entry an input
-  // The type of the only output, and its shape where that follows from the inputs' declared shapes.
-  Value (*infer)(const Node& node);
+  // The type of an output, and its shape where that follows from the inputs' declared shapes.
+  using Infer = Value (*)(const Node& node);
+  Infer infer;
+  std::vector<Infer> infer_further;  // for the outputs after the first, none of which is optional
 };
 
 struct Operator {

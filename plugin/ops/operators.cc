@@ -1,6 +1,6 @@
 // The list of operators.
 #include "ops/attention/sparse/list.h"
-#include "ops/contract/toolkit.h"
+#include "ops/contract/ragged.h"
 #include "ops/norm/hyper_connection.h"
 #include "ops/onnx/dense/list.h"
 #include "ops/onnx/standard/list.h"
@@ -20,6 +20,10 @@ std::span<const Operator> operators() {
       list.push_back(op);
     }
     list.push_back(group_query_attention());
+    add_cached_attention_operators(list);
+    add_dense_product_operators(list);
+    add_residual_operators(list);
+    add_slot_operators(list);
     if constexpr (kWithCuda) {
       list.push_back(group_router());
       list.push_back(linear());

@@ -16,6 +16,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
 )
 if(SPILLWAY_CUDA)
   target_sources(onnxruntime_ep_spillway PRIVATE
+    buffers.cc
     control_flow.cc
     gpu_factory.cc
     gpu_provider.cc

@@ -1,30 +1,19 @@
-// Everything that the library exports: the runtime's entry points and the C API of spillway.h.
+// What the library exports to programs: the runtime's entry points and the C API of spillway.h.
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <mutex>
 
+#include "cuda/experts/workspace.h"
 #include "experts/policy/simulate.h"
 #include "formats/slot.h"
 #include "ops/ceilings.h"
+#include "ort/entry_point.h"
 #include "ort/factory.h"
 #include "ort/registry.h"
 #include "spillway.h"
 
 namespace spillway::ort {
 namespace {
-
-template <class Body>
-Text message_on_failure(const Body& body) noexcept {
-  thread_local char message[1024];
-  try {
-    body();
-    return nullptr;
-  } catch (...) {
-    std::snprintf(message, sizeof message, "%s", Api::current_message());
-    return message;
-  }
-}
 
 // The runtime may be too old for Api, but every version's table starts with CreateStatus.
 Status status_of(Text error, const OrtApiBase& base) {
@@ -71,7 +60,7 @@ std::vector<offload::LayerSize> layers_of(const SpillwayScenario& scenario) {
   require(scenario.names && scenario.formats, "the layers' names or formats are null");
   for (size_t index = 0; index < sizes.size(); ++index) {
     require(scenario.names[index] != nullptr, "the name of layer ", index, " is null");
-    ExpertLayer layer;
+    ExpertLayer layer{.experts = experts, .routing = {top_k}};
     for (Projection projection : {kGate, kUp, kDown}) {
       Bank& bank = layer.banks[projection];
       bank.format = format_from_id(scenario.formats[index * kProjections + projection], "an expert's type");
@@ -80,7 +69,8 @@ std::vector<offload::LayerSize> layers_of(const SpillwayScenario& scenario) {
               " elements are not whole ", bank.format, " blocks");
       bank.planes[kCodes].expert_bytes = bank.rows * bank.row_bytes();
     }
-    sizes[index] = {experts, top_k, SlotLayout(layer).bytes, scenario.names[index]};
+    sizes[index] = {experts, top_k, SlotLayout(layer).bytes, scenario.names[index],
+                    cuda::prompt_workspace_bytes(layer, DType::bf16)};
   }
   return sizes;
 }

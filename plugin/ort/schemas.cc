@@ -25,7 +25,7 @@ class InferredNode final : public AttributedNode {
 
   std::vector<std::string> attribute_names() const override { return {}; }
 
-  void set_output(const ops::Value& value) const {
+  void set_output(size_t index, const ops::Value& value) const {
     const auto info = api_.make(fn::CreateTensorTypeAndShapeInfo, fn::ReleaseTensorTypeAndShapeInfo);
     api_(fn::SetTensorElementType, info.get(), static_cast<int>(value.type));
     if (value.shape) {
@@ -40,7 +40,7 @@ class InferredNode final : public AttributedNode {
       api_(fn::SetDimensions, info.get(), sizes.data(), sizes.size());
       api_(fn::SetSymbolicDimensions, info.get(), texts.data(), texts.size());
     }
-    api_(fn::ShapeInferContext_SetOutputTypeShape, context_, 0, info.get());
+    api_(fn::ShapeInferContext_SetOutputTypeShape, context_, index, info.get());
   }
 
  private:
@@ -92,7 +92,7 @@ struct Schemas::CustomOp : OrtCustomOp {
       return static_cast<int>(index == 0 ? of(self).type : DType::undefined);
     };
     GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).op.schema->optional_inputs.size(); };
-    GetOutputTypeCount = [](const OrtCustomOp*) { return size_t{1}; };
+    GetOutputTypeCount = [](const OrtCustomOp* self) { return 1 + of(self).op.schema->infer_further.size(); };
     GetInputCharacteristic = [](const OrtCustomOp* self, size_t index) {
       return of(self).op.schema->optional_inputs[index] ? Presence::optional : Presence::required;
     };
@@ -113,7 +113,9 @@ struct Schemas::CustomOp : OrtCustomOp {
     } catch (const Error&) {
     }
     const bool has_rank = output.shape && !output.shape->empty();  // an unknown rank may arrive as 0
-    if (has_rank || output.type != first_type) node.set_output(output);
+    if (has_rank || output.type != first_type) node.set_output(0, output);
+    for (size_t i = 0; i < op.schema->infer_further.size(); ++i)
+      node.set_output(1 + i, op.schema->infer_further[i](node));
   }
 
   const Api api;

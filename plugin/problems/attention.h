@@ -39,6 +39,7 @@ struct Rotary {
   int64_t stride, length;
   int pairs, offset;  // multiples of 8; no pairs for no rotation. It starts `offset` into the head.
   bool interleaved;
+  bool by_token;  // the tables have a row for each token of a packed batch, in place of each position
 };
 
 struct Cache {
@@ -61,11 +62,15 @@ struct Quantization {
   Scales keys, values;
 };
 
+// The size of page that the kernels have a short way for.
+inline constexpr int kPageTokens = 64;
+
 struct Pages {
   const int32_t*
       table;  // [batch, per_entry]; the keys of page -1 are not seen. Null for a cache without pages.
   const int32_t* slots;  // where each new token goes among all pages' places, or -1; null to follow the table
   int per_entry, size, count;
+  bool mapped;  // pages have kPageTokens, and every key has one. A page outside the cache reads as zeros.
   uint32_t multiplier, shift;  // `attend` sets these, to divide by `size`
 };
 
@@ -81,6 +86,7 @@ struct Lengths {
   const int64_t* keys;  // [batch]: the number of keys, of which the queries are the last
   int offset;           // else, the position of the first query
   int sliding;          // the capacity of a cache that drops what has left the window, or 0
+  bool settled;         // no kernel of the same run writes the lengths, so they can be read early
 };
 
 // Is added to the scores after the cap. Keys past its width are not seen.

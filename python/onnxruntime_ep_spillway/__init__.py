@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .errors import SpillwayError
+from .events import Done, Logprob, Reasoning, Text, Usage
 from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_table
 from .provider import Device, devices, get_ep_name, get_library_path, register, register_as_cuda
 
@@ -12,11 +13,16 @@ if TYPE_CHECKING:
 __all__ = [
     "Attachment",
     "Device",
+    "Done",
+    "Logprob",
     "Model",
     "OffloadOptions",
     "OptionInfo",
+    "Reasoning",
     "SpillwayError",
     "Statistics",
+    "Text",
+    "Usage",
     "devices",
     "get_ep_name",
     "get_library_path",

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .errors import SpillwayError
@@ -134,3 +134,36 @@ def simulate(scenario: Scenario) -> Forecast:
 def ceilings(device: int) -> Ceilings:
     _fill("spillway_measure_ceilings", ctypes.c_int32(device), result := Ceilings())
     return result
+
+
+# GPU memory for the engine. plugin/ort/buffers.cc has the other side.
+
+
+def allocate(device: int, size: int, pinned: bool, purpose: str) -> tuple[int, int]:
+    """What `free` takes, and the address."""
+    owner, address = ctypes.c_void_p(), ctypes.c_void_p()
+    arguments = ctypes.c_int32(device), ctypes.c_int64(size), ctypes.c_int32(pinned), purpose.encode()
+    _call("spillway_private_allocate", *arguments, ctypes.byref(owner), ctypes.byref(address))
+    return owner.value or 0, address.value or 0
+
+
+def free(owner: int) -> None:
+    _call("spillway_private_free", ctypes.c_void_p(owner))
+
+
+def clear(device: int, address: int, size: int) -> None:
+    _call("spillway_private_clear", ctypes.c_int32(device), ctypes.c_void_p(address), ctypes.c_int64(size))
+
+
+@functools.cache
+def _copier(keeps_lock: bool) -> Callable[..., bytes | None]:
+    function = (ctypes.PyDLL if keeps_lock else ctypes.CDLL)(find_library()).spillway_private_copy
+    function.argtypes = ctypes.c_int32, *(ctypes.c_void_p, ctypes.c_int64) * 2, ctypes.c_int64, ctypes.c_int64
+    function.restype = ctypes.c_char_p
+    return function
+
+
+def copy(device: int, to: int, to_pitch: int, source: int, source_pitch: int, size: int, rows: int) -> None:
+    """A small copy keeps Python's lock, since getting that back from another thread would take longer."""
+    if message := _copier(size * rows < 2**16)(device, to, to_pitch, source, source_pitch, size, rows):
+        raise SpillwayError(message.decode(errors="replace"))

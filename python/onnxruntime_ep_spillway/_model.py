@@ -4,65 +4,49 @@ import logging
 import operator
 import os
 import threading
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .engine.decoder import Decoder
+from ._drafting import open_engine
+from ._opening import open_tokenizer, read_model
+from ._reply import Reply
 from .engine.perplexity import measure_perplexity
-from .engine.sampling import Sampler, Sampling
+from .engine.requests import Generation
+from .engine.sampling import MOST_ALTERNATIVES, Sampler, Sampling
 from .engine.sampling_defaults import read_sampling
-from .engine.speculation import open_speculator
-from .graph.exports import read_model
+from .engine.sizes import Limits
+from .events import Event, Usage
 from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
 from .text.chat import Message, encode_chat
-from .text.harmony import stream_reply
-from .text.reasoning import left_open
+from .text.markers import read_stops
 from .text.templates import choose_template
 
 _log = logging.getLogger(__name__)
 
 # Templates open a reply with a few tokens, such as <think>, that they omit once it is an earlier turn.
 _REPLY_OPENING = 8
-_PROMPT_END = 32  # tokens enough to spell such a tag a byte at a time
 # A prompt that is too long is counted only this far, to tell by how much.
 _COUNTED_PAST_CONTEXT = 2**15
 
 
-@dataclass
-class Usage:
-    """The work behind one reply. The prefill yields the first token, and decode steps the others."""
-
-    reused_tokens: int = 0
-    prefill_tokens: int = 0
-    prefill_seconds: float = 0.0
-    decode_tokens: int = 0
-    decode_seconds: float = 0.0
-    stop: Literal["end", "max_tokens", "context"] | None = None
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-
-
-def _after(opening: str, pieces: Iterator[str]) -> Iterator[str]:
-    """With the first piece, so that a reader who has any text finds the prompt's work in `usage`."""
-    yield opening + next(pieces, "")
-    yield from pieces
-
-
 class Model:
-    """A language model on one device, with one KV cache. Threads take turns, a step at a time.
+    """A language model on one device. Any number of threads may call it, and their replies run as one batch.
 
     `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`;
     or a folder that onnxruntime-genai's builder wrote.
     `context` is the most tokens of prompt and reply together. `dtype` is "bf16" or "fp16" on the GPU.
     `draft` speculates: with "ngram" from the text so far, or else with a small model of the same vocabulary.
     `chat_template` replaces the model's. It is a file, a template's text, or the name of a format.
+    `sequences` is the most replies that run at once, and `cache_tokens` the size of the KV cache that they
+    share.
+    `host_cache_bytes` bounds what is kept of earlier texts once that is full.
     """
 
     def __init__(
@@ -75,19 +59,19 @@ class Model:
         dtype: str = "auto",
         draft: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        sequences: int | None = None,
+        cache_tokens: int | None = None,
+        host_cache_bytes: int | None = None,
     ) -> None:
-        self.device = choose_device(device)
+        self.device, limits = choose_device(device), Limits(sequences, cache_tokens, host_cache_bytes)
         header = read_model(source, context)
-        self.context, self._tokenizer = header.context, header.tokenizer()
+        self.context, self._tokenizer = header.context, open_tokenizer(header)
         with blaming(header.path):
             self._template = choose_template(header.metadata, chat_template)
         self._sampling = read_sampling(header.metadata)
-        settings = self.device, offload or OffloadOptions(), dtype
-        self._speculator = (
-            None if draft is None else open_speculator(header, self._tokenizer, draft, *settings)
+        self._engine = open_engine(
+            header, self._tokenizer, draft, self.device, offload or OffloadOptions(), dtype, limits
         )
-        self._decoder = self._speculator.decoder if self._speculator else Decoder(header, *settings)
-        self._lock = threading.Lock()  # for the decoder and the speculator; never held across a yield
         self._per_thread, self._latest_usage = threading.local(), Usage()
 
     @property
@@ -110,34 +94,53 @@ class Model:
         top_p: float | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
+        raw: bool = False,
     ) -> Iterator[str]:
         """Yields the reply in pieces, and updates `usage`. A temperature of 0 is greedy.
 
-        `prompt` is a user's message, or a conversation of {"role": ..., "content": ...}. A model with no
-        chat template continues the text instead. Whatever begins like the last call comes from the cache.
-        A sampling setting that is not given is the model's own.
+        `prompt` is a user's message, or a conversation of {"role": ..., "content": ...}. With `raw`, or
+        without a chat template, the model continues the text instead. Whatever begins like an earlier call
+        comes from the cache. A sampling setting that is not given is the model's own.
         """
-        sampling = self._choose_sampling(
+        raw = raw or (isinstance(prompt, str) and not self._template and system is None)
+        require(
+            not raw or (isinstance(prompt, str) and system is None), "raw text has no messages, and no system"
+        )
+        return self._reply(
+            self._encode_text(str(prompt)) if raw else self._encode_chat(prompt, system),
+            raw,
+            max_tokens=max_tokens,
+            stop=stop,
+            seed=seed,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             min_p=min_p,
             repetition_penalty=repetition_penalty,
-        )
-        require(max_tokens is None or max_tokens > 0, f"max_tokens is {max_tokens}, but must be 1 or more")
-        most = self.context + _COUNTED_PAST_CONTEXT
-        tokens = self._encode_prompt(prompt, system, most)
-        require(tokens, "the prompt is empty")
-        count = f"{len(tokens)} tokens" + (" or more" if len(tokens) >= most else "")
-        require(
-            len(tokens) < self.context,
-            f"the prompt has {count}: no room for a reply in the context of {self.context}",
-        )
-        sampler = sampling.sampler(seed, tokens)
-        self.usage = Usage()
-        keep = 0 if isinstance(prompt, str) else max(len(tokens) - _REPLY_OPENING, 0)
-        return self._show(tokens, self._continue(tokens, sampler, max_tokens, self.usage, keep))
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+        ).text()
+
+    def chat(
+        self, messages: str | Sequence[Message], *, system: str | None = None, **settings: Any
+    ) -> Iterator[Event]:
+        """Answers a conversation in events: Reasoning and Text, and last Done.
+
+        It takes the settings of `generate`. With `logprobs`, a number of alternatives, each token is a
+        Logprob too.
+        """
+        return self._reply(self._encode_chat(messages, system), False, **settings).events()
+
+    def complete(self, prompt: str | Sequence[int], **settings: Any) -> Iterator[Event]:
+        """Like `chat`, but continues a text or a list of tokens, without a template."""
+        tokens = self._encode_text(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
+        return self._reply(tokens, True, **settings).events()
 
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, after the BOS token if the model uses one."""
@@ -145,20 +148,32 @@ class Model:
 
     def logits(self, tokens: Sequence[int], rows: int = 1) -> NDArray[np.float32]:
         """[rows, vocabulary]: the scores of the token after each of the last `rows`."""
-        ids = list(map(operator.index, tokens))
-        with self._lock:
-            return self._decoder.logits(ids, rows)
+        return self._engine.logits(list(map(operator.index, tokens)), rows)
 
     def perplexity(self, text: str, chunks: int | None = None) -> float:
         """Over the first `chunks` whole contexts of the text, or all, by llama.cpp's method."""
-        with self._lock:
-            return measure_perplexity(self._decoder, self._tokenizer, text, chunks)
+        return measure_perplexity(
+            self._engine, self._tokenizer.start, partial(self._tokenizer.encode, text), chunks
+        )
 
     def statistics(self) -> Statistics:
         """The expert cache's counters since the model was opened."""
-        return self._decoder.attachment.statistics()
+        return self._engine.statistics()
 
-    def _choose_sampling(self, **settings: Any) -> Sampling:
+    def _encode_text(self, text: str) -> list[int]:
+        most = self.context + _COUNTED_PAST_CONTEXT
+        return (self._tokenizer.start + self._tokenizer.encode(text, most))[:most]
+
+    def _encode_chat(self, prompt: str | Sequence[Message], system: str | None) -> list[int]:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        require(self._template, "the model has no chat template, so it can only continue a plain prompt")
+        require(messages, "the conversation is empty")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return encode_chat(
+            self._tokenizer, self._template, [*opening, *messages], self.context + _COUNTED_PAST_CONTEXT
+        )
+
+    def _choose_sampling(self, settings: Mapping[str, Any]) -> Sampling:
         given = {name: value for name, value in settings.items() if value is not None}
         sampling = replace(self._sampling, **given)
         idle = [name for name in ("top_k", "top_p", "min_p") if name in given]
@@ -166,65 +181,50 @@ class Model:
             _log.warning("Without a temperature, %s has no effect: the model's own is 0.", " and ".join(idle))
         return sampling
 
-    def _encode_prompt(self, prompt: str | Sequence[Message], system: str | None, most: int) -> list[int]:
-        if isinstance(prompt, str):
-            if not self._template and system is None:
-                return (self._tokenizer.start + self._tokenizer.encode(prompt, most))[:most]
-            prompt = [{"role": "user", "content": prompt}]
-        require(self._template, "the model has no chat template, so it can only continue a plain prompt")
-        require(prompt, "the conversation is empty")
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        return encode_chat(self._tokenizer, self._template, [*opening, *prompt], most)
-
-    def _show(self, prompt: list[int], reply: Iterator[int]) -> Iterator[str]:
-        tokenizer = self._tokenizer
-        if tokenizer.special.harmony:
-            return stream_reply(tokenizer, reply)
-        pieces = tokenizer.stream(reply)
-        if not self._template:
-            return pieces
-        if opening := left_open("".join(tokenizer.stream(prompt[-_PROMPT_END:]))):
-            return _after(opening, pieces)
-        if tokenizer.adds_space:
-            return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
-        return pieces
-
-    def _continue(
-        self, tokens: list[int], sampler: Sampler, limit: int | None, usage: Usage, keep: int
-    ) -> Iterator[int]:
-        last = len(tokens) + (limit or self.context)
-        for token in self._sample(tokens, sampler, min(last, self.context), usage, keep):
-            self.usage = usage  # another reply may have come between
-            if token in self._tokenizer.stops:
-                usage.stop = "end"
-                return
-            tokens.append(token)
-            if len(tokens) in (last, self.context):
-                usage.stop = "max_tokens" if len(tokens) == last else "context"
-            yield token
-
-    def _sample(
-        self, tokens: list[int], sampler: Sampler, end: int, usage: Usage, keep: int
-    ) -> Iterator[int]:
-        """Until there are `end` tokens. The caller appends each to `tokens`."""
-        with self._lock:
-            usage.reused_tokens, started = self._decoder.reusable(tokens), time.perf_counter()
-            first = self._decoder.sample(tokens, sampler, True, keep)
-            if self._speculator:
-                self._speculator.begin(tokens, keep, end - len(tokens))
-        usage.prefill_tokens = len(tokens) - usage.reused_tokens
-        usage.prefill_seconds = time.perf_counter() - started
-        yield first
-        while len(tokens) < end:
-            with self._lock:
-                started = time.perf_counter()
-                if self._speculator:
-                    chosen, drafted = self._speculator.step(tokens, sampler, end - len(tokens))
-                    usage.drafted_tokens += drafted
-                    usage.accepted_tokens += len(chosen) - 1
-                else:
-                    chosen = [self._decoder.sample(tokens, sampler, keep=keep)]
-            usage.decode_seconds += time.perf_counter() - started
-            for token in chosen:
-                usage.decode_tokens += 1
-                yield token
+    def _reply(
+        self,
+        tokens: list[int],
+        raw: bool,
+        /,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | None = None,
+        logprobs: int | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        """All checks come before the first token is asked for."""
+        settings, stops = self._choose_sampling(sampling), read_stops(stop)
+        require(max_tokens is None or max_tokens > 0, f"max_tokens is {max_tokens}, but must be 1 or more")
+        require(
+            logprobs is None or 0 <= logprobs <= MOST_ALTERNATIVES,
+            f"logprobs is {logprobs}, but must be 0 to {MOST_ALTERNATIVES}",
+        )
+        require(tokens, "the prompt is empty")
+        cut_off = len(tokens) == self.context + _COUNTED_PAST_CONTEXT
+        require(
+            len(tokens) < self.context,
+            f"the prompt has {len(tokens)} tokens{' or more' * cut_off}: "
+            f"no room for a reply in the context of {self.context}",
+        )
+        self._engine.check(tokens)
+        full_at = len(tokens) + (max_tokens or self.context)
+        request = Generation(
+            tokens,
+            Sampler(settings, seed, tokens, self._engine.backend.vocabulary),
+            min(full_at, self.context),
+            self._tokenizer.stops,
+            marks=[len(tokens) - (1 if raw else _REPLY_OPENING)],
+            alternatives=logprobs,
+        )
+        reply = Reply(
+            self._engine,
+            self._tokenizer,
+            request,
+            raw=raw,
+            stops=stops,
+            full_at=full_at,
+            on_token=partial(setattr, self, "usage"),
+        )
+        self.usage = reply.usage
+        return reply

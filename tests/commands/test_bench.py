@@ -6,7 +6,7 @@ import re
 import pytest
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError, _binding
-from onnxruntime_ep_spillway.engine import decoder
+from support.engine import watch_runs
 from support.harness import DEVICES
 from support.tools import command, small_model
 
@@ -48,7 +48,7 @@ def test_table(device):
 def test_steps_of_eight_rows(device, runs):
     flags = ["bench", small_model(), *flags_for(device), "--tokens", 17]
     result = json.loads(command(*flags, "--json"))
-    assert runs[-2:] == [(20, 8, False), (28, 8, False)]
+    assert [run.pieces for run in runs[-2:]] == [[(20, 8)], [(28, 8)]]
     assert result["verify"]["steps"] == pytest.approx(
         result["verify"]["median_ms"] / result["decode"]["median_ms"]
     )
@@ -57,40 +57,33 @@ def test_steps_of_eight_rows(device, runs):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """The position and the length of each run, and whether it was marked as a new turn."""
-    seen, run = [], decoder._Step.run
-
-    def spy(step, tokens, position, wanted):
-        try:
-            marked = step._options.get_run_config_entry("ep.cuda.qmoe_prefill_new_turn") == "1"
-        except RuntimeError:
-            marked = False
-        seen.append((position, len(tokens), marked))
-        run(step, tokens, position, wanted)
-
-    monkeypatch.setattr(decoder._Step, "run", spy)
-    return seen
+    return watch_runs(monkeypatch)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_timed_prompt_reuses_nothing_of_the_warm_up(device, runs):
     command("bench", small_model(), *flags_for(device))
-    assert runs[-7:] == [(0, 20, device == "gpu"), *((position, 1, False) for position in range(20, 26))]
+    assert runs[-7:] == [([(0, 20)], True), *(([(position, 1)], False) for position in range(20, 26))]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_each_prompt_is_a_new_turn_on_the_gpu(device, runs):
-    model = Model(small_model(), device=device)
-    for _ in range(2):  # the second time, all but one token is reused
-        list(model.generate("the dam", max_tokens=3, temperature=0))
-    assert [marked for *_, marked in runs] == [device == "gpu", False, False] * 2
+def test_sequences_decode_together(device, runs):
+    decode = json.loads(command("bench", small_model(), *flags_for(device), "--sequences", 3, "--json"))[
+        "decode"
+    ]
+    assert [run.pieces for run in runs[-9:]] == [[(0, 20)]] * 3 + [
+        [(position, 1)] * 3 for position in range(20, 26)
+    ]
+    assert (decode["sequences"], decode["tokens"]) == (3, 6)
+    assert 3e3 / decode["p99_ms"] <= decode["tokens_per_second"] * 1.05
+    assert "in each of 3 sequences" in command("bench", small_model(), *flags_for(device), "--sequences", 3)
 
 
 @pytest.mark.gpu
 def test_a_warm_up_is_not_counted():
     model = Model(small_model(), device="gpu", offload=OffloadOptions(device_expert_bytes="50%"))
     before = model.statistics()
-    with model._decoder.warming_up():
+    with model._engine.backend.session.warming_up():
         list(model.generate("the dam", max_tokens=6, temperature=0))
     assert model.statistics() == before
     list(model.generate("the dam", max_tokens=6, temperature=0))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway.engine.placement import gpu_options
-from onnxruntime_ep_spillway.families.header import read_header
+from onnxruntime_ep_spillway._opening import read_header
+from onnxruntime_ep_spillway.engine.sizes import gpu_options
 from onnxruntime_ep_spillway.sources.gguf_file import read_gguf
 from onnxruntime_ep_spillway.tools.plan import expert_step_seconds, forecast_session, typical_hit_rate
 from onnxruntime_ep_spillway.tools.traces import write_trace
@@ -45,7 +45,7 @@ def test_the_rows_add_up(large):
     rows, text = plan(large, "--context", 8192)
     experts, everything = expert_bytes(large), sum(t.size for t in read_gguf(large).tensors.values())
     assert sum(list(rows.values())[:7]) == pytest.approx(8192, abs=0.5)
-    assert rows["KV cache"] == 2 * 48 * 4 * 128 * 8192 * 2 / MIB
+    assert rows["KV cache"] == 2 * 48 * 4 * 128 * (8192 + 16 * 64) * 2 / MIB  # and a page for each sequence
     assert rows["dense weights"] == pytest.approx((everything - experts) / MIB, rel=0.005)
     assert rows["cached experts"] + rows["offloaded experts"] == pytest.approx(experts / MIB, abs=0.2)
     assert rows["host memory"] == pytest.approx(experts / MIB, abs=0.1)
@@ -152,17 +152,30 @@ def test_a_dense_model():
     assert sum(list(rows.values())[:4]) == pytest.approx(8192, abs=0.5)
 
 
-def test_working_memory_holds_a_chunk_where_there_is_room(large):
-    header = read_header(large)
-    header = replace(header, config=replace(header.config, hidden=8192))
+def test_working_memory_holds_a_chunk_or_a_step_where_there_is_room(large):
+    layers, entries = read_header(large).experts, gpu_options(OffloadOptions()).entries()
 
-    def working(free):
-        return forecast_session(header, OffloadOptions(), free).working_bytes
+    def working(free, **sizes):
+        return replace(layers, **sizes).simulate(entries, None, free).working_bytes
 
-    assert 1 <= working(2**34) * 0.75 / (4096 * 8 * (8192 + 768) * 2) < 1.02
-    assert working(2**31) < 2**29
-    mine = OffloadOptions(extra={KEY + "device_working_bytes": "5", KEY + "reserve_device_bytes": "auto"})
-    assert gpu_options(header, mine, 2**34) == mine
+    assert 1 <= working(2**34, width=8192, inner=256) * 0.75 / (4096 * 8 * (8192 + 256) * 2) < 1.02
+    assert working(2**34) == max(
+        replace(layers, formats=[each], names=()).simulate({}).expert_bytes for each in layers.formats
+    )
+    assert working(2**30) == 2**28
+
+
+def test_spare_memory_goes_to_the_kv_cache(large):
+    rows, text = plan(large, "--gpu-memory", "80GiB")
+    assert (rows["KV cache"], rows["offloaded experts"]) == (16 * (4096 + 64) * 48 * 2048 / MIB, 0)
+    assert "66,560 tokens, for up to 16 sequences" in text
+    assert "8,256 tokens, for up to 3 sequences" in plan(large, "--sequences", 3, "--cache-tokens", 8192)[1]
+
+
+def test_layers_with_a_window_keep_little_more_than_that():
+    header = replace(read_header(tiny("gpt-oss").gguf), context=2**17)
+    windowed, whole = forecast_session(header, OffloadOptions(), 2**30).sizes.pages
+    assert windowed < 128 < 2**17 // 64 < whole
 
 
 @pytest.mark.gpu
@@ -172,7 +185,7 @@ def test_working_memory_holds_a_chunk_where_there_is_room(large):
 def test_a_session_holds_what_was_planned(settings):
     path, offload = small_model(experts=256), OffloadOptions(**settings)
     model = Model(path, device="gpu", offload=offload)
-    planned = forecast_session(read_header(path), offload, model.device.free_bytes)
+    planned = forecast_session(read_header(path), offload, model.device.free_bytes).forecast
     print(planned.cache_bytes, model.statistics())
     assert planned.cache_bytes < planned.expert_bytes == model.statistics().expert_bytes
     # The arena rounds the dense weights up, to pages of 2 MiB.

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway.engine.placement import ExpertLayers, expert_layers, gpu_options
-from onnxruntime_ep_spillway.families.header import read_header
+from onnxruntime_ep_spillway._opening import read_header
+from onnxruntime_ep_spillway.engine.sizes import gpu_options
+from onnxruntime_ep_spillway.graph.footprint import ExpertLayers
 from onnxruntime_ep_spillway.tools import profile
 from onnxruntime_ep_spillway.tools.traces import hit_rate, read_trace
 from support.harness import DEVICES
@@ -67,7 +68,7 @@ def test_the_profile_ranks_by_use_and_the_plugin_reads_it(folder):
 def test_the_picture_and_the_summary_show_the_simulated_rates(folder):
     trace, output = record(small_model(), folder, "--output", "mine.bin")
     options = OffloadOptions(device_expert_bytes="50%")
-    rate = hit_rate(expert_layers(read_header(small_model())).simulate(options.entries(), trace))
+    rate = hit_rate(read_header(small_model()).experts.simulate(options.entries(), trace))
     assert f"{rate:.1%}" in next(line for line in output.splitlines() if line.startswith("  adaptive  "))
 
     svg = ElementTree.parse(folder / "mine.svg").getroot()
@@ -119,7 +120,7 @@ def test_a_dense_model_has_nothing_to_profile():
 def test_a_profile_is_found_from_the_working_directory(folder):
     def path_for(**extra):
         options = OffloadOptions(extra={KEY + key: value for key, value in extra.items()})
-        return gpu_options(read_header(small_model()), options, 2**33).extra[KEY + "popularity_file"]
+        return gpu_options(options).extra[KEY + "popularity_file"]
 
     assert path_for(popularity_file="a.bin") == str(folder / "a.bin")
     assert path_for(popularity_file="a.bin", source_root="/models") == "a.bin"
@@ -141,7 +142,7 @@ def test_a_session_hits_what_the_simulator_does(placement, flags, folder):
     measured = json.loads(command("bench", small_model(), "--device", "gpu", "--json", *sizes, *settings))
     extra = {KEY + "popularity_file": "expert-profile.bin"} if flags else {}
     options = OffloadOptions(placement=placement, device_expert_bytes="40%", extra=extra)
-    simulated = hit_rate(expert_layers(read_header(small_model())).simulate(options.entries(), trace))
+    simulated = hit_rate(read_header(small_model()).experts.simulate(options.entries(), trace))
     print(placement, measured["experts"], simulated)
     assert measured["experts"]["hit_rate"] == pytest.approx(simulated, abs=0.01)
     assert simulated > 0.45  # the first fill alone has about 0.4

@@ -1,18 +1,15 @@
-"""Sampling, and the Model class."""
+"""The Model class."""
 
+import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway.engine import decoder
-from onnxruntime_ep_spillway.engine.sampling import Sampler, _largest
-from support.harness import DEVICES, F16, assert_close
+from support.harness import DEVICES, assert_close
 from support.tiny_models import TEXT, as_tensor, load_gguf, random_tokens, save_gguf, tiny
-
-CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 
 
 def reply(model, prompt="the water", **settings):
@@ -22,41 +19,6 @@ def reply(model, prompt="the water", **settings):
 @pytest.fixture(params=DEVICES)
 def model(request):
     return Model(tiny("mixtral").gguf, device=request.param, context=128)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
-    [
-        (1, 0, 1, CHANCES),
-        (0.5, 9, 1, CHANCES**2),
-        (1, 2, 1, CHANCES * [0, 1, 0, 1, 0]),
-        (1, 0, 0.8, CHANCES * [0, 1, 0, 1, 1]),
-        (1, 3, 0.7, CHANCES * [0, 1, 0, 1, 0]),
-        (1, 0, 1e-9, CHANCES * [0, 1, 0, 0, 0]),
-        (0, 0, 1, CHANCES * [0, 1, 0, 0, 0]),
-    ],
-)
-def test_sampling_follows_the_distribution(temperature, top_k, top_p, weights):
-    sampler, logits = Sampler(temperature, top_k, top_p, seed=0), np.log(CHANCES).astype(np.float32) + 500
-    shares = np.bincount([sampler(logits, position) for position in range(3000)], minlength=5) / 3000
-    np.testing.assert_allclose(shares, weights / weights.sum(), atol=0.03)
-    assert not shares[weights == 0].any()
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(40, 0.95), (64, 0.5), (5, 1)])
-def test_the_best_logits_give_the_token_that_all_would(top_k, top_p, rng):
-    sampler = Sampler(0.7, top_k, top_p, seed=0)
-    for position, logits in enumerate(rng.standard_normal((100, 999), np.float32)):
-        best = np.argsort(-logits)[:64]
-        assert sampler(logits[best], position, best) == sampler(logits, position)
-
-
-@pytest.mark.parametrize("count", [1, 2, 40, 3000, 151935, 200000])
-def test_top_k_is_exact_on_a_large_vocabulary(count):
-    logits = (
-        np.random.default_rng(count).normal(size=151936).astype(np.float16).astype(np.float32)
-    )  # with ties
-    np.testing.assert_array_equal(logits[_largest(logits, count)], np.sort(logits)[-count:])
 
 
 def test_greedy_text_is_that_of_transformers(tmp_path):
@@ -76,6 +38,30 @@ def test_greedy_text_is_that_of_transformers(tmp_path):
         reply(model, system="Be brief.")
     with pytest.raises(SpillwayError, match="the prompt is empty"):
         reply(model, "")
+
+
+def test_raw_text_is_continued_without_the_template(tmp_path):
+    metadata, tensors = load_gguf(tiny("mixtral").gguf)
+    base = save_gguf(tmp_path / "base.gguf", metadata | {"tokenizer.chat_template": None}, tensors)
+    model = Model(tiny("mixtral").gguf, device="cpu")
+    assert reply(model, raw=True) == reply(Model(base, device="cpu")) != reply(model)
+
+
+def test_a_model_is_freed_with_its_last_reference():
+    threads, model = threading.active_count(), Model(tiny("mixtral").gguf, device="cpu", draft="ngram")
+    unfinished, attachment = (
+        model.generate("the dam", temperature=0),
+        model._engine.backend.session.attachment,
+    )
+    next(unfinished)
+    gc.disable()
+    try:
+        del model, unfinished
+        assert threading.active_count() <= threads
+        with pytest.raises(SpillwayError, match="no live session"):
+            attachment.statistics()
+    finally:
+        gc.enable()
 
 
 def test_a_reply_ends_at_the_end_token(tmp_path):
@@ -155,6 +141,13 @@ def test_a_reply_stops_at_the_context(model):
         (lambda model: model.generate("a", top_p=0), "top_p is 0"),
         (lambda model: model.generate("a", top_k=-1), "top_k is -1"),
         (lambda model: model.generate("a", max_tokens=0), "max_tokens is 0"),
+        (lambda model: model.generate("a", presence_penalty=float("inf")), "presence_penalty is inf"),
+        (lambda model: model.generate("a", logit_bias={601: 1}), "logit_bias has the token 601"),
+        (lambda model: model.generate("a", logit_bias={6: float("nan")}), "logit_bias is nan"),
+        (lambda model: model.generate("a", stop=["b", ""]), "a stop string must have 1 to"),
+        (lambda model: model.generate("a", system="b", raw=True), "raw text has no messages"),
+        (lambda model: model.chat("a", logprobs=65), "logprobs is 65"),
+        (lambda model: model.complete([5, -1]), "token ids must be 0 to 600"),
         (lambda model: model.logits([5] * 129), "129 tokens do not fit the context of 128"),
         (lambda model: model.logits([5, 601]), "token ids must be 0 to 600"),
         (lambda model: model.logits([5], 2), "2 rows"),
@@ -174,6 +167,9 @@ def test_a_bad_request_leaves_the_model_usable(call, cause):
     [
         ({"context": 0}, "context is 0"),
         ({"context": 513}, "context is 513, but must be 2 to 512"),
+        ({"sequences": 65}, "sequences is 65, but must be 1 to 64"),
+        ({"cache_tokens": 100}, "cache_tokens is 100, but must hold the context of 512"),
+        ({"host_cache_bytes": -1}, "host_cache_bytes is -1"),
         ({"dtype": "bf16"}, "the CPU runs fp32"),
         ({"offload": OffloadOptions(extra={"session.moe.offload.pinned_bytes": "lots"})}, "pinned_bytes"),
     ],
@@ -192,12 +188,9 @@ def test_damaged_weights_give_an_error_and_not_text(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_cache_larger_than_the_gpu_leaves_the_process_usable(monkeypatch):
-    build, caches = decoder.build_graph, {("blk.0.keys", "blk.0.keys.out"): ((1, 2, 2**33, 64), F16)}
-    with monkeypatch.context() as patch:
-        patch.setattr(decoder, "build_graph", lambda *given: replace(build(*given), caches=caches))
-        with pytest.raises(SpillwayError, match="allocating the KV cache for a context of 512 failed"):
-            Model(tiny("llama").gguf, device="gpu")
+def test_a_cache_larger_than_the_gpu_leaves_the_process_usable():
+    with pytest.raises(SpillwayError, match=r"out of device memory.*for the KV cache"):
+        Model(tiny("llama").gguf, device="gpu", cache_tokens=2**30)
     tokens = random_tokens(9)
     assert_close(
         Model(tiny("llama").gguf, device="gpu").logits(tokens, 9), tiny("llama").expected(tokens), 0.03

@@ -4,27 +4,44 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway.engine.drafters import Lookup
-from onnxruntime_ep_spillway.engine.pacing import MOST_ROWS, Offer, Pacer
+from onnxruntime_ep_spillway.engine.pacing import Acceptance, Offer, Pacer
+from onnxruntime_ep_spillway.engine.requests import Request
+
+MOST_ROWS = 8
 
 
-def speedup(chances, slope, each=0.0, redoes=False, seed=0, pacer=None):
-    """Over one reply, whose token t is guessed right with `chances[t]`. A plain step takes about 1."""
-    rng, pacer = np.random.default_rng(seed), pacer or Pacer(redoes)
-    right = [*(rng.random(len(chances)) < chances), False]
-    done, spent, certain, streak = 0, 0.0, 1, 0
+def speedup(chances, slope, each=0.0, redoes=False, seed=0, pacing=None, sequences=1):
+    """Over replies whose token t is guessed right with `chances[t]`. A plain step takes about 1."""
+    rng, (pacer, acceptance) = np.random.default_rng(seed), pacing or new_pacing(sequences, redoes)
+    rights = [[*(rng.random(len(chances)) < chances), False] for _ in range(sequences)]
+    done, streaks, spent = [0] * sequences, [0] * sequences, 0.0
     pacer.begin(len(chances))
-    while done < len(chances):
-        offer = Offer(min(MOST_ROWS - certain, len(chances) - done - 1), streak, each)
-        count = pacer.choose(offer, certain)
-        accepted = min(right[done:].index(False), count)
-        seconds = (1 + slope * (certain + count - 1)) * rng.uniform(0.95, 1.05)
-        # As with n-grams, a drafter that costs nothing is checked even where it is not used.
-        pacer.compare(offer, right[done : done + max(count, each == 0)], [True] * (accepted + 1))
-        pacer.settle(certain + count, accepted + 1, seconds, seconds + count * each)
-        streak = streak + count if accepted == count else 0
-        certain = certain + accepted + 1 if redoes and accepted < count else 1
-        done, spent = done + accepted + 1, spent + seconds + count * each
-    return done / spent
+    while max(done) < len(chances):
+        offers = [
+            Offer(min(MOST_ROWS, len(chances) - n) - 1, streak, each)
+            for n, streak in zip(done, streaks, strict=True)
+        ]
+        counts, before = pacer.choose(offers, 64 - sequences), sum(done)
+        assert sum(counts) <= 64 - sequences
+        acceptance.fade()
+        for i, (right, count) in enumerate(zip(rights, counts, strict=True)):
+            accepted = min(right[done[i] :].index(False), count)
+            # As with n-grams, a drafter that costs nothing is checked even where it is not used.
+            acceptance.compare(offers[i], right[done[i] :][: max(count, each == 0)], [True] * (accepted + 1))
+            streaks[i] = streaks[i] + count if accepted == count else 0
+            done[i] += accepted + 1
+        seconds = (1 + slope * sum(counts) / sequences) * rng.uniform(0.95, 1.05)
+        pacer.settle(sum(counts), sum(done) - before, seconds, seconds + max(counts) * each)
+        spent += seconds + max(counts) * each
+        if redoes and accepted < count:  # a step without a draft runs the accepted tokens again
+            pacer.charge(1 + slope * (accepted + 1))
+            done[0], spent = done[0] + 1, spent + 1 + slope * (accepted + 1)
+    return sum(done) / sequences / spent
+
+
+def new_pacing(sequences=1, redoes=False):
+    acceptance = Acceptance()
+    return Pacer(sequences, acceptance, redoes), acceptance
 
 
 def best_fixed(chance, slope, each):
@@ -40,9 +57,16 @@ def test_it_is_never_5_percent_slower(length, slope, each, redoes):
         assert speedup([chance] * length, slope, each, redoes, seed) > 0.95
 
 
+@pytest.mark.parametrize("sequences", [2, 5, 16])
+def test_a_batch_gains_where_rows_are_cheap_and_never_loses_5_percent(sequences):
+    assert speedup([0.9] * 300, 0.1, sequences=sequences) > 1.8
+    for chance, slope, each in [(0, 0.3, 0), (0.3, 1, 0), (0.7, 1, 0.2), (0.2, 0.5, 1)]:
+        assert speedup([chance] * 150, slope, each, sequences=sequences) > 0.95
+
+
 def test_short_replies_do_not_each_lose_a_stake():
-    pacer = Pacer(redoes=False)
-    assert np.mean([1 / speedup([0] * 12, 0.6, 0.3, pacer=pacer) for _ in range(40)]) < 1.05
+    pacing = new_pacing()
+    assert np.mean([1 / speedup([0] * 12, 0.6, 0.3, pacing=pacing) for _ in range(40)]) < 1.05
 
 
 @pytest.mark.parametrize(
@@ -73,8 +97,8 @@ def test_it_resumes_when_the_text_becomes_predictable(each):
     ],
 )
 def test_n_grams(text, guesses, streak):
-    lookup = Lookup()
-    lookup.begin(text[:1], 0)
-    lookup.extend(text[1:])
-    assert lookup.offer(4) == Offer(len(guesses), streak)
-    assert lookup.guess(0, None) == guesses
+    lookup, request = Lookup(), Request(text[:1])
+    lookup.offer(request, 4)
+    request.tokens += text[1:]
+    assert lookup.offer(request, 4) == Offer(len(guesses), streak)
+    assert lookup.guess({request: 0}) == {request: guesses}

@@ -2,103 +2,108 @@
 
 import itertools
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from onnx import helper
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway._model import Usage
-from onnxruntime_ep_spillway.engine import decoder
 from onnxruntime_ep_spillway.engine.drafters import Lookup
 from onnxruntime_ep_spillway.engine.pacing import Offer, Pacer
-from onnxruntime_ep_spillway.engine.sampling import Sampler
-from sources.test_exports import edit, export
+from support.engine import GREEDY, assert_drawn_from, open_model, similar, tokens_of, watch_runs
+from support.genai_export import edit, export
 from support.harness import DEVICES, F16, F32
 from support.tiny_models import VOCABULARY, as_tensor, load_gguf, random_tokens, save_gguf, tiny
 from support.tools import KEY, command, small_model
 
 PROMPT = random_tokens(14, seed=3)
-GREEDY, SAMPLED = (0, 0, 1, 0), (1, 5, 0.9, 7)
+SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 7}
 
 
 @pytest.fixture(autouse=True)
 def every_length(monkeypatch):
     lengths = itertools.cycle([7, 2, 0, 5, 1, 3, 7, 4, 6])
-    monkeypatch.setattr(Pacer, "choose", lambda self, offer, certain: min(offer.tokens, next(lengths)))
-
-
-def tokens_of(model, settings=GREEDY, count=60, prompt=PROMPT, keep=0):
-    model._tokenizer.stops.clear()
-    model.usage = Usage()
-    return list(model._continue(list(prompt), Sampler(*settings), count, model.usage, keep))
-
-
-def assert_drawn_from(name, device, tokens, settings=GREEDY, prompt=PROMPT):
-    """Each is what the sampler draws from transformers' logits; on the GPU, but for rounding."""
-    logits, sampler = tiny(name).expected(prompt + tokens)[len(prompt) - 1 : -1], Sampler(*settings)
-    margin = 0.01 * logits.std() * (device == "gpu")
-    for position, (row, token) in enumerate(zip(logits, tokens, strict=True), len(prompt)):
-        row[token] += 10 * margin
-        assert sampler(row, position) == token
-
-
-def similar(name, folder, noise=0.1):
-    """A model that often agrees with this one."""
-    metadata, tensors = load_gguf(tiny(name).gguf)
-    weights = tensors["output.weight"][2]
-    tensors["output.weight"] = as_tensor(
-        weights + np.random.default_rng(0).normal(0, noise * weights.std(), weights.shape)
+    monkeypatch.setattr(
+        Pacer,
+        "choose",
+        lambda _, offers, most: [min(each.tokens, next(lengths), most // len(offers)) for each in offers],
     )
-    return save_gguf(folder / "similar.gguf", metadata, tensors)
 
 
-def open_model(source, device, **settings):
-    return Model(source, device=device, dtype="fp16" if device == "gpu" else "auto", **settings)
-
-
-def assert_some_accepted(model):
+def check_reply(model, name, settings=GREEDY, count=60, prompt=PROMPT):
+    assert_drawn_from(name, model.device.kind, prompt, tokens_of(model, prompt, count, settings), settings)
     assert 5 < model.usage.accepted_tokens < model.usage.drafted_tokens - 5
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen3next"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen3next", "qwen35moe"])
 def test_a_draft_model_does_not_change_the_text(name, device, tmp_path):
     """Both models have a plain cache, sliding windows, or recurrent states."""
-    model = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path))
-    for settings in (GREEDY, (1, 0, 1, 7)):
-        assert_drawn_from(name, device, tokens_of(model, settings), settings)
-        assert_some_accepted(model)
+    model = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path, 0.25))
+    for settings in (GREEDY, SAMPLED, SAMPLED | {"presence_penalty": 1, "repetition_penalty": 1.2}):
+        check_reply(model, name, settings)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mistral-window", "qwen35moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3next"])
+def test_sequences_of_a_batch_each_have_their_draft(name, device, tmp_path, monkeypatch):
+    model, runs = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path)), watch_runs(monkeypatch)
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(lambda n: check_reply(model, name, count=90, prompt=random_tokens(9 + n, n)), range(5)))
+    assert any(sum(1 < count <= 8 and position > 20 for position, count in run.pieces) >= 3 for run in runs)
+
+
+def test_a_hybrid_model_runs_no_accepted_token_again(monkeypatch):
+    text = PROMPT + tokens_of(open_model(tiny("qwen3next").gguf, "cpu"), PROMPT, 90)
+    guess_from(text, monkeypatch)
+    model, runs = open_model(tiny("qwen3next").gguf, "cpu", draft="ngram"), watch_runs(monkeypatch)
+    check_reply(model, "qwen3next", count=90)
+    usage = model.usage
+    assert (
+        sum(run.pieces[0][1] for run in runs) == len(text) - 1 + usage.drafted_tokens - usage.accepted_tokens
+    )
+
+
+def guess_from(text, monkeypatch):
+    """Makes the n-gram drafter guess this text, with a quarter of it wrong."""
+    guesses = ((text + (np.random.default_rng(0).random(len(text)) < 0.25)) % VOCABULARY).tolist()
+    monkeypatch.setattr(Lookup, "offer", lambda _, request, most: Offer(most))
+    monkeypatch.setattr(
+        Lookup,
+        "guess",
+        lambda _, counts: {each: guesses[len(each.tokens) :][:count] for each, count in counts.items()},
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["mistral-window", "qwen35"])
 def test_a_rejection_at_any_row_of_an_export_is_undone(name, device, tmp_path, monkeypatch):
     def slide(graph):
         for node in graph.node:
-            if any(attribute.name == "local_window_size" for attribute in node.attribute):
+            if any(each.name == "local_window_size" and each.i > 0 for each in node.attribute):
                 node.attribute.append(helper.make_attribute("sliding_window_cache", 1))
 
     edit(export(tmp_path, name, F32 if device == "cpu" else F16), slide)
-    text = PROMPT + tokens_of(Model(tmp_path, device=device), count=90)
-    wrong = np.random.default_rng(0).random(len(text)) < 0.25
-    guesses = ((text + wrong) % VOCABULARY).tolist()
-    monkeypatch.setattr(Lookup, "offer", lambda self, most: Offer(most))
-    monkeypatch.setattr(Lookup, "guess", lambda self, count, _: guesses[len(self._tokens) :][:count])
-    model = Model(tmp_path, device=device, draft="ngram")
-    assert_drawn_from(name, device, tokens_of(model, count=90))
-    assert_some_accepted(model)
+    guess_from(PROMPT + tokens_of(open_model(tmp_path, device), PROMPT, 90, SAMPLED), monkeypatch)
+    check_reply(open_model(tmp_path, device, draft="ngram"), name, SAMPLED, count=90)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_an_export_may_be_the_draft(name, tmp_path):
+    model = open_model(tiny(name).gguf, "cpu", draft=export(tmp_path, name))
+    assert_drawn_from(name, "cpu", PROMPT, tokens_of(model, PROMPT, 60, SAMPLED), SAMPLED)
+    assert model.usage.accepted_tokens == model.usage.drafted_tokens > 40
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cpu_execution", ["enabled", "disabled"])
-@pytest.mark.parametrize("longest", ["8", "3"])
+@pytest.mark.parametrize("longest", ["64", "3"])
 def test_offloaded(cpu_execution, longest, tmp_path):
     extra = {KEY + "async_max_tokens": longest}
     offload = OffloadOptions(device_expert_bytes="25%", cpu_execution=cpu_execution, extra=extra)
     model = open_model(tiny("mixtral").gguf, "gpu", offload=offload, draft=similar("mixtral", tmp_path, 0.2))
-    assert_drawn_from("mixtral", "gpu", tokens_of(model, count=90))
-    assert_some_accepted(model)
+    check_reply(model, "mixtral", count=90)
     assert model.statistics().misses > 0
 
 
@@ -106,19 +111,17 @@ def test_offloaded(cpu_execution, longest, tmp_path):
 def test_both_models_are_in_one_budget_group():
     sizes = {"gpu_device_mem_limit": 2**30, "device_working_bytes": 2**25, "reserve_device_bytes": 2**26}
     extra = {KEY + key: str(size) for key, size in sizes.items()}
-    model = Model(small_model(), device="gpu", offload=OffloadOptions(extra=extra), draft=small_model())
-    options = [
-        each.session.get_session_options() for each in (model._decoder, model._speculator._drafter._decoder)
-    ]
+    model = open_model(small_model(), "gpu", offload=OffloadOptions(extra=extra), draft=small_model())
+    backends = model._engine.backend, model._engine.scheduler.speculator.drafter.backend
     for key in ("budget_group", "gpu_device_mem_limit"):
-        assert len({each.get_session_config_entry(KEY + key) for each in options}) == 1
-    assert len(tokens_of(model, count=20)) == 20
+        assert len({each.session.options.get_session_config_entry(KEY + key) for each in backends}) == 1
+    assert len(tokens_of(model, PROMPT, 20)) == 20
 
 
 def test_sampling_keeps_the_distribution_of_the_target(tmp_path, monkeypatch):
     """The joint law of three tokens, against transformers. The draft has a law of its own."""
-    monkeypatch.setattr(Pacer, "choose", lambda self, offer, certain: offer.tokens)
-    model, draws = Model(tiny("llama").gguf, device="cpu", draft=similar("llama", tmp_path, 0.3)), 300
+    monkeypatch.setattr(Pacer, "choose", lambda _, offers, most: [offers[0].tokens])
+    model, draws = open_model(tiny("llama").gguf, "cpu", draft=similar("llama", tmp_path, 0.3)), 300
     chances = {(): 1.0}
     for _ in range(3):
         longer = {}
@@ -132,7 +135,9 @@ def test_sampling_keeps_the_distribution_of_the_target(tmp_path, monkeypatch):
         chances = longer
     seen, accepted = Counter(), 0
     for seed in range(draws):
-        seen[tuple(tokens_of(model, (0.5, 2, 1, seed), count=3))] += 1
+        seen[
+            tuple(tokens_of(model, PROMPT, 3, {"temperature": 0.5, "top_k": 2, "top_p": 1, "seed": seed}))
+        ] += 1
         accepted += model.usage.accepted_tokens
     assert seen.keys() <= chances.keys() and 0.2 < accepted / draws < 0.8
     chi_square = sum(
@@ -141,54 +146,31 @@ def test_sampling_keeps_the_distribution_of_the_target(tmp_path, monkeypatch):
     assert chi_square < 24.3  # which 7 degrees of freedom pass once in 1,000
 
 
-def test_a_model_that_drafts_for_itself_draws_the_same_tokens():
-    model = Model(tiny("llama").gguf, device="cpu", draft=tiny("llama").gguf)
-    tokens_of(model, SAMPLED)
-    assert model.usage.accepted_tokens == model.usage.drafted_tokens > 40
+@pytest.mark.parametrize("name", ["llama", "gpt-oss", "qwen3next"])
+def test_a_model_that_drafts_for_itself_draws_the_same_tokens(name):
+    model = open_model(tiny(name).gguf, "cpu", draft=tiny(name).gguf)
+    tokens_of(model, PROMPT, 160, SAMPLED)
+    assert model.usage.accepted_tokens == model.usage.drafted_tokens > 100
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_reply_ends_where_a_plain_one_would(device):
     model = open_model(tiny("llama").gguf, device, context=40, draft=tiny("llama").gguf)
-    text = tokens_of(model)
+    text = tokens_of(model, PROMPT, 60)
     assert (len(text), model.usage.stop, model.usage.decode_tokens) == (26, "context", 25)
-    assert (len(tokens_of(model, count=5)), model.usage.stop) == (5, "max_tokens")
+    assert (len(tokens_of(model, PROMPT, 5)), model.usage.stop) == (5, "max_tokens")
     model._tokenizer.stops.add(text[3])
-    usage = Usage()
-    assert (
-        list(model._continue(list(PROMPT), Sampler(*GREEDY), None, usage, 0)) == text[: text.index(text[3])]
-    )
-    assert usage.stop == "end"
+    assert (tokens_of(model, PROMPT, None), model.usage.stop) == (text[: text.index(text[3])], "end")
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_hybrid_model_keeps_its_place_for_the_next_turn(device, tmp_path):
-    model = open_model(tiny("qwen3next").gguf, device, draft=similar("qwen3next", tmp_path))
-    tokens_of(model, count=30, keep=6)
-    later = PROMPT[:9] + random_tokens(9)
-    assert_drawn_from("qwen3next", device, tokens_of(model, count=30, prompt=later, keep=10), prompt=later)
-    assert model.usage.reused_tokens == 6
-
-
-def test_replies_may_be_interleaved_or_interrupted(tmp_path, monkeypatch):
-    model = Model(tiny("qwen3next").gguf, device="cpu", draft=similar("qwen3next", tmp_path))
-    model._tokenizer.stops.clear()
-    prompts = [PROMPT, PROMPT[:1]]
-    replies = [model._continue(list(prompt), Sampler(*GREEDY), 20, Usage(), 0) for prompt in prompts]
-    for prompt, tokens in zip(prompts, zip(*zip(*replies, strict=True), strict=True), strict=True):
-        assert_drawn_from("qwen3next", "cpu", list(tokens), prompt=prompt)
-
-    run, runs = decoder._Step.run, itertools.count()
-
-    def interrupted(*arguments):
-        run(*arguments)
-        if next(runs) == 10:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(decoder._Step, "run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        tokens_of(model)
-    assert_drawn_from("qwen3next", "cpu", tokens_of(model, count=20))
+def test_a_hybrid_model_resumes_after_a_reply_that_ends_within_a_draft(device, tmp_path):
+    model, text = open_model(tiny("qwen3next").gguf, device, draft=tiny("qwen3next").gguf), PROMPT
+    for count in (5, 9, 12, 7):
+        reply = tokens_of(model, text, count)
+        assert_drawn_from("qwen3next", device, text, reply)
+        assert model.usage.prefill_tokens == 4 or text == PROMPT
+        text = text + reply + random_tokens(3)
 
 
 def test_another_vocabulary_is_refused_by_name(tmp_path):
@@ -215,8 +197,8 @@ def test_padding_may_differ(tmp_path):
     short = save_gguf(tmp_path / "short.gguf", metadata | {"llama.vocab_size": None}, tensors)
     prompt = [token % 500 for token in PROMPT]
     for target, draft in itertools.permutations([short, tiny("llama").gguf]):
-        plain, drafted = (Model(target, device="cpu", draft=each) for each in (None, draft))
-        assert tokens_of(drafted, prompt=prompt) == tokens_of(plain, prompt=prompt)
+        plain, drafted = (open_model(target, "cpu", draft=each) for each in (None, draft))
+        assert tokens_of(drafted, prompt, 60) == tokens_of(plain, prompt, 60)
 
 
 @pytest.mark.parametrize("draft", ["ngram", "NGram", "model"])

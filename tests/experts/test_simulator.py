@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import OffloadOptions, SpillwayError, _binding
-from onnxruntime_ep_spillway.engine.placement import ExpertLayers
+from onnxruntime_ep_spillway.graph.footprint import ExpertLayers
 from support.tools import KEY, benchmark_script
 
 LAYERS = ExpertLayers(experts=8, top_k=1, width=32, inner=32, formats=[(0, 0, 0)])

@@ -9,13 +9,13 @@ import pytest
 from gguf import dequantize
 
 from onnxruntime_ep_spillway import Model, OffloadOptions
-from onnxruntime_ep_spillway.engine import decoder
-from onnxruntime_ep_spillway.families.architectures import read_config
-from onnxruntime_ep_spillway.graph.decoder import build_graph
-from onnxruntime_ep_spillway.graph.nodes import Target
-from onnxruntime_ep_spillway.sources.convert import convert
-from onnxruntime_ep_spillway.sources.gguf_file import read_gguf
-from support.harness import BF16, DEVICES, F16, assert_close, relative_error
+from onnxruntime_ep_spillway._opening import convert, read_header
+from onnxruntime_ep_spillway.engine import session
+from onnxruntime_ep_spillway.engine.requests import Scoring
+from onnxruntime_ep_spillway.engine.sizes import CHUNK
+from onnxruntime_ep_spillway.graph.interface import Target
+from support.engine import watch_runs
+from support.harness import DEVICES, F16, assert_close, relative_error
 from support.tiny_models import MODELS, as_tensor, load_gguf, random_tokens, save_gguf, teacher_forced, tiny
 
 TOKENS, PROMPT = random_tokens(60), 37
@@ -55,9 +55,8 @@ def test_matches_transformers_offloaded(name, cpu_execution):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen3", "llama"])
-def test_the_graph_for_older_cores_matches_too(name, monkeypatch):
-    monkeypatch.setattr(decoder, "choose_target", lambda *_: Target(BF16))
-    monkeypatch.setattr(decoder, "_CORE_VERSION", (1, 24))
+def test_a_core_without_cuda_graphs_matches_too(name, monkeypatch):
+    monkeypatch.setattr(session, "_CAN_CAPTURE", False)
     check(name, BOUNDS["gpu"], device="gpu")
 
 
@@ -135,7 +134,7 @@ def test_equal_experts_with_biases_match_the_dense_model(device, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("length", "rows"), [(50, 1), (49, 1), (49, 20), (64, 64), (2, 2), (1, 1)])
 def test_chunked_prefill(length, rows, device, monkeypatch):
-    monkeypatch.setitem(decoder.PREFILL_CHUNK, device, 16)
+    monkeypatch.setitem(CHUNK, device, 16)
     tokens, model = random_tokens(length), Model(tiny("llama").gguf, device=device, context=64)
     assert_close(model.logits(tokens, rows), tiny("llama").expected(tokens)[-rows:], BOUNDS[device])
 
@@ -165,10 +164,35 @@ def test_the_comparison_sees_a_dropped_setting(name, key, tmp_path):
     assert relative_error(model.logits(TOKENS, len(TOKENS)), tiny(name).expected(TOKENS)) > BOUNDS["gpu"]
 
 
-@pytest.mark.parametrize(("name", "nodes"), [("qwen3moe", 7), ("granitemoe", 7), ("qwen3", 8)])
+@pytest.mark.parametrize(
+    ("name", "nodes"), [("qwen3moe", 7), ("granitemoe", 7), ("qwen3", 8), ("qwen35moe", 14)]
+)
 def test_gpu_graphs_have_few_nodes_and_hold_no_matrix(name, nodes):
-    file = read_gguf(tiny(name).gguf)
-    config = read_config(file.metadata, {key: tensor.shape for key, tensor in file.tensors.items()})
-    model = build_graph(config, file.tensors, Target(F16, fused_qk_norm=True, fused_swiglu=True), 16).model
-    assert sum(node.name.startswith("blk.1.") for node in onnx.load_from_string(model).graph.node) == nodes
-    assert len(model) < 20_000
+    model = read_header(tiny(name).gguf).build(Target(True, F16)).graph().model
+    assert sum(node.name.startswith("blk.0.") for node in onnx.load_from_string(model).graph.node) == nodes
+    assert len(model) < 60_000
+
+
+def test_a_graph_does_not_depend_on_the_context():
+    short, long = (
+        read_header(tiny("rope-yarn").gguf, context).build(Target(True, F16)).graph() for context in (2, 512)
+    )
+    assert short == long
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_transformers_in_a_mixed_batch(name, device, monkeypatch):
+    """Prompts in chunks, and single tokens after 2, 64 and 130, share each run."""
+    monkeypatch.setitem(CHUNK, device, 96)
+    engine, runs = Model(tiny(name).gguf, device=device)._engine, watch_runs(monkeypatch)
+    texts = [random_tokens(length, seed) for seed, length in enumerate((3, 65, 131, 200, 40))]
+    for text in texts[:3]:
+        engine.logits(text[:-1])
+    requests = [Scoring(text, rows) for text, rows in zip(texts, (1, 1, 1, 200, 40), strict=True)]
+    engine.between_steps(lambda: list(map(engine.scheduler.add, requests)))
+    actual = [np.concatenate(list(engine.answers(each))) for each in requests]
+    assert any(len(run.pieces) == 5 for run in runs)
+    expected = [tiny(name).expected(text)[-len(rows) :] for text, rows in zip(texts, actual, strict=True)]
+    assert_close(np.concatenate(actual[:3]), np.concatenate(expected[:3]), BOUNDS[device])
+    assert_close(np.concatenate(actual[3:]), np.concatenate(expected[3:]), BOUNDS[device])

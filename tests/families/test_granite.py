@@ -7,17 +7,20 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
-from onnxruntime_ep_spillway import Model, OffloadOptions
-from onnxruntime_ep_spillway.engine.decoder import choose_target, open_session
-from onnxruntime_ep_spillway.graph.decoder import add_experts
-from onnxruntime_ep_spillway.graph.nodes import Nodes, serialize
+from onnxruntime_ep_spillway import Attachment, Model, OffloadOptions
+from onnxruntime_ep_spillway._opening import convert, find, find_gguf
+from onnxruntime_ep_spillway.engine.session import choose_dtype
+from onnxruntime_ep_spillway.graph.builder import Builder
+from onnxruntime_ep_spillway.graph.interface import Target
+from onnxruntime_ep_spillway.layers.experts import Experts
+from onnxruntime_ep_spillway.layers.stream import Normalized
 from onnxruntime_ep_spillway.provider import choose_device
-from onnxruntime_ep_spillway.sources.convert import convert
+from onnxruntime_ep_spillway.sources.checks import Fields
 from onnxruntime_ep_spillway.sources.gguf_file import read_gguf
-from onnxruntime_ep_spillway.sources.locate import find_gguf, locate
-from support.harness import DEVICES, assert_close, run
+from support.harness import DEVICES, F32, assert_close, open_session, run
 from support.tiny_models import spillway_command, teacher_forced
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "granite-reference.json").read_text())
@@ -27,6 +30,7 @@ LLAMA_CPP_PERPLEXITY = 2.098  # of its own Q8_0 file, on GPL, 4 chunks of 512
 
 # A GGUF file holding the router and experts of blk.0, for a machine that cannot download the model.
 LAYER_FILE = os.environ.get("SPILLWAY_TEST_LAYER")
+Q4_K_M_FILE = os.environ.get("SPILLWAY_TEST_Q4_K_M")  # the whole model, from llama-quantize
 
 
 def agreement(model):
@@ -70,11 +74,31 @@ def test_perplexity_is_that_of_llama_cpp():
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
 def test_a_q4_k_m_file_from_llama_quantize(tmp_path):
     whole, small = tmp_path / "bf16.gguf", tmp_path / "q4_k_m.gguf"
-    convert(locate(GRANITE).path, whole, "BF16")
+    convert(find(GRANITE).path, whole, "BF16")
     subprocess.run(["llama-quantize", whole, small, "Q4_K_M"], check=True, capture_output=True)
     whole.unlink()
     assert {tensor.type.name for tensor in read_gguf(small).tensors.values()} == {"F32", "Q4_K", "Q6_K"}
     assert agreement(Model(small)) >= 0.85  # llama.cpp reaches 0.92
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not Q4_K_M_FILE, reason="needs SPILLWAY_TEST_Q4_K_M")
+def test_the_gpus_default_decode_stays_near_the_cpu_devices():
+    """The mean KL divergence, over the reference's replies and over a page of prose and code."""
+    from pydoc_data.topics import topics
+
+    models = [Model(Q4_K_M_FILE, device=device) for device in ("cpu", "gpu")]
+    texts = [
+        (case["prompt_ids"] + case["continuation_ids"], len(case["prompt_ids"]))
+        for case in REFERENCE["cases"]
+    ]
+    divergences = []
+    for tokens, prompt in [*texts, (models[0].encode(topics["calls"])[:512], 64)]:
+        logits = [teacher_forced(model, tokens, prompt)[prompt:].astype(np.float64) for model in models]
+        exact, rounded = (each - np.logaddexp.reduce(each, axis=1, keepdims=True) for each in logits)
+        divergences += list((np.exp(exact) * (exact - rounded)).sum(axis=1))
+    print(f"KL divergence: {np.mean(divergences):.5f} over {len(divergences)} tokens")
+    assert np.mean(divergences) <= 0.0006
 
 
 def experts_formula(weights, values, scores, used):
@@ -96,22 +120,34 @@ def experts_formula(weights, values, scores, used):
     [("cpu", None), *(pytest.param("gpu", b, marks=pytest.mark.gpu) for b in (None, "25%"))],
 )
 def test_a_real_layer_matches_the_formula(source, device, budget):
-    tensors, target = read_gguf(find_gguf(source)).tensors, choose_target(device)
+    file, dtype = read_gguf(find_gguf(source)), choose_dtype(device)
     parts = ("norm", "gate_inp", "gate_exps", "up_exps", "down_exps")
-    weights = {part: tensors[f"blk.0.ffn_{part}.weight"].decode() for part in parts}
-    graph = Nodes(tensors, target)
-    outputs = [add_experts(graph, "blk.0", "x", used=8, normalize=True), "blk.0.ffn_gate_inp"]
-    inputs = {"x": (graph.element_type, [1, "rows", 1024])}
-    model = serialize(graph, inputs, dict.fromkeys(outputs, (graph.element_type, None)))
+    weights = {part: file.tensors[f"blk.0.ffn_{part}.weight"].decode() for part in parts}
+    g = Builder(file.tensors, Target(device == "gpu", dtype))
+    x = Normalized(
+        g.input("x", dtype, "rows", 1024),
+        1024,
+        residual=g.input("residual", F32, "rows", 1024),
+        weight=g.vector("blk.0.ffn_norm.weight", 1024),
+    )
+    sizes = Fields({"expert_count": 32, "expert_used_count": 8, "feed_forward_length": 512})
+    g.outputs = {Experts(g, sizes)("blk.0", x).name: (dtype, None), "blk.0.ffn_gate_inp": (F32, None)}
+    model, folder = g.serialize()
     offload = OffloadOptions(mode="required", device_expert_bytes=budget) if budget else OffloadOptions()
-    session, attachment = open_session(model, graph.folder, choose_device(device), offload, capture=False)
+    config = offload.entries() | {
+        "session.model_external_initializers_file_folder_path": folder,
+        "ep.spillway.session_id": f"layer {device} {budget}",
+    }
+    session = open_session(onnx.load_from_string(model), device, config)
 
     for rows in (1, 5, 200, 1):
-        values = (np.random.default_rng(rows).normal(size=(1, rows, 1024)) * weights["norm"]).astype(
-            target.dtype
-        )
-        actual, scores, values = (a[0].astype(np.float64) for a in (*run(session, {"x": values}), values))
-        assert_close(scores, values @ weights["gate_inp"].T, 0.01)
-        # Routed by the rounded scores, which settle near ties.
-        assert_close(actual, experts_formula(weights, values, scores, used=8), 0.02)
-    assert (attachment.statistics().misses > 0) == bool(budget)
+        residual = np.random.default_rng(rows).normal(size=(rows, 1024)).astype(F32)
+        exact = residual / np.sqrt((residual**2).mean(axis=1, keepdims=True)) * weights["norm"]
+        actual, scores = run(session, {"x": exact.astype(dtype), "residual": residual})
+        assert_close(scores, exact @ weights["gate_inp"].T, 0.01 if rows > 64 else 1e-5)
+        # Routed by the scores as they are, which settle near ties.
+        values = exact.astype(dtype).astype(np.float64)
+        assert_close(actual, experts_formula(weights, values, scores.astype(np.float64), used=8), 0.02)
+    assert (
+        Attachment(choose_device(device), config["ep.spillway.session_id"]).statistics().misses > 0
+    ) == bool(budget)

@@ -5,19 +5,14 @@ import re
 import shutil
 
 import numpy as np
-import onnx
 import pytest
 from safetensors.numpy import save_file
 
 from onnxruntime_ep_spillway import Model, SpillwayError
-from onnxruntime_ep_spillway.engine import decoder
-from onnxruntime_ep_spillway.families.header import read_header
-from onnxruntime_ep_spillway.graph.decoder import build_graph
-from onnxruntime_ep_spillway.graph.nodes import Target
-from onnxruntime_ep_spillway.sources.convert import convert
+from onnxruntime_ep_spillway._opening import convert, open_tokenizer, read_header
+from onnxruntime_ep_spillway.engine.sizes import CHUNK
 from onnxruntime_ep_spillway.tools.traces import read_trace
-from support.harness import BF16, DEVICES, F16, assert_close
-from support.runtime_models import since
+from support.harness import DEVICES, assert_close
 from support.tiny_models import (
     TEMPLATE,
     TEXT,
@@ -29,8 +24,6 @@ from support.tiny_models import (
     tiny,
 )
 from support.tools import command
-
-pytestmark = since(32)
 
 NAMES = ["qwen3next", "qwen35moe"]
 TOKENS = random_tokens(60)
@@ -46,46 +39,9 @@ def check(name, path, device="cpu"):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("chunk", "length", "rows"), [(2, 7, 7), (16, 49, 20), (150, 303, 303)])
 def test_chunked_prefill(chunk, length, rows, name, device, monkeypatch):
-    monkeypatch.setitem(decoder.PREFILL_CHUNK, device, chunk)
+    monkeypatch.setitem(CHUNK, device, chunk)
     tokens, model = random_tokens(length), Model(tiny(name).gguf, device=device)
     assert_close(model.logits(tokens, rows), tiny(name).expected(tokens)[-rows:], BOUNDS[device])
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_states_follow_a_sequence_that_branches(device):
-    runner = Model(tiny("qwen3next").gguf, device=device)._decoder
-    early, late = (TOKENS[:shared] + random_tokens(9, seed=1) for shared in (19, 25))
-    for tokens, keep, reused in [
-        (TOKENS[:1], 0, 0),
-        (TOKENS[:30], 20, 1),
-        (TOKENS[:31], 20, 30),
-        (TOKENS[:31], 0, 20),
-        (late, 0, 20),
-        (TOKENS[:21], 0, 20),
-        (early, 0, 0),
-        (early[:25], 0, 0),  # what was kept belonged to other tokens
-        (early, 25, 25),
-        (early[:26], 0, 25),
-        (TOKENS[5:7], 0, 0),
-    ]:
-        assert runner.reusable(tokens) == reused
-        expected = tiny("qwen3next").expected(tokens)[-1:]
-        assert_close(runner.logits(tokens, keep=keep), expected, BOUNDS[device])
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_an_interrupted_run_leaves_no_trace_in_the_states(device, monkeypatch):
-    model, run = Model(tiny("qwen3next").gguf, device=device), decoder._Step.run
-    model.logits(TOKENS[:20])
-
-    def interrupted(*arguments):
-        run(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(decoder._Step, "run", interrupted)
-        model.logits(TOKENS[:30])
-    assert_close(model.logits(TOKENS[:22], 2), tiny("qwen3next").expected(TOKENS[:22])[-2:], BOUNDS[device])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -100,9 +56,6 @@ def test_a_later_turn_resumes_before_the_reply_that_the_template_rewrote(device,
         assert model.usage.reused_tokens == max(prompts[-1] - 8, 0)
         prompts.append(model.usage.reused_tokens + model.usage.prefill_tokens)
         messages.append({"role": "assistant", "content": reply})
-    tokens = [*model._decoder._cached, 7]
-    assert model._decoder.reusable(tokens) == len(tokens) - 1
-    assert_close(model.logits(tokens), tiny("qwen35moe").expected(tokens)[-1:], BOUNDS[device])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -134,7 +87,11 @@ def test_a_file_with_a_draft_layer_and_only_an_interval(tmp_path):
     tensors["blk.3.nextn.eh_proj.weight"] = as_tensor(np.ones((256, 512)))
     path = save_gguf(tmp_path / "drafts.gguf", metadata, tensors)
     check("qwen35moe", path)
-    assert read_header(path).tensors.keys() == read_header(tiny("qwen35moe").gguf).tensors.keys()
+    plans = [
+        command("plan", each, "--gpu-memory", "8GiB").split(":", 1)[1]
+        for each in (path, tiny("qwen35moe").gguf)
+    ]
+    assert plans[0] == plans[1]
 
 
 def test_the_text_model_is_taken_from_one_that_also_sees(tmp_path):
@@ -173,7 +130,7 @@ def test_a_quantized_conversion(name, device, tmp_path):
         ("ssm.conv_kernel", 3, r"ssm_conv1d.weight has shape \[640, 4\]"),
         ("attention.recurrent_layers", [True], "1 entries for 3 layers"),
         ("attention.recurrent_layers", [True] * 3, "no attention layer"),
-        ("attention.recurrent_layers", [True, False, False], "blk.2.attn_output.weight is missing"),
+        ("attention.recurrent_layers", [True, False, False], r"blk.2.attn_qkv.weight has shape \[640, 256\]"),
         ("nextn_predict_layers", 3, "nextn_predict_layers is 3"),
         ("rope.dimension_count", 24, "dimension_count 24 is not supported"),
     ],
@@ -191,27 +148,14 @@ def test_a_state_that_would_grow_is_refused(tmp_path):
         Model(save_gguf(tmp_path / "bad.gguf", metadata, tensors), device="cpu")
 
 
-def test_an_older_core_is_named(monkeypatch):
-    monkeypatch.setattr(decoder, "_schemas", lambda: {"CausalConvWithState": None})
-    with pytest.raises(SpillwayError, match=r"need ONNX Runtime 1\.32 or later.*lacks GatedDeltaNet"):
-        Model(tiny("qwen3next").gguf, device="cpu")
-
-
-@pytest.mark.parametrize(("name", "nodes"), [("qwen3next", 16), ("qwen35moe", 17)])
-def test_gpu_graphs_have_few_nodes(name, nodes):
-    header = read_header(tiny(name).gguf)
-    for target, count in ((Target(BF16, True, True, True), nodes), (Target(F16, True, True), nodes + 2)):
-        graph = onnx.load_from_string(build_graph(header.config, header.tensors, target, 16).model).graph
-        assert sum(n.name.startswith("blk.2.") and n.op_type != "Reshape" for n in graph.node) == count
-
-
 def test_the_plan_counts_what_a_model_allocates():
     path = tiny("qwen35moe").gguf
-    text = command("plan", path, "--gpu-memory", "8GiB", "--context", 512)
+    text = command("plan", path, "--gpu-memory", "8GiB", "--context", 512, "--sequences", 3)
     rows = dict(re.findall(r"^  (\S.*?) +([\d.]+) MiB", text, re.MULTILINE))
-    assert float(rows["KV cache"]) == 2 * 2 * 512 * 256 * 2 / 2**20  # of the one layer with attention
-    layer = 6 * 128 * 128 * 4 + 3 * 10 * 128 * 2
-    assert float(rows["recurrent states"]) == pytest.approx(2 * 2 * layer / 2**20, abs=0.05)
+    # Of the one layer with attention: each sequence's context and a page.
+    assert float(rows["KV cache"]) == pytest.approx(2 * 2 * 3 * (512 + 64) * 256 * 2 / 2**20, abs=0.05)
+    layer = 4 * (6 * 128 * 128 + 3 * 10 * 128)
+    assert float(rows["recurrent states"]) == pytest.approx((3 + 2) * 2 * layer / 2**20, abs=0.05)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -222,7 +166,7 @@ def test_a_profile_has_the_routes_of_transformers(device, tmp_path):
     (tmp_path / "text").write_text(TEXT)
     flags = ["--device", device, "--context", 32, "--max-tokens", 64, "--trace", tmp_path / "trace.npz"]
     command("profile", model.gguf, tmp_path / "text", "--output", tmp_path / "profile.bin", *flags)
-    tokens = read_header(model.gguf).tokenizer().encode((tmp_path / "text").read_text())[:64]
+    tokens = open_tokenizer(read_header(model.gguf)).encode((tmp_path / "text").read_text())[:64]
     scores = model.reference(torch.tensor(tokens).view(2, 32), output_router_logits=True).router_logits
     best = read_trace(tmp_path / "trace.npz")[0][..., 0]
     assert (best == torch.stack(scores, 1).argmax(-1).numpy()).mean() >= (1 if device == "cpu" else 0.95)

@@ -12,7 +12,7 @@
 #include "experts/policy/read_ahead.h"
 #include "run.h"
 
-namespace spillway::ops {
+namespace spillway::offload {
 namespace {
 
 constexpr int kExperts = 6, kTopK = 2, kWidth = 512, kInner = 256;
@@ -23,7 +23,7 @@ struct Rig {
   std::mt19937 random{3};
   std::vector<float> weights = noise(2 * kExperts * kMatrix);
   const std::string path = concat("miss_server_test.", this, ".bin");
-  offload::HostStore store;
+  HostStore store;
   cuda::Doorbell doorbell{};
   cuda::Record record{};
   std::vector<float> input, inner = std::vector<float>(kTopK * kInner),
@@ -91,7 +91,7 @@ struct Rig {
 void misses_are_served_from_either_source() {
   for (const bool reads : {false, true}) {
     Rig rig(reads);
-    const offload::ReadAhead read_ahead(rig.store.tensors());
+    const ReadAhead read_ahead(rig.store.tensors());
     std::vector<uint8_t> promoted(rig.store.layout(0).bytes);
     const std::jthread promoter(
         [&] { rig.store.read(0, 1, 0, std::ssize(promoted), promoted.data(), nullptr); });
@@ -140,10 +140,10 @@ void a_stalled_worker_holds_nobody_past_the_deadline() {
 }
 
 }  // namespace
-}  // namespace spillway::ops
+}  // namespace spillway::offload
 
 int main() {
-  using namespace spillway::ops;
+  using namespace spillway::offload;
   return spillway::run_tests({misses_are_served_from_either_source,
                               a_failed_read_is_answered_and_reported_once,
                               a_stalled_worker_holds_nobody_past_the_deadline});

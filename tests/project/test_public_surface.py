@@ -7,7 +7,8 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from onnxruntime_ep_spillway import OffloadOptions
-from onnxruntime_ep_spillway.engine.placement import PROFILE_KEY, ExpertLayers
+from onnxruntime_ep_spillway.engine.sizes import PROFILE_KEY
+from onnxruntime_ep_spillway.graph.footprint import ExpertLayers
 from onnxruntime_ep_spillway.tools import profile, traces
 
 STORED = Path(__file__).parents[1] / "data" / "stored"  # a file of each version ever written; never rewritten

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from onnxruntime_ep_spillway import Model, SpillwayError
+from onnxruntime_ep_spillway._opening import find_gguf
 from onnxruntime_ep_spillway.sources import convert
-from onnxruntime_ep_spillway.sources.locate import find_gguf
 from support.harness import assert_close
 from support.tiny_models import TEXT, load_gguf, random_tokens, tiny
 

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, errors, hf_api
 
 from onnxruntime_ep_spillway import SpillwayError
-from onnxruntime_ep_spillway.sources.locate import find_gguf, locate
+from onnxruntime_ep_spillway._opening import find, find_gguf
 from support.mock_hub import REPO, MockHub
 from support.tiny_models import spillway_command, tiny
 
@@ -117,7 +117,7 @@ def test_all_that_conversion_reads_is_downloaded_and_nothing_else(hub, files):
     files["additional_chat_templates/tool_use.jinja"] = b"tools"
     others = ("consolidated.safetensors", "model-old.safetensors", "params.json", "original/config.json")
     hub.publish(files | dict.fromkeys(others, b"x"))
-    locate(REPO)
+    find(REPO)
     assert sorted(hub.downloaded) == sorted(files)
 
 
@@ -153,14 +153,14 @@ def test_a_new_revision_is_converted_only_if_the_model_differs(hub, files):
 def test_offline_the_newest_whole_snapshot_runs(missing, downloader, hub, files):
     def download(version):
         hub.publish(files | {"config.json": files["config.json"] + b" " * version})
-        return locate(REPO).path if downloader == "spillway" else download_elsewhere(files)
+        return find(REPO).path if downloader == "spillway" else download_elsewhere(files)
 
     _, whole, newest = download(1), download(2), download(3)
     lost = {"shard": shards(files)[-1:], "all but config": without(files, "config.json")}
     for name in lost.get(missing, [missing]):
         (newest / name).unlink()
     hub.faults["listing"] = DOWN
-    assert locate(REPO).path == whole
+    assert find(REPO).path == whole
 
 
 def test_offline_a_revision_that_was_restored_is_the_newest(hub):
@@ -195,17 +195,17 @@ def test_a_download_that_was_cut_off_does_not_run(hub, files):
     download_elsewhere(without(files, "chat_template.jinja"))
     hub.faults["chat_template.jinja"] = DOWN
     with pytest.raises(SpillwayError, match="503"):
-        locate(REPO)
+        find(REPO)
     hub.faults["listing"] = DOWN
     with pytest.raises(SpillwayError, match=r"lacks chat_template\.jinja"):
-        locate(REPO)
+        find(REPO)
 
 
 def test_a_file_that_the_repository_lacks_is_not_missed(hub, files):
     hub.publish(without(files, "tokenizer_config.json", "chat_template.jinja"))
-    folder = locate(REPO).path
+    folder = find(REPO).path
     hub.faults["listing"] = DOWN
-    assert locate(REPO).path == folder
+    assert find(REPO).path == folder
 
 
 def test_another_program_s_snapshot_needs_the_tokenizer_s_settings_or_a_note_of_their_absence(hub, files):
@@ -213,7 +213,7 @@ def test_another_program_s_snapshot_needs_the_tokenizer_s_settings_or_a_note_of_
     folder = download_elsewhere(hub.files)
     hub.faults["listing"] = DOWN
     with pytest.raises(SpillwayError, match=r"lacks tokenizer_config\.json"):
-        locate(REPO)
+        find(REPO)
     hub.files["tokenizer_config.json"] = b""
     hub.faults["tokenizer_config.json"] = (
         404,
@@ -221,7 +221,7 @@ def test_another_program_s_snapshot_needs_the_tokenizer_s_settings_or_a_note_of_
     )
     with pytest.raises(errors.EntryNotFoundError):
         download_elsewhere(["tokenizer_config.json"])
-    assert locate(REPO).path == folder
+    assert find(REPO).path == folder
 
 
 @pytest.mark.parametrize("where", ["listing", "m.gguf"])

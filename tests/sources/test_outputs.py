@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import pytest
 
 from onnxruntime_ep_spillway import SpillwayError
+from onnxruntime_ep_spillway._opening import find_gguf
 from onnxruntime_ep_spillway.sources import convert
-from onnxruntime_ep_spillway.sources.locate import find_gguf
 from support.tiny_models import TEXT, spillway_command, tiny
 
 # The command, which pauses before it makes its first file durable until it reads a line.

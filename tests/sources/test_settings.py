@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import Model, SpillwayError
-from onnxruntime_ep_spillway.sources.checkpoint import read_checkpoint
-from onnxruntime_ep_spillway.sources.convert import convert
+from onnxruntime_ep_spillway._opening import convert
+from onnxruntime_ep_spillway.families.conversion import read_settings
 from support.harness import assert_close
 from support.tiny_models import random_tokens, tiny
 
@@ -60,7 +60,8 @@ def test_a_setting_does_what_it_does_in_transformers(name, changes, tmp_path):
 
 @pytest.mark.parametrize(("name", "window"), [("mistral-window", 4096), ("gpt-oss", 128)])
 def test_an_absent_window_is_the_familys_usual_one(name, window, tmp_path):
-    assert read_checkpoint(edited(tmp_path, name, {"sliding_window": ABSENT}))[1].window == window
+    keys = read_settings(edited(tmp_path, name, {"sliding_window": ABSENT}))[2]
+    assert keys["attention.sliding_window"] == window
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,8 @@ import pytest
 from gguf import GGMLQuantizationType, dequantize
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway.families.header import read_header
-from onnxruntime_ep_spillway.graph.decoder import build_graph
-from onnxruntime_ep_spillway.graph.nodes import Target
-from onnxruntime_ep_spillway.sources.convert import convert
+from onnxruntime_ep_spillway._opening import convert, read_header
+from onnxruntime_ep_spillway.graph.interface import Target
 from support import packed
 from support.harness import BF16, DEVICES, assert_close
 from support.tiny_models import (
@@ -99,8 +97,7 @@ def test_merged_quantized_matrices_cost_what_separate_ones_do(name, tmp_path):
     paths = [tmp_path / "apart.gguf", save_gguf(tmp_path / "merged.gguf", metadata, merge(tensors))]
 
     def operators(path):
-        header, target = read_header(path), Target(BF16, True, True, True, True)
-        graph = onnx.load_from_string(build_graph(header.config, header.tensors, target, 16).model).graph
+        graph = onnx.load_from_string(read_header(path).build(Target(True, BF16)).graph().model).graph
         return [node.op_type for node in graph.node]
 
     np.testing.assert_array_equal(*map(logits, paths))

@@ -15,8 +15,8 @@ import tokenizers
 from gguf import GGMLQuantizationType, GGUFReader
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from onnxruntime_ep_spillway.sources.convert import convert, start_gguf
-from support.harness import MINOR_VERSION
+from onnxruntime_ep_spillway._opening import convert
+from onnxruntime_ep_spillway.sources.convert import start_gguf
 
 EXPORTS = os.environ.get("SPILLWAY_TEST_EXPORTS", "").split(os.pathsep)  # folders from builder_exports.py
 VOCABULARY, CONTEXT = 601, 512
@@ -211,8 +211,6 @@ def _root():
 @functools.cache
 def tiny(name):
     """Made once a process; tests alter only copies."""
-    if MINOR_VERSION < 32 and "linear_num_key_heads" in MODELS[name][1]:
-        pytest.skip("needs ONNX Runtime 1.32")
     return Tiny(Path(_root().name), name)
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from onnxruntime_ep_spillway import Model
+from onnxruntime_ep_spillway.engine.sampling import Sampler
 from support.tiny_models import load_gguf, save_gguf, tiny
 
 MARKS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]
@@ -30,7 +31,7 @@ def script(monkeypatch, speaker, text):
     for part in re.split(r"(<\|\w+\|>)", text):
         tokens += [596 + MARKS.index(part)] if part in MARKS else speaker.encode(part)
     replies = iter(tokens)
-    monkeypatch.setattr(speaker._decoder, "sample", lambda *_, **__: next(replies))
+    monkeypatch.setattr(Sampler, "choose", lambda *_, **__: next(replies))
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from tokenizers import normalizers, pre_tokenizers
 from onnxruntime_ep_spillway import SpillwayError
 from onnxruntime_ep_spillway.sources.locate import locate
 from onnxruntime_ep_spillway.sources.pre_tokenizers import PRE_TOKENIZERS
-from onnxruntime_ep_spillway.sources.vocabulary import read_vocabulary
 from onnxruntime_ep_spillway.text.chat import encode_chat
 from onnxruntime_ep_spillway.text.tokenizer import Tokenizer
+from onnxruntime_ep_spillway.text.vocabulary import read_vocabulary
 from support.scripted import BYTES, Scripted, assert_prompt, open_model
 from support.tiny_models import TEMPLATE, TEXT, TOKENIZERS, VOCABULARY, save_gguf, save_tokenizer, tiny
 

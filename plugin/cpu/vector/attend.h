@@ -8,7 +8,7 @@
 namespace spillway::cpu {
 namespace {
 
-constexpr int kTileKeys = 64, kKeyVectors = kTileKeys / kLanes;
+constexpr int kTileKeys = kPageTokens, kKeyVectors = kTileKeys / kLanes;
 
 // Asks for the next tile's keys and values a line at a time. Every loop over a tile does a part of that, so
 // that memory is never idle while a few queries are computed.
@@ -17,8 +17,8 @@ class Fetcher {
   Fetcher(const HeadCache& cache, int64_t first, int64_t count)
       : keys_(cache.keys),
         values_(cache.values),
-        at_(first * cache.size),
-        end_((first + count) * cache.size) {}
+        at_(count > 0 ? cache.offset(first) : 0),
+        end_(at_ + count * cache.size) {}
 
   SPILLWAY_INLINE void advance() {
     if (at_ >= end_) return;
@@ -37,13 +37,14 @@ struct KeyTile {
   Floats keys[kMaxHeadSize][kKeyVectors];  // lanes past the last key repeat it
 
   SPILLWAY_INLINE void fill(const HeadCache& cache, Fetcher& fetcher) {
+    const float* const from = cache.keys + cache.offset(first);
     for (int key = 0; key < kTileKeys; key += kLanes) {
       for (int column = 0; column < cache.size; column += kLanes) {
         Floats square[kLanes];
         SPILLWAY_UNROLL
         for (int row = 0; row < kLanes; ++row) {
-          const int64_t place = first + std::min(key + row, count - 1);
-          square[row] = load<Floats>(cache.keys + place * cache.size + column);
+          const int64_t place = std::min(key + row, count - 1);
+          square[row] = load<Floats>(from + place * cache.size + column);
           if (row % 2 == 0) fetcher.advance();
         }
         transpose(square);
@@ -123,8 +124,7 @@ void attend_tile(const Query* queries, Softmax* softmax, int count, const KeyTil
       keep[r] = weigh(scores[r], queries[r], tile.first, softcap, softmax[r]);
       from[r] = reinterpret_cast<const float*>(scores[r]), to[r] = softmax[r].sums;
     }
-    multiply_strips(from, cache.values + int64_t{tile.first} * cache.size, keys, cache.size, keep, to,
-                    fetcher);
+    multiply_strips(from, cache.values + cache.offset(tile.first), keys, cache.size, keep, to, fetcher);
   }
   if constexpr (kRows > 1) attend_tile<kRows / 2>(queries, softmax, count, tile, cache, softcap, fetcher);
 }

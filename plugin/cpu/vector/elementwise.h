@@ -65,6 +65,8 @@ SPILLWAY_INLINE Floats apply(const Activation& activation, Floats x) {
       return x / (1 + exponential(-1.5957691216f * (x + 0.044715f * x * x * x)));
     case Activation::Kind::silu:
       return at_least(x, -FLT_MAX) / (1 + exponential(-activation.alpha * x));
+    case Activation::Kind::sigmoid:
+      return 1 / (1 + exponential(-x));
     default:
       return x;
   }

@@ -78,6 +78,8 @@ class TileCopy {
   __device__ static void start(const Attention& p, const Sequence& sequence, int kv_head, bool values,
                                int first, int end, Tile tile) {
     const int left = column() < p.head_size ? end - first - row() : 0;
+    if (p.pages.mapped && first % kRun == 0)
+      return start_runs(p, sequence, kv_head, values, first, end, tile);
     // The lanes of a row each find one of the rows that they share.
     const int sought = first + row() + (p.pages.table ? threadIdx.x % kRows * kStep : 0);
     const int64_t found = cache_offset(p, sequence, kv_head, p.pages.table ? min(sought, end - 1) : sought);
@@ -145,6 +147,29 @@ class TileCopy {
   }
 
  private:
+  static constexpr int kRun = std::min(kKeys, kPageTokens);
+
+  // For a plain cache, and a tile that is made of runs of rows which each lie in one page.
+  template <class Tile>
+  __device__ static void start_runs(const Attention& p, const Sequence& sequence, int kv_head, bool values,
+                                    int first, int end, Tile tile) {
+    const int32_t* const table = p.pages.table + int64_t{sequence.entry} * p.pages.per_entry;
+    int pages[kKeys / kRun];
+#pragma unroll
+    for (int run = 0; run < kKeys; run += kRun)
+      pages[run / kRun] = table[unsigned(min(first + run, end - 1)) / kPageTokens];
+#pragma unroll
+    for (int run = 0; run < kKeys; run += kRun) {
+      const int64_t offset =
+          offset_in_pages(p, pages[run / kRun], kv_head, unsigned(first + run) % kPageTokens + row());
+      const int left = column() < p.head_size && offset >= 0 ? end - first - run - row() : 0;
+      const T* from = static_cast<const T*>(values ? p.present.values : p.present.keys) + offset + column();
+#pragma unroll
+      for (int i = 0; i < kRun; i += kStep, from += kStep * p.present.strides.token)
+        copy_chunk<16>(tile.at(run + row() + i, column()), from, i < left);
+    }
+  }
+
   // Eight bytes less `zero`. Each is put in the mantissa of a number that has no fraction.
   __device__ static uint4 from_bytes(uint32_t low, uint32_t high, float zero) {
     const auto pair = [&](uint32_t word, int first) -> uint32_t {

@@ -24,6 +24,7 @@ inline constexpr int kHeadLanes = std::min(kDim / kChunk, kWarp);
 // The row of the rotary tables for a new token, or -1 where it has none.
 __device__ __forceinline__ int64_t rotary_row(const Attention& p, const Sequence& sequence, int token) {
   const Rotary& rotary = p.rotary;
+  if (rotary.by_token) return sequence.first + token;
   const int place = sequence.past + token;
   const int64_t position = rotary.positions ? rotary.positions[sequence.entry * rotary.stride + token]
                                             : int64_t{sequence.dropped} + place;

@@ -32,6 +32,7 @@ SPILLWAY_SHARED int first_tile(int entry, int start, int group, int rows) {
 // call.
 template <class Begun>
 __device__ int find_entry(const Attention& p, Begun begun) {
+  if (p.batch == 1) return 0;
   int count = 0;
   for (int entry = threadIdx.x % kWarp; entry < p.batch; entry += kWarp)
     count += begun(entry, min(unsigned(__ldcg(p.lengths.starts + entry)), unsigned(p.tokens)));
@@ -152,7 +153,7 @@ class Share {
         });
       });
     }
-    if (p.pages.table) mask_unmapped(mine, first_key);
+    if (p.pages.table && !p.pages.mapped) mask_unmapped(mine, first_key);
     return scale;
   }
 

@@ -26,10 +26,9 @@ struct WarpTiles {
 };
 
 // Decode is short enough for the cache's latency to matter, so its first tiles are fetched while the previous
-// kernel runs. The lengths may be stale here; nothing but these hints depends on them.
+// kernel runs. Unless they are settled, the lengths may be stale here, which only spoils these hints.
 template <class T, class Tiles>
-__device__ void prefetch_cache(const Attention& p) {
-  const Share<T, Tiles> share(p);
+__device__ void prefetch_cache(const Attention& p, const Share<T, Tiles>& share) {
   const int keys = share.rows > 0 ? min(share.keys.end - share.keys.begin, 2 * Tiles::kKeys) : 0;
   if (threadIdx.x < keys) {
     const Sequence& sequence = share.sequence;
@@ -37,12 +36,16 @@ __device__ void prefetch_cache(const Attention& p) {
     const int64_t offset =
         !p.pages.table
             ? cache_offset(p, sequence, share.kv_head, place)
-            : offset_in_pages(p, __ldcg(p.pages.table + int64_t{sequence.entry} * p.pages.per_entry + index),
+            : offset_in_pages(p,
+                              p.lengths.settled ? page_of(p, sequence, place)
+                                                : __ldcg(p.pages.table +
+                                                         int64_t{sequence.entry} * p.pages.per_entry + index),
                               share.kv_head, place - index * p.pages.size);
     for (int column = 0; offset >= 0 && column < p.head_size; column += 1024 / p.quantization.bits)
       prefetch(cache_address(p, false, offset + column)), prefetch(cache_address(p, true, offset + column));
   }
-  const int64_t position = int64_t{share.sequence.dropped} + share.sequence.past;
+  const int64_t position =
+      p.rotary.by_token ? share.sequence.first : int64_t{share.sequence.dropped} + share.sequence.past;
   if (position < p.rotary.length && threadIdx.x * 64 < p.rotary.pairs) {
     for (const void* table : {p.rotary.cos, p.rotary.sin})
       prefetch(static_cast<const T*>(table) + position * p.rotary.pairs + threadIdx.x * 64);
@@ -86,9 +89,13 @@ __device__ __forceinline__ void attend_by_warps(const Attention& p, const Partia
   const int warp_row = Tiles::kDecode ? 0 : warp * Tiles::kStack * 16;
   const int warp_column = Tiles::kDecode ? warp * Tiles::kColumns : 0;
 
-  if constexpr (Tiles::kDecode) prefetch_cache<T, Tiles>(p);
-  await_previous();
-  const Share<T, Tiles> share(p);
+  if constexpr (!Tiles::kDecode) await_previous();
+  const Share<T, Tiles> early(p);
+  if constexpr (Tiles::kDecode) {
+    prefetch_cache(p, early);
+    await_previous();
+  }
+  const Share<T, Tiles> share = !Tiles::kDecode || p.lengths.settled ? early : Share<T, Tiles>(p);
   share.report_misfits();
   if (share.rows <= 0) return;
   const int begin = share.keys.begin, end = share.keys.end;

@@ -13,11 +13,6 @@ using Pending = Product::Pending;
 
 constexpr int kThreads = 128;
 
-bool gate_and_up_differ(const ExpertLayer& layer) {
-  const Bank &gate = layer.banks[kGate], &up = layer.banks[kUp];
-  return layer.gated() && (gate.format != up.format || gate.scaling != up.scaling);
-}
-
 // With many blocks for each multiprocessor, a warp takes a long stretch of its rows, so that fewer pay for
 // starting. Otherwise the product chooses.
 int warps_for(const Product& p) {
@@ -123,27 +118,11 @@ __global__ void send_tasks_kernel(const uint64_t* from, uint64_t* to, int words)
 
 }  // namespace
 
-Workspace::Workspace(const ExpertLayer& layer, int rows, DType type, void* memory)
-    : outer_type(rows <= kFewRows ? DType::f32 : type) {
-  const int64_t routes = int64_t{rows} * layer.routing.top_k;
-  const auto take = [&]<class T>(T*& part, int64_t size) {
-    part = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(memory) + bytes);
-    bytes += round_up(size, 256);
-  };
-  take(weights, routes * sizeof(float));
-  take(chosen, routes * sizeof(int));
-  take(sorted_routes, routes * sizeof(int));
-  take(tasks, routes * sizeof(Task));
-  take(inner, routes * layer.inner() * size_of(type));
-  take(stored_up, gate_and_up_differ(layer) ? routes * layer.inner() * sizeof(float) : 0);
-  take(outer, routes * layer.width() * size_of(outer_type));
-}
-
 int rows_within(const ExpertLayer& layer, DType type, int64_t bytes) {
   constexpr int kMostRoutes = 1 << 17;  // their tasks fit a grid
   const auto fits = [&](int rows) { return Workspace(layer, rows, type, nullptr).bytes <= bytes; };
-  // The size grows with the rows on either side of kFewRows, where the results change their type.
-  int low = 1, high = fits(kFewRows) ? kMostRoutes / layer.routing.top_k : kFewRows;
+  // The size grows with the rows on either side of kStepRows, where the results change their type.
+  int low = 1, high = fits(kStepRows) ? kMostRoutes / layer.routing.top_k : kStepRows;
   while (low < high) {
     const int middle = (low + high + 1) / 2;
     fits(middle) ? low = middle : high = middle - 1;
@@ -166,9 +145,10 @@ void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCal
   // Small tasks are quicker. Where routes seldom meet, reading an expert twice through L2 costs less.
   const int routes = call.rows * placed.layer.routing.top_k, experts = placed.layer.experts;
   const int capacity = 4 * routes <= experts ? 1 : routes <= experts ? kFewRows / 2 : kFewRows;
-  route_step(placed, call, workspace, misses ? misses->staging : nullptr, decode, capacity, stream);
+  const int distinct = std::min(routes, experts), tasks = distinct + (routes - distinct) / capacity;
+  route_step(placed, call, workspace, {misses ? misses->staging : nullptr, decode, capacity, tasks}, stream);
   if (misses) serve_misses(placed, *misses, call, workspace, stream);
-  project(placed, call, workspace, 0, routes, capacity, misses ? Pending::missed_experts : Pending::anything,
+  project(placed, call, workspace, 0, tasks, capacity, misses ? Pending::missed_experts : Pending::anything,
           stream);
   combine(placed.layer, call, workspace, stream);
 }

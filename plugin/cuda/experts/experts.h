@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "cuda/experts/journal.h"
+#include "cuda/experts/workspace.h"
 #include "cuda/runtime/runtime.h"
 #include "formats/slot.h"
 
@@ -33,21 +33,6 @@ struct MissPath {
   Fault* fault;
 };
 
-// The device memory of one execution.
-struct Workspace {
-  float* weights;  // of each route
-  int *chosen, *sorted_routes;
-  Task* tasks;
-  void* inner;       // [routes, inner] of the activation type
-  float* stored_up;  // likewise in float32, where gate and up differ in format
-  void* outer;       // [routes, width]
-  DType outer_type;  // float32 for few rows, else the activation type, which halves a long prompt's workspace
-  int64_t bytes = 0;
-
-  // With a null `memory` this only measures.
-  Workspace(const ExpertLayer& layer, int rows, DType type, void* memory);
-};
-
 // The most rows, and at least one, whose workspace fits in `bytes`.
 int rows_within(const ExpertLayer& layer, DType type, int64_t bytes);
 
@@ -55,7 +40,7 @@ int rows_within(const ExpertLayer& layer, DType type, int64_t bytes);
 int task_capacity(const ExpertLayer& layer, int rows, DType type);
 int most_tasks(const ExpertLayer& layer, int rows, DType type);
 
-// A whole layer for up to kFewRows rows. `misses` is null for a resident layer.
+// A whole layer for up to `most_step_rows`. `misses` is null for a resident layer.
 void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCall& call,
               const Workspace& workspace, bool decode, Stream stream);
 

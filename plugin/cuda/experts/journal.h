@@ -1,12 +1,19 @@
 // What the GPU and the host tell each other about expert layers, through pinned memory.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/product/task.h"
 #include "formats/experts.h"
 
 namespace spillway::cuda {
 
-inline constexpr int kMaxRoutes = kFewRows * kMaxTopK;
+// A step is an execution that needs no decision of the host, and so can be in a CUDA graph.
+inline constexpr int kStepRows = 64, kMaxRoutes = 1024;
+
+inline int most_step_rows(const ExpertLayer& layer) {
+  return std::min(kStepRows, kMaxRoutes / layer.routing.top_k);
+}
 
 // One execution of one layer. It feeds the statistics and the cache policy, and is the request for its
 // misses.

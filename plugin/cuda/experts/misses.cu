@@ -41,14 +41,28 @@ __device__ void await_answer(const PlacedLayer& placed, const MissPath& path, ui
   __syncthreads();
 }
 
-// Copies the leading `count` columns of the missed routes' rows from the mailbox.
+// Copies the leading `count` columns of the missed routes' rows from the mailbox. Each load crosses the link,
+// so a thread has several in flight.
 template <class Store>
 __device__ void collect(const Record& record, const float* from, int columns, int count, Store store) {
-  for (int i = threadIdx.x * 4; i < record.routes * count; i += kThreads * 4) {
-    const int route = i / count, at = route * columns + i % count;
-    if (record.miss[route] < 0) continue;
-    const float4 four = __ldcv(reinterpret_cast<const float4*>(from + at));
-    store(at, four.x), store(at + 1, four.y), store(at + 2, four.z), store(at + 3, four.w);
+  constexpr int kBatch = 8, kStride = kThreads * 4;
+  const int total = record.routes * count;
+#pragma unroll 1
+  for (int first = threadIdx.x * 4; first < total; first += kBatch * kStride) {
+    int places[kBatch];
+    float4 values[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      const int i = first + j * kStride, route = i / count;
+      places[j] = i < total && record.miss[route] >= 0 ? route * columns + i % count : -1;
+      if (places[j] >= 0) values[j] = __ldcv(reinterpret_cast<const float4*>(from + places[j]));
+    }
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      const int at = places[j];
+      const float4 four = values[j];
+      if (at >= 0) store(at, four.x), store(at + 1, four.y), store(at + 2, four.z), store(at + 3, four.w);
+    }
   }
 }
 

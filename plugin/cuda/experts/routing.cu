@@ -24,94 +24,149 @@ __device__ void prefetch_scores(const ExpertCall& call, int first, int count) {
   if (at < count) prefetch(static_cast<const uint8_t*>(call.scores) + (first + at) * bytes);
 }
 
-// One block, with a warp a row and one that looks up what is resident; then a thread a route.
+constexpr int kMostRowWarps = 16;
+
+// What the threads that route a step share.
 template <int kKeys>
-__global__ void __launch_bounds__((kFewRows + 1) * kWarp)
+struct StepTables {
+  int slot[kKeys * kWarp];  // by expert; negative where it is not resident
+  int2 cpu_rows;
+  int distinct, misses, hit_tasks, missed_tasks;
+
+  // By route. The router `asked` for an expert, and the shortcuts made that the `chosen` one.
+  int16_t asked[kMaxRoutes];
+  alignas(8) int16_t chosen[kMaxRoutes];
+  int16_t place[kMaxRoutes];    // among the routes sorted by expert
+  int16_t earlier[kMaxRoutes];  // how many routes before it go to the same expert
+
+  // By expert, set by the first route to it.
+  int16_t count[kKeys * kWarp], miss[kKeys * kWarp], first_task[kKeys * kWarp];
+};
+
+// One warp looks up what is resident, and starts the step's record.
+template <int kKeys>
+__device__ void open_step(const PlacedLayer& placed, int routes, bool decode, StepTables<kKeys>& tables) {
+  const int lane = threadIdx.x % kWarp;
+  DeviceJournal& journal = *placed.device_journal;
+  const Controls controls = journal.controls;
+  const uint64_t next = journal.current.sequence + 1;
+#pragma unroll
+  for (int first = 0; first < kKeys * kWarp; first += kWarp) {
+    const int expert = min(first + lane, placed.layer.experts - 1);
+    tables.slot[first + lane] = placed.slot_of_expert ? placed.slot_of_expert[expert] : expert;
+  }
+  __syncwarp();
+  const int2 rows = cpu_rows(placed, controls.cpu_share);
+  if (lane == 0) {
+    tables.cpu_rows = rows;
+    tables.distinct = tables.misses = tables.hit_tasks = tables.missed_tasks = 0;
+  }
+  if (lane < 2) {
+    Record& record = lane ? *placed.record : journal.current;
+    record.sequence = next, record.layer = placed.index, record.routes = routes, record.decode = decode;
+    record.cpu_inner = rows.x, record.cpu_outer = rows.y, record.via_mailbox = controls.via_mailbox;
+  }
+}
+
+// Sorts a route by counting. The first route to an expert also claims its tasks and, if it is absent, a place
+// for its weights. Hits have the first tasks and misses the last, so that no hit queues behind a waiting
+// miss.
+template <int kKeys>
+__device__ void sort_route(const PlacedLayer& placed, StepShape shape, int route, int routes,
+                           StepTables<kKeys>& tables) {
+  const int expert = tables.chosen[route];
+  int lower = 0, count = 0, earlier = 0;
+  if (routes == placed.layer.routing.top_k && !placed.shortcuts.any()) {  // one row's experts are distinct
+    lower = route, count = 1;
+  } else {
+#pragma unroll 2
+    for (int first = 0; first < routes; first += 4) {
+      const auto others = load_vector<4>(tables.chosen + first);
+      for (int i = 0; i < 4; ++i) {
+        const bool exists = first + i < routes, same = exists && others.at[i] == expert;
+        lower += exists && others.at[i] < expert;
+        count += same;
+        earlier += same && first + i < route;
+      }
+    }
+  }
+  tables.place[route] = lower + earlier;
+  tables.earlier[route] = earlier;
+  if (earlier > 0 || expert == kNoExpert) return;
+
+  const int tasks = shape.capacity == 1 ? count : ceil_div(count, shape.capacity);
+  atomicAdd(&tables.distinct, 1);
+  tables.count[expert] = count;
+  if (tables.slot[expert] >= 0) {
+    tables.miss[expert] = Record::kHit;
+    tables.first_task[expert] = atomicAdd(&tables.hit_tasks, tasks);
+  } else {
+    const int miss = atomicAdd(&tables.misses, 1);
+    placed.device_journal->missed_expert[miss] = expert;
+    tables.miss[expert] = miss;
+    tables.first_task[expert] = shape.tasks - tasks - atomicAdd(&tables.missed_tasks, tasks);
+  }
+}
+
+// The tasks of an expert are neighbours, so that they run together and share its weights through L2.
+template <int kKeys>
+__device__ void write_route(const PlacedLayer& placed, const Workspace& workspace, StepShape shape, int route,
+                            const StepTables<kKeys>& tables) {
+  const int expert = tables.chosen[route], place = tables.place[route], earlier = tables.earlier[route];
+  const int miss = expert == kNoExpert ? Record::kDropped : tables.miss[expert];
+  const int task = earlier == 0 ? 0 : earlier / shape.capacity;  // among its expert's
+  if (expert != kNoExpert && task * shape.capacity == earlier) {
+    const int own = min(shape.capacity, tables.count[expert] - earlier);
+    const int2 cpu = tables.cpu_rows;
+    workspace.tasks[tables.first_task[expert] + task] =
+        miss == Record::kHit
+            ? Task{placed.slots + tables.slot[expert] * placed.layout.bytes, expert, place, own}
+            : Task{shape.staging + miss * placed.layout.bytes, expert, place, own, cpu.x, cpu.y, true};
+  }
+  if (route >= tables.hit_tasks && route < shape.tasks - tables.missed_tasks) workspace.tasks[route] = {};
+  workspace.sorted_routes[place] = route;
+  const auto write = [&](Record& record) {
+    record.expert[route] = tables.asked[route];
+    record.miss[route] = miss;
+    if (route == 0) record.distinct = tables.distinct, record.misses = tables.misses;
+  };
+  write(placed.device_journal->current);
+  write(*placed.record);
+}
+
+// One block. Its last warp opens the step while each of the others takes rows; then threads take routes.
+template <int kKeys>
+__global__ void __launch_bounds__((kMostRowWarps + 1) * kWarp)
     route_step_kernel(const __grid_constant__ PlacedLayer placed, const __grid_constant__ ExpertCall call,
-                      const __grid_constant__ Workspace workspace, const uint8_t* staging, bool decode,
-                      int capacity) {
-  __shared__ int slots[kKeys * kWarp], asked[kMaxRoutes], chosen[kMaxRoutes], miss_of[kMaxRoutes], misses;
-  __shared__ int2 cpu;
+                      const __grid_constant__ Workspace workspace, const StepShape shape) {
+  __shared__ StepTables<kKeys> tables;
   const ExpertLayer& layer = placed.layer;
   const int top_k = layer.routing.top_k, routes = call.rows * top_k;
-  const int route = threadIdx.x, row = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  DeviceJournal& journal = *placed.device_journal;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, row_warps = blockDim.x / kWarp - 1;
 
-  if (row < call.rows) prefetch_scores(call, row * layer.experts, layer.experts);
+  if (warp < row_warps) prefetch_scores(call, warp * layer.experts, layer.experts);
   await_previous();
-  Chooser<kKeys> chooser;
-  Choice choice{};
-  const auto publish = [&] {
-    if (row < call.rows && lane < top_k)
-      chosen[row * top_k + lane] = choice.expert, workspace.weights[row * top_k + lane] = choice.value;
-  };
-  if (row < call.rows) {
-    choice = chooser.choose(layer, call, row);
-    if (lane < top_k) asked[row * top_k + lane] = choice.expert;
-    publish();
-  } else {
-    const Controls controls = journal.controls;
-    const uint64_t next = journal.current.sequence + 1;
-#pragma unroll
-    for (int first = 0; first < kKeys * kWarp; first += kWarp) {
-      const int expert = min(first + lane, layer.experts - 1);
-      slots[first + lane] = placed.slot_of_expert ? placed.slot_of_expert[expert] : expert;
-    }
-    __syncwarp();
-    const int2 rows = cpu_rows(placed, controls.cpu_share);
-    if (lane == 0) misses = 0, cpu = rows;
-    if (lane < 2) {
-      Record& record = lane ? *placed.record : journal.current;
-      record.sequence = next, record.layer = placed.index, record.routes = routes, record.decode = decode;
-      record.cpu_inner = rows.x, record.cpu_outer = rows.y, record.via_mailbox = controls.via_mailbox;
+  if (warp == row_warps) open_step(placed, routes, shape.decode, tables);
+  if (placed.shortcuts.any()) __syncthreads();  // they depend on what is resident
+#pragma unroll 1
+  for (int row = warp; warp < row_warps && row < call.rows; row += row_warps) {
+    Chooser<kKeys> chooser;
+    const Choice asked = chooser.choose(layer, call, row);
+    const Choice chosen = placed.shortcuts.any() ? chooser.take_shortcuts(placed, asked, tables.slot) : asked;
+    if (const int route = row * top_k + lane; lane < top_k) {
+      tables.asked[route] = asked.expert;
+      tables.chosen[route] = chosen.expert;
+      workspace.weights[route] = chosen.value;
     }
   }
   __syncthreads();
-  if (placed.shortcuts.any()) {
-    if (row < call.rows) choice = chooser.take_shortcuts(placed, choice, slots);
-    publish();
-    __syncthreads();
-  }
-
-  // The first route to an expert leads: it finds where the weights are.
-  const int expert = route < routes ? chosen[route] : -1;
-  int first = 0, count = 0, earlier = 0, leader = route;
-  if (routes == top_k && !placed.shortcuts.any()) {  // one row's experts are distinct
-    first = route, count = 1;
-  } else {
-#pragma unroll 4
-    for (int other = routes - 1; other >= 0; --other) {
-      first += chosen[other] < expert;
-      if (chosen[other] == expert) ++count, earlier += other < route, leader = other;
-    }
-  }
-  const bool leads = route < routes && earlier == 0 && expert != kNoExpert;
-  if (leads && slots[expert] >= 0) {
-    miss_of[route] = Record::kHit;
-  } else if (leads) {
-    journal.missed_expert[miss_of[route] = atomicAdd(&misses, 1)] = expert;
-  }
-  const int distinct = __syncthreads_count(leads);
-  if (route >= routes) return;
-
-  // The tasks of an expert are neighbours, so that they run together and share its weights through L2.
-  const int place = first + earlier, miss = expert == kNoExpert ? Record::kDropped : miss_of[leader];
-  Task task{};
-  if (expert != kNoExpert && earlier % capacity == 0) {
-    const int own = min(capacity, count - earlier);
-    task = miss == Record::kHit
-               ? Task{placed.slots + slots[expert] * placed.layout.bytes, expert, place, own}
-               : Task{staging + miss * placed.layout.bytes, expert, place, own, cpu.x, cpu.y, true};
-  }
-  workspace.tasks[place] = task;
-  workspace.sorted_routes[place] = route;
-  const auto write = [&](Record& record) {
-    record.expert[route] = asked[route];
-    record.miss[route] = miss;
-    if (route == 0) record.distinct = distinct, record.misses = misses;
-  };
-  write(journal.current);
-  write(*placed.record);
+#pragma unroll 1
+  for (int route = threadIdx.x; route < routes; route += blockDim.x)
+    sort_route(placed, shape, route, routes, tables);
+  __syncthreads();
+#pragma unroll 1
+  for (int route = threadIdx.x; route < routes; route += blockDim.x)
+    write_route(placed, workspace, shape, route, tables);
 }
 
 constexpr int kRowsABlock = 4;
@@ -188,10 +243,10 @@ __global__ void __launch_bounds__(kMaxExperts)
 }  // namespace
 
 void route_step(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace,
-                const uint8_t* staging, bool decode, int capacity, Stream stream) {
+                StepShape shape, Stream stream) {
+  const Grid grid{dim3(1), dim3((std::min(call.rows, kMostRowWarps) + 1) * kWarp)};
   visit_chooser(placed.layer, [&]<int kKeys>() {
-    launch(route_step_kernel<kKeys>, {dim3(1), dim3((call.rows + 1) * kWarp)}, stream, placed, call,
-           workspace, staging, decode, capacity);
+    launch(route_step_kernel<kKeys>, grid, stream, placed, call, workspace, shape);
   });
 }
 

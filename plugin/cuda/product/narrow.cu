@@ -42,17 +42,10 @@ __global__ void __launch_bounds__(kMaxRowThreads) narrow_kernel(const __grid_con
   }
 }
 
-DType element_type(Format format) {
-  return format == Format::F32    ? DType::f32
-         : format == Format::F16  ? DType::f16
-         : format == Format::BF16 ? DType::bf16
-                                  : DType::undefined;
-}
-
 }  // namespace
 
 bool is_narrow(const PackedMatMul& p) {
-  return is_float(element_type(p.weights.format)) && !p.round_weights && p.rows <= kFewRows &&
+  return is_float(float_type(p.weights.format)) && !p.round_weights && p.rows <= kFewRows &&
          p.weights.rows <= 4 * properties().multiprocessors &&
          p.weights.columns <= kMaxRowThreads * kPieces * kPiece;
 }
@@ -60,7 +53,7 @@ bool is_narrow(const PackedMatMul& p) {
 void multiply_narrow(const PackedMatMul& p, Stream stream) {
   const int threads = round_up(ceil_div(p.weights.columns, kPieces * kPiece), kWarp);
   note_variant("narrow");
-  visit_float(element_type(p.weights.format), [&]<class W>(W) {
+  visit_float(float_type(p.weights.format), [&]<class W>(W) {
     visit_float(p.type, [&]<class T>(T) {
       launch(narrow_kernel<W, T>, {dim3(p.weights.rows, p.rows), dim3(threads)}, stream, p);
     });

@@ -28,7 +28,7 @@ template <class T>
 struct Line {
   const CausalConv& p;
   TokenRange range;
-  int channel, input_step, output_step;
+  int channel, input_step, output_step, weight_step;
   const T *input, *weight;
   T* output;
 
@@ -37,11 +37,12 @@ struct Line {
         range(tokens),
         channel(index),
         input_step(p.channels_last ? p.input_stride : 1),
-        output_step(p.channels_last ? p.channels : 1) {
+        output_step(p.channels_last ? p.channels : 1),
+        weight_step(p.slots.data ? p.channels : 1) {
     const int64_t start = range.start, offset = p.channels_last ? channel : int64_t{channel} * range.length;
     input = static_cast<const T*>(p.input) + start * p.input_stride + offset;
     output = static_cast<T*>(p.output) + start * p.channels + offset;
-    weight = static_cast<const T*>(p.weight) + int64_t{channel} * p.taps;
+    weight = static_cast<const T*>(p.weight) + int64_t{channel} * (p.slots.data ? 1 : p.taps);
   }
 
   __device__ T bias() const { return p.bias ? static_cast<const T*>(p.bias)[channel] : T{}; }
@@ -58,24 +59,37 @@ struct Line {
   }
 };
 
-template <class T>
+// `State` is the type in which the past inputs are kept.
+template <class T, class State>
 __global__ void __launch_bounds__(kThreads) lead_kernel(const CausalConv p) {
   const int sequence = blockIdx.y, channel = blockIdx.x * kWarp + threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp, step = p.state_channels_last ? p.channels : 1;
   const bool active = channel < p.channels;
+  const Slot slot(p.slots, sequence);
   const int64_t slice = int64_t{p.channels} * p.history;
-  const int64_t origin = sequence * slice + (p.state_channels_last ? channel : int64_t{channel} * p.history);
-  const T* const past_end = static_cast<const T*>(p.past) + origin + int64_t{p.history} * step;
-  if (active && warp == 0) prefetch(static_cast<const T*>(p.weight) + int64_t{channel} * p.taps);
-  if (active && warp == 1 && p.past && p.history > 0) prefetch(past_end - step);
+  const int64_t origin = (p.slots.data ? slot.origin : sequence * slice) +
+                         (p.state_channels_last ? channel : int64_t{channel} * p.history);
+  // Recorded inputs follow the history, so replaying them only moves its end.
+  const State* const past_end =
+      static_cast<const State*>(p.past) + origin + int64_t{p.history + slot.replays} * step;
+  if (active && warp < p.taps)
+    prefetch(static_cast<const T*>(p.weight) +
+             (p.slots.data ? warp * p.channels + channel : int64_t{channel} * p.taps));
+  if (active && p.past && warp < p.history) prefetch(past_end - (1 + warp) * step);
   await_previous();
 
   const Line<T> line(p, tokens_of(p.sequences, sequence), channel);
   const int length = line.range.length;
+  if (p.slots.data && !slot.serves(length, p.sequences.fault)) return;
   const auto sample = [&](int position) {
-    const T* const at =
-        (position < 0 ? past_end : line.input) + int64_t{position} * (position < 0 ? step : line.input_step);
-    return position >= 0 || p.past ? *at : T{};
+    if constexpr (!std::is_same_v<T, State>) {
+      return position < 0 ? T(past_end[int64_t{position} * step])
+                          : line.input[int64_t{position} * line.input_step];
+    } else {
+      const T* const at = (position < 0 ? past_end : line.input) +
+                          int64_t{position} * (position < 0 ? step : line.input_step);
+      return position >= 0 || p.past ? *at : T{};
+    }
   };
   for (int position = warp; active && position < min(length, lead_of(p)); position += kWarps) {
     T& output = line.output[int64_t{position} * line.output_step];
@@ -90,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) lead_kernel(const CausalConv p) {
       T weights[kTaps] = {}, samples[kTaps] = {};
       for (int i = 0; i < kTaps; ++i) {
         if (first + i >= p.taps) continue;
-        weights[i] = line.weight[first + i];
+        weights[i] = line.weight[(first + i) * line.weight_step];
         samples[i] = sample(position - (p.taps - 1 - first - i) * p.dilation);
       }
       for (int i = 0; i < kTaps; ++i) sum += float(weights[i]) * float(samples[i]);
@@ -106,13 +120,14 @@ __global__ void __launch_bounds__(kThreads) lead_kernel(const CausalConv p) {
   }
 
   // Entries only move towards the front, and the state that `past` may share comes last.
+  const int kept = p.history + (slot.tentative ? length : 0);
   for (int later = min(p.earlier_states, max(length - 1, 0)); later >= 0; --later) {
-    T* const present = static_cast<T*>(p.present) + origin - later * slice * p.sequences.count;
+    State* const present = static_cast<State*>(p.present) + origin - later * slice * p.sequences.count;
 #pragma unroll 1
-    for (int first = 0; first < p.history; first += kWarps) {
+    for (int first = 0; first < kept; first += kWarps) {
       const int entry = first + warp;
-      const bool moves = active && entry < p.history;
-      const T value = moves ? sample(length - later - p.history + entry) : T{};
+      const bool moves = active && entry < kept;
+      const T value = moves ? sample(length - later - kept + entry) : T{};
       __syncthreads();
       if (moves) present[int64_t{entry} * step] = value;
     }
@@ -130,7 +145,7 @@ __device__ __forceinline__ void convolve_items(const Line<T>& line, int first, i
 #pragma unroll 1
   for (int tap = 0; tap < p.taps; ++tap) {
     const T* const input = line.input + int64_t{first - (p.taps - 1 - tap) * p.dilation} * line.input_step;
-    const float weight = line.weight[tap];
+    const float weight = line.weight[tap * line.weight_step];
     T samples[kCount] = {};
     for (int i = 0; i < kCount; ++i) {
       if (i < count) samples[i] = input[i * input_step];
@@ -183,9 +198,31 @@ void convolve(const CausalConv& p, Stream stream) {
   const int64_t pieces = longest > lead_of(p) ? count_pieces(all, piece_size(p)) : 0;
   const int blocks = narrow<int>(pieces * groups, "the number of thread blocks");
   visit_float(p.type, [&]<class T>(T) {
-    launch(lead_kernel<T>, {dim3(ceil_div(p.channels, kWarp), all.count), kThreads}, stream, p);
+    launch(p.slots.data ? lead_kernel<T, float> : lead_kernel<T, T>,
+           {dim3(ceil_div(p.channels, kWarp), all.count), kThreads}, stream, p);
     launch(rest_kernel<T>, {dim3(blocks), kThreads}, stream, p, groups);
   });
+}
+
+void run(const SlotConv& p, Stream stream) {
+  convolve({.sequences = sequences_of(p.batch),
+            .type = p.type,
+            .channels = p.channels,
+            .taps = p.taps,
+            .dilation = 1,
+            .silu = true,
+            .channels_last = true,
+            .input_stride = p.input.row_step,
+            .input = p.input.data,
+            .output = p.output,
+            .weight = p.weight,
+            .bias = p.bias,
+            .state_channels_last = true,
+            .history = p.taps - 1,
+            .past = p.slots.data,
+            .present = p.slots.data,
+            .slots = p.slots},
+           stream);
 }
 
 }  // namespace spillway::cuda

@@ -26,7 +26,7 @@ struct CausalConv {
   int input_stride;
   const void* input;
   void* output;
-  const void *weight, *bias;  // [channels, taps]; [channels] or null
+  const void *weight, *bias;  // [channels, taps], or the other way round with `slots`; [channels] or null
   DynamicTaps dynamic;
 
   // [sequences, history, channels], or else [sequences, channels, history]. They may be one buffer.
@@ -39,8 +39,11 @@ struct CausalConv {
   void* capture;                  // [sequences, capacity, channels]: the first inputs, then zeros; or null
   const int32_t* capture_counts;  // [sequences]; null captures all that fit
   int capacity;
+
+  Slots slots;  // if it has data, that is both `past` and `present`
 };
 
 void convolve(const CausalConv& problem, Stream stream);
+void run(const SlotConv& problem, Stream stream);
 
 }  // namespace spillway::cuda

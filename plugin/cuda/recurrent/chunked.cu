@@ -74,16 +74,15 @@ __global__ void __launch_bounds__(kWarp) factors_kernel(const Recurrence p, int 
   const Piece piece = find_piece(p.sequences, blockIdx.x, kSpan);
   const int token = piece.sequence.start + piece.offset,
             rows = min(piece.sequence.length, end) - piece.offset;
-  if (rows <= 0) return;
+  if (rows <= 0 || piece.sequence.length < p.shortest) return;
   find_grams<T>(p, heads, token, rows, grams);
 
   const Recurrence::Gates& gates = p.gates;
   float decay = 1, beta = s < rows;
   if (s < rows && gates.decay) {
     const bool fused = gates.activation != gates.none;
-    decay = decay_factor(
-        gates, load_float(gates.decay, gates.type, int64_t{token + s} * p.value.heads + heads.value),
-        fused ? gates.a_log[heads.value] : 0, fused ? gates.bias[heads.value] : 0);
+    decay = decay_factor(gates, load_float(gates.decay, gates.type, decay_index(p, token + s, heads.value)),
+                         fused ? gates.a_log[heads.value] : 0, fused ? gates.bias[heads.value] : 0);
   }
   if (s < rows && gates.beta) {
     beta = load_float(gates.beta, gates.type, beta_index(p, token + s, heads.value));
@@ -328,6 +327,7 @@ __global__ void __launch_bounds__(kThreads)
   StatePart<T> state{octet - 2};
   await_previous();
   const TokenRange range = tokens_of(p.sequences, blockIdx.z);
+  if (!takes(p, range.length)) return;
   end = min(end, range.length);
 
   factors += int64_t{blockIdx.y} * pieces + first_piece(blockIdx.z, range.start, kSpan);

@@ -21,8 +21,8 @@ struct Heads {
 
   __device__ explicit Heads(const Recurrence& p) {
     const unsigned outputs = p.output_heads();
-    query = blockIdx.y * p.query.heads / outputs;
-    key = blockIdx.y * p.key.heads / outputs;
+    query = p.tiled ? blockIdx.y % p.query.heads : blockIdx.y * p.query.heads / outputs;
+    key = p.tiled ? blockIdx.y % p.key.heads : blockIdx.y * p.key.heads / outputs;
     value = blockIdx.y * p.value.heads / outputs;
     owns_state = value * outputs == blockIdx.y * p.value.heads;
   }
@@ -35,6 +35,7 @@ __device__ __forceinline__ const T* row_of(const Recurrence::Operand& x, int tok
 
 // Of the sequence `blockIdx.z`.
 __device__ __forceinline__ int64_t state_origin(const Recurrence& p, int head) {
+  if (p.slots.data) return Slot(p.slots, blockIdx.z).origin + int64_t{head} * (p.key_size * p.value_size);
   return int64_t{blockIdx.z * p.value.heads + head} * (p.key_size * p.value_size);
 }
 
@@ -66,9 +67,34 @@ __device__ __forceinline__ float decay_factor(const Recurrence::Gates& gates, fl
   return expf(gates.activation == gates.softplus ? -rate * softplus(x) : gates.bound * sigmoid(rate * x));
 }
 
-__device__ __forceinline__ int64_t beta_index(const Recurrence& p, int token, int head) {
-  return p.gates.beta_by_head ? int64_t{token} * p.value.heads + head : token;
+// Of a decay by head.
+__device__ __forceinline__ int64_t decay_index(const Recurrence& p, int token, int head) {
+  return int64_t{token} * max(p.gates.decay_stride, p.value.heads) + head;
 }
+
+__device__ __forceinline__ int64_t beta_index(const Recurrence& p, int token, int head) {
+  return p.gates.beta_by_head ? int64_t{token} * max(p.gates.beta_stride, p.value.heads) + head : token;
+}
+
+// Whether this launch runs the sequence `blockIdx.z`, which has `length` tokens.
+__device__ __forceinline__ bool takes(const Recurrence& p, int length) {
+  if (!p.slots.data) return true;
+  return Slot(p.slots, blockIdx.z).serves(length, p.sequences.fault) && length >= p.shortest &&
+         length <= p.longest;
+}
+
+// The updates of the sequence `blockIdx.z`, token after token in each array.
+struct Captured {
+  float *decays, *keys, *deltas;
+
+  __device__ explicit Captured(const Recurrence& p) {
+    const int capacity = p.capture.capacity;
+    decays = p.slots.data ? p.slots.data + state_origin(p, p.value.heads)
+                          : p.capture.rows + int64_t{blockIdx.z} * capacity * p.captured_width();
+    keys = decays + capacity * p.decay_width();
+    deltas = keys + capacity * p.key.heads * p.key_size;
+  }
+};
 
 // Both run only the tokens of each sequence that come before `end`.
 void run_stepwise(const Recurrence& problem, int begin, int end, Stream stream);

@@ -35,6 +35,64 @@ __global__ void gates_kernel(const GateProjection p) {
               blockIdx.y ? sigmoid(x) : scale * softplus(x + bias));
 }
 
+constexpr int kReplayThreads = 256, kReplayItems = 4;  // elements of the state for each thread
+
+// Applies the recorded updates that turned out right. Blocks are (part of the state, head, sequence).
+__global__ void replay_kernel(const Recurrence p) {
+  const Slot slot(p.slots, blockIdx.z);
+  await_previous();
+  if (slot.origin < 0 || slot.replays == 0) return;
+  const Heads heads(p);
+  const Captured updates(p);
+  float* const state = p.slots.data + state_origin(p, heads.value);
+#pragma unroll
+  for (int item = 0; item < kReplayItems; ++item) {
+    const int at = (blockIdx.x * kReplayItems + item) * kReplayThreads + threadIdx.x;
+    const int column = at / p.key_size, key = at % p.key_size;
+    if (column >= p.value_size) return;
+    float element = state[at];
+    for (int token = 0; token < slot.replays; ++token) {
+      const int head = token * p.value.heads + heads.value;
+      element = element * updates.decays[head] +
+                updates.keys[(token * p.key.heads + heads.key) * p.key_size + key] *
+                    updates.deltas[head * p.value_size + column];
+    }
+    state[at] = element;
+  }
+}
+
+Recurrence recurrence_of(const SlotDeltaNet& p) {
+  const auto operand = [&](int first_head, int heads) {
+    const uint8_t* const input = static_cast<const uint8_t*>(p.input);
+    return Recurrence::Operand{input + first_head * p.size * size_of(p.type), heads, p.width()};
+  };
+  return {.sequences = sequences_of(p.batch),
+          .query = operand(0, p.key_heads),
+          .key = operand(p.key_heads, p.key_heads),
+          .value = operand(2 * p.key_heads, p.value_heads),
+          .key_size = p.size,
+          .value_size = p.size,
+          .type = p.type,
+          .normalize = true,
+          .scale = 1 / std::sqrt(static_cast<float>(p.size)),
+          .gates = {.decay = p.alpha.data,
+                    .beta = p.beta.data,
+                    .type = p.type,
+                    .beta_by_head = true,
+                    .sigmoid_beta = true,
+                    .activation = Recurrence::Gates::softplus,
+                    .a_log = p.a_log,
+                    .bias = p.bias,
+                    .decay_stride = p.alpha.row_step,
+                    .beta_stride = p.beta.row_step},
+          .past = {p.slots.data, DType::f32},
+          .present = {p.slots.data, DType::f32},
+          .capture = {.counts = p.slots.tentative, .capacity = kMaxSpeculation},
+          .output = p.output,
+          .slots = p.slots,
+          .tiled = p.tiled};
+}
+
 }  // namespace
 
 int64_t workspace_bytes(const Recurrence& p) {
@@ -63,6 +121,22 @@ void recur(const Recurrence& problem, void* workspace, Stream stream) {
     run_stepwise(prefix, 0, p.capture.capacity, stream);
   }
   run_chunked(p, kMaxSequenceTokens, chunk_workspace, stream);
+}
+
+// Decoding sequences go token by token even beside a prompt, so that their results do not depend on it.
+void run(const SlotDeltaNet& problem, const Scratch& scratch, Stream stream) {
+  Recurrence p = recurrence_of(problem);
+  if (p.slots.tentative) {
+    const int parts = ceil_div(p.key_size * p.value_size, kReplayThreads * kReplayItems);
+    launch(replay_kernel, {dim3(parts, p.value.heads, p.sequences.count), kReplayThreads}, stream, p);
+  }
+  if (is_chunked(p)) {
+    Recurrence prompts = p;
+    prompts.shortest = kMaxSpeculation + 1;
+    run_chunked(prompts, kMaxSequenceTokens, scratch(chunked_workspace_bytes(p)), stream);
+    p.longest = kMaxSpeculation;
+  }
+  run_stepwise(p, 0, kMaxSequenceTokens, stream);
 }
 
 void activate_gates(const GateProjection& p, Stream stream) {

@@ -29,6 +29,7 @@ struct Recurrence {
     Activation activation;
     const float *a_log, *bias;
     float bound;
+    int decay_stride, beta_stride;  // from token to token, of gates by head; 0 where they have no gaps
   };
 
   // [sequences, heads, value_size, key_size], or with the last two swapped if `key_major`.
@@ -57,6 +58,11 @@ struct Recurrence {
   Capture capture;
   void* output;  // [tokens, output_heads(), value_size]
 
+  // If it has data, that is both `past` and `present`, and a sequence's capture follows its state there.
+  Slots slots;
+  bool tiled;  // head i has the query and the key i % their number, and not its neighbours'
+  int shortest = 0, longest = kMaxSequenceTokens;  // a launch leaves out the other sequences
+
   SPILLWAY_SHARED int output_heads() const { return query.heads > value.heads ? query.heads : value.heads; }
   SPILLWAY_SHARED int decay_width() const { return value.heads * (gates.decay_by_key ? key_size : 1); }
   SPILLWAY_SHARED int captured_width() const {
@@ -69,6 +75,8 @@ struct Recurrence {
 
 int64_t workspace_bytes(const Recurrence& problem);
 void recur(const Recurrence& problem, void* workspace, Stream stream);
+
+void run(const SlotDeltaNet& problem, const Scratch& scratch, Stream stream);
 
 // decay = scale * softplus(a + bias) and beta = sigmoid(b), all [rows, heads].
 struct GateProjection {

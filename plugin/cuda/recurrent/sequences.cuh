@@ -21,6 +21,30 @@ __device__ __forceinline__ TokenRange tokens_of(const Sequences& all, int sequen
   return {0, 0};
 }
 
+// A sequence's part in `Slots`.
+struct Slot {
+  int64_t origin = -1;  // of its floats; negative if it has none
+  int replays = 0;
+  bool tentative = false;
+
+  __device__ Slot(const Slots& slots, int sequence) {
+    if (!slots.data) return;
+    const int index = slots.of_sequence[sequence];
+    if (slots.tentative) {
+      replays = min(unsigned(slots.replays[sequence]), unsigned{kMaxSpeculation});
+      tentative = slots.tentative[sequence] > 0;
+    }
+    if (index >= 0 && index < slots.count) origin = index * slots.stride;
+  }
+
+  // Whether a sequence with so many tokens can run. One without a slot is reported, unless it is empty.
+  __device__ bool serves(int length, Fault* fault) const {
+    const bool fits = origin >= 0 && (!tentative || length <= kMaxSpeculation);
+    if (!fits && length > 0) report(fault, Fault::sequence_length, length);
+    return fits;
+  }
+};
+
 // Each sequence is cut into pieces of `size` tokens. Their numbers ascend, with gaps, and follow from the
 // sequence's own offset, so the host knows a bound and nobody sums lengths.
 SPILLWAY_SHARED int first_piece(int sequence, int start, int size) { return start / size + sequence; }

@@ -102,7 +102,7 @@ struct RawToken {
           if (i * kWarp < keys) gates[i] = decay[row * p.key_size + lane + i * kWarp];
         }
       } else if (decay) {
-        gates[0] = decay[row];
+        gates[0] = decay[decay_index(p, token, heads.value)];
       }
       if (p.gates.beta)
         gates[kQuads] = static_cast<const G*>(p.gates.beta)[beta_index(p, token, heads.value)];
@@ -133,6 +133,7 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
   await_previous();
 
   const TokenRange range = tokens_of(p.sequences, blockIdx.z);
+  if (!takes(p, range.length)) return;
   end = min(end, range.length);
   RawToken<T, kQuads> raw;
   if (begin + warp < end) raw.load(p, heads, range.start + begin + warp);
@@ -144,11 +145,8 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
       bias[i] = p.gates.bias[p.gates.bias_by_key ? heads.value * p.key_size + key : heads.value];
     }
   }
-  const int captured = p.capture.rows ? min(p.capture.counts[blockIdx.z], p.capture.capacity) : 0;
-  float* const captured_decays =
-      p.capture.rows + int64_t{blockIdx.z} * p.capture.capacity * p.captured_width();
-  float* const captured_keys = captured_decays + p.capture.capacity * p.decay_width();
-  float* const captured_deltas = captured_keys + p.capture.capacity * p.key.heads * p.key_size;
+  const int captured = p.capture.counts ? min(p.capture.counts[blockIdx.z], p.capture.capacity) : 0;
+  const Captured updates(p);
 
   Column<kQuads> state;
   state.visit(p, p.past, origin, [](auto& own, const auto& stored) { own = stored; });
@@ -202,10 +200,10 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
 
     if (position >= captured || blockIdx.x > 0) return;
     const int row = position * p.value.heads + heads.value;
-    if (!p.gates.decay_by_key && lane == 0) captured_decays[row] = decay;
+    if (!p.gates.decay_by_key && lane == 0) updates.decays[row] = decay;
     for (int key = lane; key < p.key_size; key += kWarp) {
-      if (p.gates.decay_by_key) captured_decays[row * p.key_size + key] = element(staged.decays, key / kWarp);
-      captured_keys[(position * p.key.heads + heads.key) * p.key_size + key] =
+      if (p.gates.decay_by_key) updates.decays[row * p.key_size + key] = element(staged.decays, key / kWarp);
+      updates.keys[(position * p.key.heads + heads.key) * p.key_size + key] =
           element(staged.key, key / kWarp);
     }
   };
@@ -237,12 +235,12 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
       }
       if (writes) *output = read + token.query_key * delta;
       if (writes && position < captured) {
-        captured_deltas[(position * p.value.heads + heads.value) * p.value_size + column] = delta;
+        updates.deltas[(position * p.value.heads + heads.value) * p.value_size + column] = delta;
       }
       if (const int later = end - 1 - position; later > 0 && later <= p.earlier_states) store_state(later);
     }
   }
-  store_state(0);
+  if (!p.slots.data || captured <= 0) store_state(0);
 }
 
 }  // namespace

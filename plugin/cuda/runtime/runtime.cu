@@ -168,8 +168,10 @@ void copy(void* to, const void* from, int64_t bytes, Stream stream) {
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "cudaMemcpyAsync");
 }
 
-void copy_rows(void* to, int64_t pitch, const void* from, int64_t row_bytes, int64_t rows, Stream stream) {
-  check(cudaMemcpy2DAsync(to, pitch, from, row_bytes, row_bytes, rows, cudaMemcpyDefault, stream), "a copy");
+void copy_rows(void* to, int64_t to_pitch, const void* from, int64_t from_pitch, int64_t row_bytes,
+               int64_t rows, Stream stream) {
+  check(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, row_bytes, rows, cudaMemcpyDefault, stream),
+        "a copy");
 }
 
 void clear(void* device_memory, int64_t bytes, Stream stream) {

@@ -87,8 +87,9 @@ bool is_capturing(Stream stream);
 
 // Between any two kinds of memory, in stream order.
 void copy(void* to, const void* from, int64_t bytes, Stream stream);
-// The rows of `from` are contiguous, and those of `to` are `pitch` apart.
-void copy_rows(void* to, int64_t pitch, const void* from, int64_t row_bytes, int64_t rows, Stream stream);
+// A pitch is the distance from row to row.
+void copy_rows(void* to, int64_t to_pitch, const void* from, int64_t from_pitch, int64_t row_bytes,
+               int64_t rows, Stream stream);
 void clear(void* device_memory, int64_t bytes, Stream stream);
 
 class Event {

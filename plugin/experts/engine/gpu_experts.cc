@@ -43,8 +43,8 @@ void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cach
     for (const ExpertSource::Tensor& tensor : source.tensors)
       store.add_tensor(tensor.data, tensor.bytes, tensor.file);
     store.add_layer(source.layer);
-    sizes.push_back(
-        {source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes, source.name});
+    sizes.push_back({source.layer.experts, source.layer.routing.top_k, SlotLayout(source.layer).bytes,
+                     source.name, cuda::prompt_workspace_bytes(source.layer, source.type)});
     precisions.push_back(source.cpu_precision);
     packed_bytes += source.layer.experts * source.layer.expert_bytes();
   }
@@ -175,7 +175,7 @@ void GpuExperts::run(int layer, const ExpertCall& call, const cuda::Scratch& scr
   const bool decode = call.rows <= session_.options.async_max_tokens;
   const bool step = decode || (!offloader && call.rows <= cuda::kFewRows);
   const int most = offloader ? (step ? offloader->step_rows(layer) : offloader->batch_rows(layer, call.type))
-                   : step    ? cuda::kFewRows
+                   : step    ? cuda::most_step_rows(placed.layer)
                              : cuda::rows_within(placed.layer, call.type, placement_->plan.working_bytes);
   // Parts of equal size, as a short last one would stream the experts for little.
   const int64_t parts = ceil_div(int64_t{call.rows}, most);

@@ -1,5 +1,6 @@
 #include "experts/engine/miss_server.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <utility>
 
@@ -73,30 +74,31 @@ bool MissServer::poll() {
 
 void MissServer::serve(const cuda::Record& record) {
   const ExpertLayer& layer = store_.layer(record.layer);
-  int routes[cuda::kMaxRoutes];
-  cpu::ExpertTask tasks[cuda::kMaxRoutes];
-  int* next = routes;
+  routes_.clear();
+  for (int route = 0; route < record.routes; ++route) {
+    if (record.miss[route] >= 0) routes_.push_back(route);
+  }
+  std::ranges::sort(routes_, {}, [&](int route) { return std::pair(record.miss[route], route); });
+  tasks_.clear();
+  auto next = routes_.cbegin();
   for (int miss = 0; miss < record.misses; ++miss) {
-    int* const first = next;
-    for (int route = 0; route < record.routes; ++route) {
-      if (record.miss[route] == miss) *next++ = route;
-    }
+    const auto first = next;
+    while (next != routes_.cend() && record.miss[*next] == miss) ++next;
     const int expert = record.expert[*first];
     if (record.via_mailbox) {
       const int64_t bytes = store_.layout(record.layer).bytes;
       store_.read(record.layer, expert, 0, bytes, mailbox_.slots + miss * bytes, &pool_);
     } else {
-      tasks[miss] = {expert, store_.acquire(record.layer, expert, pool_), {first, next}};
+      tasks_.push_back({expert, store_.acquire(record.layer, expert, pool_), {first, next}});
     }
   }
   if (record.via_mailbox) return;
 
-  const std::span missed(tasks, record.misses);
   const cpu::Precision precision = precisions_[record.layer];
-  cpu::expand(layer, missed, mailbox_.input, record.routes / layer.routing.top_k, record.cpu_inner,
+  cpu::expand(layer, tasks_, mailbox_.input, record.routes / layer.routing.top_k, record.cpu_inner,
               mailbox_.inner, precision, pool_);
   if (record.cpu_outer > 0)
-    cpu::contract(layer, missed, mailbox_.inner, record.cpu_outer, mailbox_.outer, precision, pool_);
+    cpu::contract(layer, tasks_, mailbox_.inner, record.cpu_outer, mailbox_.outer, precision, pool_);
 }
 
 }  // namespace spillway::offload

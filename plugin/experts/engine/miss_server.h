@@ -38,6 +38,8 @@ class MissServer {
   const cuda::Mailbox mailbox_;
   const std::vector<cpu::Precision> precisions_;
   uint64_t served_ = 0;
+  std::vector<int> routes_;  // of the request's misses, sorted by miss
+  std::vector<cpu::ExpertTask> tasks_;
   std::function<void()> job_;
   std::atomic<bool> posted_ = false;
   std::mutex failure_mutex_;

@@ -44,8 +44,9 @@ cuda::Mailbox Offloader::create_mailbox() {
     inner = std::max<int64_t>(inner, placed.layer.inner());
   }
   const auto floats = [&](int64_t count) { return reinterpret_cast<float*>(pin(count * sizeof(float))); };
-  const int routes = cuda::kFewRows * parts_.plan.top_k;
-  return {floats(cuda::kFewRows * width), floats(routes * inner), floats(routes * width),
+  const int rows = std::clamp(parts_.options().async_max_tokens, 1, cuda::kStepRows);
+  const int routes = std::min(rows * parts_.plan.top_k, cuda::kMaxRoutes);
+  return {floats(rows * width), floats(routes * inner), floats(routes * width),
           tier_.mailbox_bytes() > 0 ? pin(tier_.mailbox_bytes()) : nullptr};
 }
 
@@ -53,8 +54,9 @@ int Offloader::step_rows(int layer) const {
   const cuda::PlacedLayer& placed = parts_.layers[layer];
   const int64_t bytes = mailbox_.slots ? tier_.mailbox_bytes() : parts_.plan.working_bytes;
   const int64_t room = std::min<int64_t>(tier_.room(), bytes / placed.layout.bytes);
-  if (room >= placed.layer.experts) return cuda::kFewRows;
-  return static_cast<int>(std::min<int64_t>(cuda::kFewRows, room / placed.layer.routing.top_k));
+  const int most = cuda::most_step_rows(placed.layer);
+  if (room >= placed.layer.experts) return most;
+  return static_cast<int>(std::min<int64_t>(most, room / placed.layer.routing.top_k));
 }
 
 void Offloader::run_step(int layer, const ExpertCall& call, const cuda::Workspace& workspace,

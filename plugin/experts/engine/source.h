@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "base/budget.h"
+#include "base/error.h"
 #include "base/os.h"
 #include "cpu/experts.h"
 #include "experts/policy/options.h"

@@ -42,6 +42,19 @@ Plan measure(std::span<const LayerSize> layers, const Options& options) {
 // A decode step stages one row's experts; a batch needs a slot beside its workspace.
 int64_t least_working_bytes(const Plan& plan) { return std::max(plan.row_bytes, plan.largest_slot + kMiB); }
 
+// Enough that neither a long prompt nor the longest step has to run in parts, each of which would read the
+// absent experts again. A prompt's workspace leaves a quarter, and three experts, for those passing through.
+int64_t roomy_working_bytes(std::span<const LayerSize> layers, const Plan& plan, const Options& options) {
+  int64_t bytes = std::max(256 * kMiB, 3 * plan.largest_slot + 192 * kMiB);
+  for (const LayerSize& layer : layers) {
+    const int64_t passing = std::max(layer.workspace_bytes / 3 + 1, 3 * plan.largest_slot);
+    const int64_t misses = std::min<int64_t>(layer.experts, int64_t{options.async_max_tokens} * layer.top_k);
+    bytes =
+        std::max({bytes, layer.workspace_bytes + passing, std::min(misses * layer.slot_bytes, 1024 * kMiB)});
+  }
+  return bytes;
+}
+
 // Each class gets the same fraction of what it could use, and what rounding leaves goes to whichever it fits.
 void divide(Plan& plan, int64_t budget) {
   double usable = 1;
@@ -63,7 +76,7 @@ void divide(Plan& plan, int64_t budget) {
 Plan make_plan(std::span<const LayerSize> layers, const Options& options, DeviceMemory memory) {
   Plan plan = measure(layers, options);
   const int64_t free = memory.free_bytes;
-  const int64_t roomy = std::max(256 * kMiB, 3 * plan.largest_slot + 192 * kMiB);
+  const int64_t roomy = roomy_working_bytes(layers, plan, options);
   plan.working_bytes =
       options.device_working_bytes.value_or(std::max(least_working_bytes(plan), std::min(roomy, free / 4)));
 

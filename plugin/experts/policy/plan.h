@@ -11,7 +11,8 @@ namespace spillway::offload {
 struct LayerSize {
   int experts, top_k;
   int64_t slot_bytes;
-  std::string name;  // for node_overrides
+  std::string name;             // for node_overrides
+  int64_t workspace_bytes = 0;  // of a long prompt
 };
 
 // What the session can still allocate, and what its runs will ask for besides the experts' own memory.

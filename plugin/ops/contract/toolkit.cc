@@ -39,6 +39,10 @@ bool flag(const Node& node, const char* name, bool otherwise) {
   return value == 1;
 }
 
+int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most) {
+  return limited(node.int_attribute(name).value_or(fallback), least, most, name);
+}
+
 int choice(const Node& node, const char* name, const std::vector<std::string_view>& words) {
   const std::optional<std::string> given = node.string_attribute(name);
   const auto found = given ? std::ranges::find(words, *given) : words.begin();

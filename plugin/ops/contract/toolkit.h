@@ -62,6 +62,8 @@ void decline_extensions(const Node& node, size_t inputs, size_t outputs,
 // An attribute that is 0 or 1.
 bool flag(const Node& node, const char* name, bool otherwise = false);
 
+int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most);
+
 // The place of a string attribute among `words`, of which the first is the default.
 int choice(const Node& node, const char* name, const std::vector<std::string_view>& words);
 
@@ -75,6 +77,11 @@ T choice(const Node& node, const char* name, std::initializer_list<std::pair<con
 
 // Null for an absent tensor.
 void* data_of(const Tensor& tensor, const char* name, const Shape& shape);
+
+template <class T = void>
+T* input_data(Context& context, int index, const char* name, const Shape& shape) {
+  return static_cast<T*>(data_of(context.input(index), name, shape));
+}
 
 inline bool is_sized(DType type) { return size_of(type) > 0; }
 

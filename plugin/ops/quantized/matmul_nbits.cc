@@ -110,7 +110,7 @@ class MatMulNBits final : public Kernel {
         std::memcpy(copy.as<uint8_t>() + row * to, tensor.as<uint8_t>() + row * from, from);
     } else if constexpr (kWithCuda) {
       cuda::clear(copy.data, copy.bytes(), context.stream());
-      cuda::copy_rows(copy.data, to, tensor.data, from, rows, context.stream());
+      cuda::copy_rows(copy.data, to, tensor.data, from, from, rows, context.stream());
     }
     return copy;
   }

@@ -100,7 +100,7 @@ void run_product(DenseProduct product, const Session& session, Context& context)
     codes = aligned_on_gpu(product.codes, context);
     cuda::matmul({product.weights, aligned_on_gpu(product.input, context), product.output.data, type,
                   product.rows, product.activation, !session.options().unrounded_weights,
-                  product.constant && codes == product.codes.data, false, product.tactic},
+                  product.constant && codes == product.codes.data, product.float_output, product.tactic},
                  context.stream());
   }
 }

@@ -61,6 +61,7 @@ struct DenseProduct {
   bool constant;  // whether the codes, scales and zero points are
   Tactic tactic;
   bool allows_int16 = true;
+  bool float_output = false;  // on the GPU, for any type of input; there is then no activation
 };
 
 void run_product(DenseProduct product, const Session& session, Context& context);

@@ -4,10 +4,6 @@
 
 namespace spillway::ops {
 
-int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most) {
-  return limited(node.int_attribute(name).value_or(fallback), least, most, name);
-}
-
 cuda::Sequences equal_sequences(int64_t count, int64_t length) {
   return {.count = limited(count, 0, cuda::kMaxSequences, "the batch size"),
           .length = limited(length, 0, cuda::kMaxSequenceTokens, "the sequence length"),

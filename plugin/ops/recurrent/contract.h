@@ -6,14 +6,6 @@
 
 namespace spillway::ops {
 
-int ranged_attribute(const Node& node, const char* name, int fallback, int least, int most);
-
-// Null for an absent input.
-template <class T = void>
-T* input_data(Context& context, int index, const char* name, const Shape& shape) {
-  return static_cast<T*>(data_of(context.input(index), name, shape));
-}
-
 cuda::Sequences equal_sequences(int64_t count, int64_t length);
 cuda::Sequences ragged_sequences(Context& context, const Tensor& starts, int64_t tokens);
 

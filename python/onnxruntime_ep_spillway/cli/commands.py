@@ -56,7 +56,9 @@ CpuThreads = Annotated[int, Option(help="Threads for misses, or for the CPU devi
 Profile = Annotated[
     Path | None, Option("--profile", metavar="FILE", help="From `spillway profile`: the cache's first fill.")
 ]
-Context = Annotated[int | None, Option(min=2, help="Tokens that the KV cache holds; 4096 if not given.")]
+Context = Annotated[int | None, Option(min=2, help="Tokens of prompt and reply; 4096 if not given.")]
+Sequences = Annotated[int | None, Option(min=1, max=64, help="The most replies that run at once.")]
+CacheTokens = Annotated[int | None, Option(min=2, help="Tokens that the KV cache holds for all replies.")]
 Extra = Annotated[
     list[str] | None, Option("--option", metavar="KEY=VALUE", help="Any option key; repeatable.")
 ]
@@ -273,6 +275,8 @@ def plan(
         Option(metavar="SIZE", help="A GPU's memory, such as 8GiB; else what is free on this one."),
     ] = None,
     context: Context = None,
+    sequences: Sequences = None,
+    cache_tokens: CacheTokens = None,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="From `spillway profile`: gives the hit rate.")
     ] = None,
@@ -290,7 +294,8 @@ def plan(
     extra: Extra = None,
 ) -> None:
     """Show what would go where on a GPU, and the speed to expect, without loading weights."""
-    from ..families.header import read_header
+    from .._opening import read_header
+    from ..engine.sizes import Limits
     from ..tools import plan as planning
     from ..tools.partition import plan_onnx
 
@@ -305,13 +310,18 @@ def plan(
         )
     if source.lower().endswith(".onnx"):
         for flag in flags.command.params:
-            for_speed = flag.name in ("context", "trace") or str(flag.name).endswith("_rate")
+            for_speed = flag.name in ("context", "sequences", "cache_tokens", "trace") or str(
+                flag.name
+            ).endswith("_rate")
             unset = flags.params[str(flag.name)] == flag.default
             require(unset or not for_speed, f"{flag.opts[0]} does not apply to an ONNX file")
         print(plan_onnx(Path(source), offload, memory - overhead))
         return
+    limits = Limits(sequences, cache_tokens)
     rates = planning.Rates(device_rate, upload_rate, combined_rate, compute_rate)
-    print(planning.plan(read_header(source, context), offload, memory, overhead, rates, hit_rate, trace))
+    print(
+        planning.plan(read_header(source, context), offload, memory, overhead, rates, hit_rate, trace, limits)
+    )
 
 
 @app.command()
@@ -336,7 +346,7 @@ def profile(
 ) -> None:
     """Rank the experts by their use on a text, and picture the hit rate at each budget."""
     offload, chosen = _offload(flags), _device(device)
-    from ..families.header import read_header
+    from .._opening import read_header
     from ..tools import profile as profiling
 
     outputs = {"profile": output, "picture": picture or output.parent / f"{output.stem}.svg"}
@@ -350,6 +360,7 @@ def bench(
     source: Source,
     prompt_tokens: Annotated[int, Option(min=1, help="The length of the prompt.")] = 512,
     tokens: Annotated[int, Option(min=1, help="How many decode steps follow it.")] = 128,
+    sequences: Annotated[int, Option(min=1, max=64, help="How many sequences decode together.")] = 1,
     text: Annotated[
         Path | None, Option(metavar="FILE", help="UTF-8 text to run, in place of the default.")
     ] = None,
@@ -367,10 +378,12 @@ def bench(
 ) -> None:
     """Measure prefill, decode, the hit rate and this machine's ceilings."""
     offload, chosen = _offload(flags), _device(device)
-    from ..graph.exports import read_model
+    from .._opening import read_model
     from ..tools import bench as timing
 
-    result = timing.bench(read_model(source, context), chosen, offload, dtype, prompt_tokens, tokens, text)
+    result = timing.bench(
+        read_model(source, context), chosen, offload, dtype, prompt_tokens, tokens, text, sequences
+    )
     print(json.dumps(result, indent=2) if as_json else timing.tabulate(result))
 
 
@@ -385,18 +398,18 @@ def convert(
     ] = None,
 ) -> None:
     """Convert a safetensors model to GGUF, and print its path."""
-    from ..sources import convert as conversion
-    from ..sources.locate import locate
+    from .. import _opening
+    from ..sources.convert import DEFAULT_TYPE
 
     if output:
         require_new(output)
-    found = locate(source)
+    found = _opening.find(source)
     require(found.path.is_dir(), f"{found.path}: is not a safetensors folder; GGUF files run as they are")
-    chosen = (weight_type or found.quant or conversion.DEFAULT_TYPE).upper()
+    chosen = (weight_type or found.quant or DEFAULT_TYPE).upper()
     require(found.quant in ("", chosen), f"--type {chosen} contradicts :{found.quant}")
     if output:
-        conversion.convert(found.path, output, chosen)
-    print(output or conversion.convert_cached(found.path, found.origin, chosen))
+        _opening.convert(found.path, output, chosen)
+    print(output or _opening.converted(found, chosen))
 
 
 @app.command()

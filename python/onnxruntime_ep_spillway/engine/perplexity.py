@@ -1,20 +1,23 @@
 """Perplexity by llama.cpp's method: separate chunks of one context, each scored on its second half."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..sources.checks import require
-from ..text.tokenizer import Tokenizer
-from .decoder import Decoder
+from .engine import Engine
 
 _ROWS_AT_ONCE = 256  # bounds the memory for logits
 
 
-def measure_perplexity(decoder: Decoder, tokenizer: Tokenizer, text: str, chunks: int | None) -> float:
-    """The BOS token, if the model uses one, replaces each chunk's first."""
-    size, start = decoder.context, tokenizer.start
+def measure_perplexity(
+    engine: Engine, start: list[int], encode: Callable[[int | None], list[int]], chunks: int | None
+) -> float:
+    """`start` replaces each chunk's first token. `encode` gives at most so many tokens of the text."""
+    size = engine.context
     require(size >= 4, f"perplexity needs a context of 4 or more, not {size}")
     require(chunks is None or chunks > 0, f"chunks is {chunks}, but must be 1 or more")
-    tokens = start + tokenizer.encode(text, chunks and chunks * size)
+    tokens = start + encode(chunks and chunks * size)
     count = chunks or max(len(tokens) // size, 1)
     require(
         count * size <= len(tokens),
@@ -25,7 +28,7 @@ def measure_perplexity(decoder: Decoder, tokenizer: Tokenizer, text: str, chunks
         chunk = start + tokens[offset + len(start) : offset + size]
         for first in range(size // 2, size - 1, _ROWS_AT_ONCE):
             end = min(first + _ROWS_AT_ONCE, size - 1)
-            logits = decoder.logits(chunk[:end], end - first)
+            logits = engine.logits(chunk[:end], end - first)
             logits -= logits.max(axis=1, keepdims=True)
             chosen = logits[np.arange(end - first), chunk[first + 1 : end + 1]]
             losses.append(np.log(np.exp(logits).sum(axis=1, dtype=np.float64)) - chosen)

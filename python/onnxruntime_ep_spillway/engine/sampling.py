@@ -1,19 +1,22 @@
-"""Chooses the next token from logits."""
+"""Chooses a token from logits."""
 
 import hashlib
 import math
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..sources.checks import require
+from .batch import Scores
 
 TEMPERATURE, TOP_K, TOP_P = 0.7, 40, 0.95
+MOST_ALTERNATIVES = 64
 
 Tokens = NDArray[np.int64]
+Logits = NDArray[np.float32]
 
 # As arrays, which NumPy need not convert at each use.
 _STRIDE, _SPARE_BITS = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(12, np.uint64)
@@ -48,7 +51,10 @@ class Sampling:
     top_p: float = TOP_P
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    penalty_window: int = 64  # how many of the latest tokens the penalty is for
+    penalty_window: int = 64  # how many of the text's latest tokens the repetition penalty is for
+    presence_penalty: float = 0.0  # these two are for the reply's own tokens
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, valid, rule in (
@@ -57,90 +63,160 @@ class Sampling:
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "0 to 1"),
             ("repetition_penalty", 1e-3 <= self.repetition_penalty <= 1e3, "0.001 to 1000"),
+            ("presence_penalty", abs(self.presence_penalty) <= 1e3, "-1000 to 1000"),
+            ("frequency_penalty", abs(self.frequency_penalty) <= 1e3, "-1000 to 1000"),
         ):
             require(valid, f"{name} is {getattr(self, name)}, but must be {rule}")
 
-    def sampler(self, seed: int | None, prompt: Sequence[int]) -> "Sampler":
-        penalty = None
-        if self.repetition_penalty != 1 and self.penalty_window:
-            penalty = Penalty(self.repetition_penalty, self.penalty_window, prompt)
-        return Sampler(self.temperature, self.top_k, self.top_p, seed, self.min_p, penalty)
+
+class Adjustments:
+    """The bias and the penalties, in that order. They follow the text as it grows."""
+
+    def __init__(self, settings: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+        self._settings = settings
+        self._bias = np.zeros(vocabulary, np.float32)
+        for token, bias in settings.logit_bias.items():
+            known = isinstance(token, int | np.integer) and 0 <= token < vocabulary
+            require(known, f"logit_bias has the token {token!r}, but token ids are 0 to {vocabulary - 1}")
+            require(bias <= 1e30, f"logit_bias is {bias} for token {token}, but must be finite or -inf")
+            self._bias[token] = bias if bias > -1e30 else -math.inf
+        require(np.isfinite(self._bias).any(), "logit_bias rules out every token")
+        window = settings.penalty_window if settings.repetition_penalty != 1 else 0
+        self._window = deque(prompt[max(len(prompt) - window, 0) :], maxlen=window)
+        self._in_window = np.bincount(np.array(self._window, np.int64), minlength=vocabulary)
+        self._in_reply = np.zeros(vocabulary, np.int32)
+        lowest = min(settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
+        self.only_lower = lowest >= 0 and self._bias.max() <= 0
+
+    @staticmethod
+    def needed(settings: Sampling) -> bool:
+        return bool(
+            settings.logit_bias
+            or settings.repetition_penalty != 1
+            or settings.presence_penalty
+            or settings.frequency_penalty
+        )
+
+    def accept(self, token: int) -> None:
+        self._in_reply[token] += 1
+        if self._window.maxlen:
+            if len(self._window) == self._window.maxlen:
+                self._in_window[self._window[0]] -= 1
+            self._window.append(token)
+            self._in_window[token] += 1
+
+    def apply(self, logits: Logits, tokens: Tokens | slice) -> Logits:
+        """To the logits of these tokens."""
+        settings, adjusted = self._settings, logits + self._bias[tokens]
+        if self._window:
+            seen = np.flatnonzero(self._in_window[tokens] > 0)
+            scores, factor = adjusted[seen], settings.repetition_penalty
+            adjusted[seen] = np.where(scores > 0, scores / factor, scores * factor)
+        if settings.presence_penalty or settings.frequency_penalty:
+            counts = self._in_reply[tokens]
+            seen = np.flatnonzero(counts > 0)
+            adjusted[seen] -= settings.presence_penalty + settings.frequency_penalty * counts[seen]
+        return adjusted
 
 
-class Penalty:
-    """Lowers the logits of the tokens that are among the latest of the text."""
+@dataclass(frozen=True)
+class Likelihood:
+    """The model's own log-probabilities, before any setting changes them."""
 
-    def __init__(self, factor: float, window: int, prompt: Sequence[int]) -> None:
-        self._factor, self._window, self._text = factor, window, array("q", prompt)
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...]  # the likeliest tokens, falling
 
-    def apply(self, logits: NDArray[np.float32], position: int) -> NDArray[np.float32]:
-        seen = np.asarray(self._text[max(position - self._window, 0) : position])
-        seen = seen[seen < len(logits)]  # a draft model may have less padding
-        logits, scores = logits.copy(), logits[seen]
-        logits[seen] = np.where(scores > 0, scores / self._factor, scores * self._factor)
-        return logits
 
-    def record(self, position: int, token: int) -> None:
-        """A draft's token is overwritten once the model itself chooses at that position."""
-        self._text[position:] = array("q", [token])
+def likelihood(scores: Scores, token: int, alternatives: int) -> Likelihood:
+    logits = scores.read_all()
+    peak = logits.max()
+    total = float(peak) + math.log(np.exp(logits - peak).sum(dtype=np.float64))
+    best = _largest(logits, alternatives)[::-1] if alternatives else ()
+    return Likelihood(
+        float(logits[token]) - total, tuple((int(each), float(logits[each]) - total) for each in best)
+    )
 
 
 class Sampler:
-    """Applies the repetition penalty, then the temperature, top-k, top-p and min-p, as transformers does.
+    """Applies the adjustments, then the temperature, top-k, top-p and min-p, as transformers does.
 
     The tokens race, each at the speed of its probability. Their luck depends on the seed and the position
-    alone. So a draft model can share it, and the text does not depend on what was drafted.
+    alone. So a draft model can share it, and the text depends neither on what was drafted nor on the batch.
     """
 
-    def __init__(
-        self,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        seed: int | None,
-        min_p: float = 0.0,
-        penalty: Penalty | None = None,
-    ) -> None:
+    def __init__(self, settings: Sampling, seed: int | None, prompt: Sequence[int], vocabulary: int) -> None:
         require(seed is None or seed >= 0, f"seed is {seed}, but must be 0 or more")
-        self._temperature, self._top_p, self._min_p, self._penalty = temperature, top_p, min_p, penalty
-        self._top_k = 1 if temperature < 1e-6 else top_k
-        self.reach = 0 if penalty else self._top_k  # how many of the best logits matter; 0 for all
+        self._settings, self._vocabulary = settings, vocabulary
+        self._temperature = min(settings.temperature, 1e30)
+        self._top_k = 1 if settings.temperature < 1e-6 else min(settings.top_k, vocabulary)
+        self._adjustments = (
+            Adjustments(settings, prompt, vocabulary) if Adjustments.needed(settings) else None
+        )
         self._key = np.random.default_rng(seed).bytes(16)
 
-    def __call__(self, logits: NDArray[np.float32], position: int, ids: Tokens | None = None) -> int:
-        """The token at this position of the text. With `ids`, the logits are only the best, falling."""
-        if not self._penalty:
-            return self._draw(logits, position, ids)
-        token = self._draw(self._penalty.apply(logits, position), position, None)
-        self._penalty.record(position, token)
-        return token
+    def accept(self, token: int) -> None:
+        """It is the text's next one."""
+        if self._adjustments:
+            self._adjustments.accept(token)
 
-    def _draw(self, logits: NDArray[np.float32], position: int, ids: Tokens | None) -> int:
-        if self._top_k == 1:
-            return int(logits.argmax() if ids is None else ids[logits.argmax()])
-        if ids is not None:
-            scores, tokens = logits[: self._top_k], ids[: self._top_k]
-        else:
-            tokens = _largest(logits, self._top_k) if self._top_k else np.arange(len(logits))
-            scores = logits[tokens] if self._top_k else logits
-        best = scores.max() if ids is None else scores[0]
-        weights = np.exp((scores - best) / min(self._temperature, 1e30))
-        if self._top_p < 1:
-            kept = weights >= self._least_kept(weights, falling=ids is not None)
-            tokens, weights = tokens[kept], weights[kept]
-        if self._min_p:  # the best token's weight is 1
-            kept = weights >= self._min_p
+    def choose(self, scores: Scores, position: int) -> int:
+        """The token at this position of the text. It is the same with a shortlist as without one."""
+        logits, tokens = self._from_shortlist(scores) or self._from_all(scores)
+        if len(tokens) == 1:
+            return int(tokens[0])
+        falling = len(tokens) <= MOST_ALTERNATIVES
+        weights = np.exp((logits - (logits[0] if falling else logits.max())) / self._temperature)
+        least = self._settings.min_p  # the best token's weight is 1
+        if self._settings.top_p < 1:
+            least = max(least, self._least_in_top_p(weights, falling))
+        if least:
+            kept = weights >= least
             tokens, weights = tokens[kept], weights[kept]
         stream = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
         return int(tokens[(weights / _waiting_times(int.from_bytes(stream, "little"), tokens)).argmax()])
 
-    def _least_kept(self, weights: NDArray[np.float32], falling: bool) -> np.float32:
-        """The smallest weight that top-p keeps."""
+    def _from_shortlist(self, scores: Scores) -> tuple[Logits, Tokens] | None:
+        """The candidates, falling; or None if a token outside the shortlist could be among them."""
+        logits, tokens = scores.best, scores.best_tokens
+        if logits is None or tokens is None or len(logits) > MOST_ALTERNATIVES:
+            return None
+        ceiling = logits[-1]  # of all other tokens
+        if self._adjustments:
+            if not self._adjustments.only_lower or tokens.max() >= self._vocabulary:
+                return None
+            logits = self._adjustments.apply(logits, tokens)
+            order = np.argsort(-logits, kind="stable")
+            logits, tokens = logits[order], tokens[order]
+        if 0 < self._top_k <= len(logits):
+            return (
+                (logits[: self._top_k], tokens[: self._top_k]) if logits[self._top_k - 1] >= ceiling else None
+            )
+        if self._settings.top_p == 1 and self._settings.min_p and not self._top_k:
+            below_min_p = (ceiling - logits[0]) / self._temperature < math.log(self._settings.min_p)
+            return (logits, tokens) if below_min_p else None
+        return None
+
+    def _from_all(self, scores: Scores) -> tuple[Logits, Tokens]:
+        """The candidates, which are falling if they are few. A draft model's padding may differ."""
+        logits = scores.read_all()[: self._vocabulary]
+        if self._adjustments:
+            logits = self._adjustments.apply(logits, slice(len(logits)))
+        if not self._top_k and len(logits) > MOST_ALTERNATIVES:
+            return logits, np.arange(len(logits))
+        tokens = (
+            logits.argmax(0, keepdims=True)
+            if self._top_k == 1
+            else _largest(logits, self._top_k or len(logits))[::-1].copy()
+        )
+        return logits[tokens], tokens
+
+    def _least_in_top_p(self, weights: Logits, falling: bool) -> float:
+        top_p = self._settings.top_p
         if falling:
             sums = weights.cumsum(dtype=np.float64)
             total = sums[-1]
         else:  # weights under this floor add up to less than what top-p leaves out, and need no sorting
             total = weights.sum(dtype=np.float64)
-            weights = np.sort(weights[weights >= min((1 - self._top_p) * total / len(weights), 1)])[::-1]
+            weights = np.sort(weights[weights >= min((1 - top_p) * total / len(weights), 1)])[::-1]
             sums = weights.cumsum(dtype=np.float64)
-        return np.float32(weights[sums[:-1].searchsorted(self._top_p * total)])
+        return float(weights[sums[:-1].searchsorted(top_p * total)])

@@ -1,101 +1,93 @@
 """Speculative decoding: a drafter guesses the next tokens, and the model checks them all in one step."""
 
-import os
-import time
-import uuid
-from dataclasses import replace
+from collections.abc import Mapping
 
-from ..errors import SpillwayError
-from ..families.header import Header
-from ..graph.exports import Export, read_model
-from ..options import OffloadOptions
-from ..provider import Device
-from ..sources.checks import blaming
-from ..text.tokenizer import Tokenizer
-from .decoder import Decoder
-from .drafters import Drafter, Lookup, SmallModel
-from .pacing import Pacer
-from .placement import KEY
-from .sampling import Sampler
+from ..graph.interface import MOST_TENTATIVE
+from .batch import Backend, Piece
+from .drafters import Drafter
+from .pacing import Acceptance, Offer, Pacer
+from .requests import Generation, Request
 
-_GROUP_KEY = KEY + "budget_group"
-_SHARED_KEYS = (_GROUP_KEY, KEY + "gpu_device_mem_limit", "ep.spillway.deterministic")
+
+def capture_drafts(backend: Backend, context: int) -> None:
+    """Runs a lone sequence's step of each length, so that no reply waits for its CUDA graph."""
+    if not backend.session.captures:
+        return
+    with backend.session.warming_up():
+        for length in range(1, min(MOST_TENTATIVE, backend.step_rows, context) + 1):
+            place = backend.open([0] * length, 0, 0)
+            backend.reserve(place, length)
+            backend.run([Piece(place, [0] * length, length, tentative=length > 1)])
+            backend.close(place, damaged=True)
 
 
 class Speculator:
-    """Serves one reply at a time, and remembers what drafts were worth in earlier ones."""
+    """It remembers what drafts were worth. With `redoes`, the backend cannot keep part of a draft's work."""
 
-    def __init__(self, decoder: Decoder, drafter: Drafter) -> None:
-        self.decoder, self._drafter = decoder, drafter
-        self._pacer = Pacer(redoes=bool(decoder.states.values))
-        self._text: list[int] | None = None
-        self._known = 0
+    def __init__(self, drafter: Drafter, redoes: bool = False) -> None:
+        self.drafter, self._redoes = drafter, redoes
+        self._acceptance = Acceptance()
+        self._pacers: dict[int, Pacer] = {}  # by the size of the batch
+        self._batch: list[Generation] = []  # of the last step that could have had drafts
+        # Of the step that is running, for each of those: its text's length, its offer and its guesses.
+        self._step: list[tuple[int, Offer, list[int]]] = []
+        self._guessed = 0
+        self._is_redoing = False
 
-    def begin(self, tokens: list[int], keep: int, room: int) -> None:
-        """`tokens` is the list that the reply will extend, by at most `room`."""
-        self._text = None
-        self._drafter.begin(tokens, keep)
-        self._pacer.begin(room)
-        self._text, self._known = tokens, len(tokens)
+    def draft(self, plan: Mapping[Request, Piece], backend: Backend) -> None:
+        """Adds guesses to the pieces of a step, unless it has a part of a prompt."""
+        replies = [request for request in plan if isinstance(request, Generation)]
+        self._step, self._is_redoing = [], False
+        if sum(request.decoding for request in replies) < len(plan):
+            self._is_redoing = (
+                self._redoes
+                and replies == self._batch
+                and all(len(each.tokens) > each.prompt for each in replies)
+            )
+            for request in replies:
+                if not (request.decoding or self._is_redoing):
+                    self.drafter.take_in(request, request.place.length + len(plan[request].tokens))
+            return
 
-    def step(self, tokens: list[int], sampler: Sampler, room: int) -> tuple[list[int], int]:
-        """One to `room` tokens that follow, and how many were drafted. All but the last were accepted."""
-        if tokens is not self._text:  # another reply came between
-            self.begin(tokens, 0, room)
-        started = time.perf_counter()
-        self._drafter.extend(tokens[self._known :])
-        self._known = len(tokens)
-        certain = len(tokens) - self.decoder.reusable(tokens) if self.decoder.states.values else 1
-        offer = self._drafter.offer(max(min(self.decoder.most_rows - certain, room - 1), 0))
-        count = self._pacer.choose(offer, certain)
-        guesses = self._drafter.guess(count, sampler)
+        pacer = self._pacers.get(len(replies)) or self._pacers.setdefault(
+            len(replies), Pacer(len(replies), self._acceptance, self._redoes)
+        )
+        if replies != self._batch:
+            for request in set(replies).difference(
+                self._batch
+            ):  # it may have resumed with nothing to run again
+                self.drafter.take_in(request, 0)
+            pacer.begin(min(request.end - len(request.tokens) for request in replies))
+            self._batch = replies
+        offers = [
+            self.drafter.offer(each, min(MOST_TENTATIVE, each.end - len(each.tokens)) - 1) for each in replies
+        ]
+        chosen = pacer.choose(offers, backend.step_rows - len(replies))
+        counts = {
+            each: count and backend.reserve(each.place, 1 + count) - 1
+            for each, count in zip(replies, chosen, strict=True)
+        }
+        guesses, self._guessed = self.drafter.guess(counts), 0
+        for request, offer in zip(replies, offers, strict=True):
+            piece = plan[request]
+            piece.tokens += guesses[request][: counts[request]]
+            piece.rows, piece.tentative = len(piece.tokens), len(piece.tokens) > 1
+            self._guessed += piece.rows - 1
+            self._step.append((len(request.tokens), offer, guesses[request]))
 
-        # Each token is drawn as in plain decoding. A row counts if the guesses before it were right.
-        drafted, chosen = time.perf_counter(), []
-        for token in self.decoder.samples(tokens + guesses[:count], count + 1, sampler, guessed=count):
-            chosen.append(token)
-            if chosen != guesses[: len(chosen)]:
-                break
-        step_seconds = time.perf_counter() - drafted
-        self._pacer.compare(offer, guesses, chosen)
-        self._pacer.settle(certain + count, len(chosen), step_seconds, time.perf_counter() - started)
-        return chosen, count
+    def learn(self, step_seconds: float, seconds: float, untypical: bool) -> None:
+        """After the step. `seconds` also holds the drafting."""
+        if self._is_redoing:
+            self._pacers[len(self._batch)].charge(seconds)
+        if not self._step:
+            return
+        tokens = 0
+        self._acceptance.fade()
+        for request, (length, offer, guesses) in zip(self._batch, self._step, strict=True):
+            self._acceptance.compare(offer, guesses, request.tokens[length:])
+            tokens += len(request.tokens) - length
+        if not untypical:
+            self._pacers[len(self._batch)].settle(self._guessed, tokens, step_seconds, seconds)
 
-
-def _require_same_vocabulary(draft: Tokenizer, target: Tokenizer, target_name: object) -> None:
-    ours, theirs = draft.unpadded(), target.unpadded()
-    if ours == theirs:
-        return
-    cause = f"it has {len(ours)} tokens, not {len(theirs)}"
-    if len(ours) == len(theirs):
-        index = next(index for index, token in enumerate(ours) if token != theirs[index])
-        cause = f"its token {index} is {ours[index]!r}, not {theirs[index]!r}"
-    raise SpillwayError(f"its vocabulary is not that of {target_name}: {cause}")
-
-
-def open_speculator(
-    header: Header | Export,
-    tokenizer: Tokenizer,
-    draft: str | os.PathLike[str],
-    device: Device,
-    offload: OffloadOptions,
-    dtype: str,
-) -> Speculator:
-    """A draft model is resident, and opens first: the target's expert cache takes what is left."""
-    if isinstance(draft, str) and draft.lower() == "ngram":
-        return Speculator(Decoder(header, device, offload, dtype, speculative=True), Lookup())
-
-    if device.kind == "gpu":
-        shared = {_GROUP_KEY: offload.extra.get(_GROUP_KEY) or uuid.uuid4().hex}
-    else:  # each session has its own threads, which would spin while the other's work
-        shared = {"session.force_spinning_stop": "1"}
-    inherited = {key: value for key, value in offload.extra.items() if key in _SHARED_KEYS}
-    resident = OffloadOptions(mode="disabled", cpu_threads=offload.cpu_threads, extra=inherited | shared)
-    with blaming("the draft model"):
-        small = read_model(draft, header.context)
-        spelling = small.tokenizer()
-        with blaming(small.path):
-            _require_same_vocabulary(spelling, tokenizer, header.path)
-        drafter = SmallModel(Decoder(small, device, resident, dtype, speculative=True), len(tokenizer.tokens))
-    offload = replace(offload, extra={**offload.extra, **shared})
-    return Speculator(Decoder(header, device, offload, dtype, speculative=True), drafter)
+    def release(self, request: Request) -> None:
+        self.drafter.release(request)

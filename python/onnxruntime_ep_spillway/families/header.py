@@ -1,22 +1,23 @@
-"""What is known of a model before any weight is read."""
+"""What is known of a GGUF model before any weight is read."""
 
-import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf import TokenType
+import numpy as np
 
 from .._binding import check_weight_format
-from ..sources.checks import Fields, blaming, require
+from ..graph.builder import Builder
+from ..graph.footprint import ExpertLayers
+from ..graph.interface import Target
+from ..sources.checks import blaming, require
 from ..sources.gguf_file import Tensor, read_gguf
-from ..sources.locate import find_gguf
 from ..sources.writers import standardize
-from ..text.tokenizer import Tokenizer
-from .architectures import Config, read_config
+from . import registry
 
 DEFAULT_CONTEXT = 4096
 LONGEST_CONTEXT = 2**20
+ANY_TARGET = Target(on_gpu=False, dtype=np.dtype(np.float32))  # for a build that only checks
 
 
 @dataclass(frozen=True)
@@ -24,49 +25,12 @@ class Header:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
-    config: Config
     context: int
+    vocabulary: int
+    experts: ExpertLayers | None
 
-    def tokenizer(self) -> Tokenizer:
-        with blaming(self.path):
-            return Tokenizer(self.metadata | _padded_vocabulary(self.metadata, self.config.vocabulary))
-
-
-def _padded_vocabulary(metadata: dict[str, Any], embeddings: int) -> dict[str, Any]:
-    """Rows that only round up the embedding's size get unused tokens, as most writers give them."""
-    fields = Fields(metadata, "tokenizer.ggml.")
-    fields.get("model", str)  # the first thing to miss in a file with no tokenizer
-    tokens = fields.items("tokens", str)
-    known, missing = len(tokens), embeddings - len(tokens)
-    require(0 <= missing < known, f"there are {known} tokens but {embeddings} embeddings")
-    if not missing:
-        return {}
-    padded: dict[str, Any] = {
-        "tokens": tokens + [f"[PAD{index}]" for index in range(known, embeddings)],
-        "token_type": fields.items("token_type", int, [1] * known) + [int(TokenType.UNUSED)] * missing,
-    }
-    if "scores" in fields:
-        padded["scores"] = fields.items("scores", float) + [0.0] * missing
-    return {f"tokenizer.ggml.{key}": values for key, values in padded.items()}
-
-
-def _split_merged(config: Config, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Replaces each merged matrix by views of its parts, which the graph joins again where that is faster."""
-    tensors = dict(tensors)
-    for layer in range(config.layers):
-        for merged, parts in config.merges(layer).items():
-            for suffix in ("weight", "bias", "scale"):
-                if not (whole := tensors.pop(f"blk.{layer}.{merged}.{suffix}", None)):
-                    continue
-                start = 0
-                for part, rows in parts.items():
-                    name = f"blk.{layer}.{part}.{suffix}"
-                    if suffix == "scale":  # one for all parts
-                        tensors[name] = replace(whole, name=name)
-                    else:
-                        tensors[name] = whole.rows(name, start, rows)
-                    start += rows
-    return tensors
+    def build(self, target: Target) -> Builder:
+        return registry.build(self.metadata, self.tensors, target)
 
 
 def choose_context(context: int | None, longest: int) -> int:
@@ -76,15 +40,13 @@ def choose_context(context: int | None, longest: int) -> int:
     return chosen
 
 
-def read_header(source: str | os.PathLike[str], context: int | None = None) -> Header:
-    path = find_gguf(source)
+def read_gguf_header(path: Path, context: int | None = None) -> Header:
     file = read_gguf(path)
     with blaming(path):
-        file = standardize(file)
-        config = read_config(file.metadata, {name: tensor.shape for name, tensor in file.tensors.items()})
-        chosen = choose_context(context, config.rotary.longest_context)
-        tensors = {name: tensor for name, tensor in file.tensors.items() if config.uses(name)}
-        for tensor in tensors.values():
+        file = standardize(file, {name: family.own_keys for name, family in registry.BY_ARCHITECTURE.items()})
+        checked = registry.build(file.metadata, file.tensors, ANY_TARGET)
+        for tensor in checked.weights.used.values():
             check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")
-        tensors = _split_merged(config, tensors)
-    return Header(path, file.metadata, tensors, config, chosen)
+        sizes = checked.footprint
+        chosen = choose_context(context, sizes.longest_context)
+    return Header(path, file.metadata, file.tensors, chosen, sizes.vocabulary, sizes.experts)

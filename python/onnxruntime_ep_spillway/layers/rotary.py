@@ -1,4 +1,4 @@
-"""Rotary position tables, with linear, YaRN and per-frequency (Llama 3) scaling."""
+"""Rotary positions, with linear, YaRN and per-frequency (Llama 3) scaling."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ..graph.builder import Builder
 from ..sources.checks import Fields, require
 
 
@@ -22,15 +23,39 @@ class Rotary:
     frequencies: NDArray[np.float64]  # [rotated size / 2], in radians a position
     magnitude: float
     longest_context: int
+    interleaved: bool  # neighbours rotate together; else element i with element i + half
 
-    def tables(self, context: int, divisors: NDArray[np.float32] | None) -> list[NDArray[np.float64]]:
-        """Cosines and sines, [context, rotated size / 2]. `divisors` is the file's rope_freqs tensor."""
-        require(divisors is None or (divisors > 0).all(), "tensor rope_freqs.weight must be positive")
-        angles = np.outer(np.arange(context), self.frequencies / (1 if divisors is None else divisors))
-        return [np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude]
+    def add_rotations(self, g: Builder) -> str:
+        """A node that computes the angles of a run's tokens, so that no table grows with the context."""
+        stored = g.weights.optional("rope_freqs.weight", self.frequencies.shape)
+
+        def frequencies() -> NDArray[np.float64]:
+            divisors = stored.decode() if stored else np.ones(1)
+            require((divisors > 0).all(), "tensor rope_freqs.weight must be positive")
+            return self.frequencies / divisors
+
+        g.footprint.longest_context = min(g.footprint.longest_context, self.longest_context)
+        inputs = [
+            g.input("positions", np.int32, "tokens"),
+            g.computed("frequencies", frequencies, self.frequencies.shape, np.float64),
+        ]
+        return g.add(
+            "ai.spillway::Rotations", "rotations", inputs, to=g.element_type, magnitude=self.magnitude
+        )
 
 
-def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bool) -> Rotary:
+def read_rotary(
+    fields: Fields,
+    head_size: int,
+    *,
+    interleaved: bool = False,
+    share: float = 1.0,
+    truncates_yarn: bool = True,
+) -> Rotary:
+    """`share` of a head rotates, and YaRN's ramp is truncated, unless the file says.
+
+    A share of 1 is fixed.
+    """
     size = fields.count("rope.dimension_count", int(head_size * share))
     partial = share < 1 and size < head_size and size % 16 == 0
     require(
@@ -52,7 +77,7 @@ def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bo
 
     frequencies = plain_frequencies(base, size)
     if kind == "none":
-        return Rotary(frequencies, magnitude, trained)
+        return Rotary(frequencies, magnitude, trained, interleaved)
     slowed = np.ones(size // 2)
     if kind == "yarn":
         # Pairs that turn often within the original context keep their speed; a ramp leads to the slow ones.
@@ -63,4 +88,4 @@ def read_rotary(fields: Fields, head_size: int, share: float, truncates_yarn: bo
         slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
         magnitude *= yarn_magnitude(factor)
     frequencies *= 1 - slowed + slowed / factor
-    return Rotary(frequencies, magnitude, max(trained, int(original * factor)))
+    return Rotary(frequencies, magnitude, max(trained, int(original * factor)), interleaved)

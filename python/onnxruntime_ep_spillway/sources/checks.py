@@ -74,6 +74,12 @@ class Fields:
         """These may hold anything."""
         self._read.update(self._prefix + key for key in keys)
 
+    def allow(self, key: str, *values: object) -> None:
+        """The key is absent, or holds one of these values."""
+        self.skip(key)
+        value = self._values.get(self._prefix + key)
+        require(value is None or value in values, f"{self._prefix}{key} = {value!r:.80} is not supported")
+
     def refuse_unread(self, neutral: Mapping[str, tuple[object, ...]]) -> None:
         """Every key under the prefix was read, or holds one of its `neutral` values."""
         for key, value in self._values.items():

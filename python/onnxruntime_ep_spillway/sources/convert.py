@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import SpillwayError
-from ..families.architectures import Shape
-from .checkpoint import Source, read_checkpoint
+from .checkpoint import Checkpoint, Source
 from .checks import blaming, require
 from .file_names import description_names, names_in, weight_names
 from .files import remove_abandoned, replacing, require_space
-from .vocabulary import read_vocabulary
+from .gguf_file import Shape
+
+Reader = Callable[[Path], Checkpoint]  # knows the families, and refuses what they cannot run
 
 # Part of every cached file's key. Raise it whenever the same source would be written differently.
 CACHE_VERSION = 2
@@ -130,19 +131,20 @@ def _checksum(folder: Path) -> str:
     return _digest(sums)
 
 
-class _Conversion:
+class Conversion:
     """Making one refuses what cannot be converted, before any weight is read."""
 
-    def __init__(self, folder: Path, weight_type: str) -> None:
+    def __init__(self, read: Reader, folder: Path, weight_type: str) -> None:
         self.folder, self.weight_type, self.stamp = folder, weight_type, _stamp(folder)
         with blaming(folder):
             check_type(weight_type)
-            self.metadata, config, self.sources = read_checkpoint(folder)
-            self.metadata |= read_vocabulary(folder, config.vocabulary)
+            checkpoint = read(folder)
+        self.metadata, self.sources = dict(checkpoint.metadata), checkpoint.tensors
         self.metadata["general.file_type"] = int(FILE_TYPES[weight_type])
         self.metadata["general.quantization_version"] = GGML_QUANT_VERSION
 
     def write(self, output: Path) -> None:
+        """`output` appears whole or not at all, and never in place of another file."""
         layout = {n: (_stored_type(n, s.shape, self.weight_type), s.shape) for n, s in self.sources.items()}
         size = sum(math.prod(quant_shape_to_byte_shape(shape, stored)) for stored, shape in layout.values())
         with replacing(output) as partial, blaming(f"converting {self.folder} to {output}"):
@@ -158,11 +160,6 @@ class _Conversion:
             require(_stamp(self.folder) == self.stamp, "the source changed meanwhile; try again")
 
 
-def convert(folder: Path, output: Path, weight_type: str = DEFAULT_TYPE) -> None:
-    """`output` appears whole or not at all, and never in place of another file."""
-    _Conversion(folder, weight_type).write(output)
-
-
 def _cache_folder() -> Path:
     with blaming("the cache needs SPILLWAY_CACHE to name a folder", RuntimeError):  # there may be no home
         if chosen := os.environ.get("SPILLWAY_CACHE"):
@@ -170,7 +167,7 @@ def _cache_folder() -> Path:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spillway"
 
 
-def convert_cached(folder: Path, origin: str, weight_type: str) -> Path:
+def convert_cached(read: Reader, folder: Path, origin: str, weight_type: str) -> Path:
     """`origin` is the hub id or the folder's real path. A new conversion replaces the outdated ones.
 
     A file is named by its source's checksum. The stamp beside it saves computing that at every start.
@@ -186,7 +183,7 @@ def convert_cached(folder: Path, origin: str, weight_type: str) -> Path:
                 if path.with_suffix(".stamp").read_bytes() == stamp.encode():
                     return path
 
-    conversion = _Conversion(folder, weight_type)
+    conversion = Conversion(read, folder, weight_type)
     title = re.sub(r"[^\w.-]", "_", Path(origin).name[:40])
     path = cache / f"{title}-{key}-v{CACHE_VERSION}-{_checksum(folder)}.gguf"
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .checks import Fields, blaming, require
 from .gguf_file import SHARD_SUFFIX, shard_name
-from .settings import read_json
+from .json_files import read_json
 
 EXPORT_CONFIG = "genai_config.json"
 _INDEX = "model.safetensors.index.json"

@@ -21,6 +21,8 @@ from numpy.typing import NDArray
 from ..errors import SpillwayError
 from .checks import Fields, blaming, require
 
+Shape = tuple[int, ...]
+
 SHARD_SUFFIX = re.compile(r"-(\d{5})(-of-(\d{5})\.gguf)$", re.IGNORECASE)
 
 # struct's codes, by GGUFValueType
@@ -46,6 +48,7 @@ _TYPES = {int(kind): TensorType(int(kind), kind.name, *sizes) for kind, sizes in
     42: TensorType(42, "Q2_0", 64, 18),
     43: TensorType(43, "F8_E4M3", 1, 1),
 }
+FLOAT32 = _TYPES[GGMLQuantizationType.F32]
 
 
 def _dequantize(rows: NDArray[np.uint8], kind: TensorType) -> NDArray[Any]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -19,7 +20,6 @@ from ..errors import SpillwayError
 from .checks import require
 from .convert import DEFAULT_TYPE, check_type
 from .file_names import choose_gguf, description_names, names_in, weight_names
-from .settings import read_settings
 
 T = TypeVar("T")
 
@@ -130,40 +130,46 @@ class _Snapshot:
                 download()
 
 
-def _gather(folder: Path, names: list[str], quant: str, obtain: Callable[[list[str]], None]) -> Path:
+@dataclass(frozen=True)
+class Wanted:
+    quant: str
+    check_config: Callable[[Path], object]  # refuses a safetensors model from its config.json alone
+
+
+def _gather(folder: Path, names: list[str], wanted: Wanted, obtain: Callable[[list[str]], None]) -> Path:
     """Has `obtain` bring those of the published `names` that the model needs into `folder`."""
 
-    def need(wanted: list[str]) -> None:
-        missing = sorted(set(wanted) - set(names))
+    def need(files: list[str]) -> None:
+        missing = sorted(set(files) - set(names))
         require(not missing, f"lacks {', '.join(missing)}")
-        obtain(wanted)
+        obtain(files)
 
-    if shards := choose_gguf(names, quant):
+    if shards := choose_gguf(names, wanted.quant):
         need(shards)
         return folder / shards[0]
     # What cannot be converted is refused before its weights are downloaded.
-    check_type(quant.upper() or DEFAULT_TYPE)
+    check_type(wanted.quant.upper() or DEFAULT_TYPE)
     need(["config.json"])
-    read_settings(folder)
+    wanted.check_config(folder)
     need(sorted({"tokenizer.json", *description_names(names)}))
     need(weight_names(folder, names))
     return folder
 
 
-def _newest_copy(repo: str, quant: str) -> Path:
+def _newest_copy(repo: str, wanted: Wanted) -> Path:
     folders = [path for path in _repository_folder(repo).glob("snapshots/*") if path.is_dir()]
     snapshots = sorted((_Snapshot(repo, path.name) for path in folders), key=_Snapshot.last_current)
     faults = []
     while snapshots:
         newest = snapshots.pop()
         try:
-            return _gather(newest.folder, newest.published_names(snapshots), quant, newest.require_files)
+            return _gather(newest.folder, newest.published_names(snapshots), wanted, newest.require_files)
         except SpillwayError as error:
             faults.append(f"the downloaded copy cannot be used: {error}")
     raise SpillwayError(faults[0] if faults else "there is no downloaded copy")
 
 
-def _download(repo: str, quant: str, has_copy: bool) -> Path:
+def _download(repo: str, wanted: Wanted, has_copy: bool) -> Path:
     seconds = _SECONDS_WITH_COPY if has_copy else _SECONDS
     info = _within(seconds, partial(huggingface_hub.model_info, repo, timeout=seconds + 1))
     if not re.fullmatch(r"\w+", info.sha or ""):
@@ -172,23 +178,23 @@ def _download(repo: str, quant: str, has_copy: bool) -> Path:
     # A mirror may fetch a file before it answers, for which its users raise this variable.
     seconds = _SECONDS_WITH_COPY if has_copy else constants.HF_HUB_ETAG_TIMEOUT
     try:
-        return _gather(snapshot.folder, names, quant, partial(snapshot.download, seconds=seconds))
+        return _gather(snapshot.folder, names, wanted, partial(snapshot.download, seconds=seconds))
     finally:
         snapshot.record(names)
 
 
-def fetch(repo: str, quant: str) -> Path:
+def fetch(repo: str, wanted: Wanted) -> Path:
     """The model's GGUF file, or its safetensors folder, in the hub's cache."""
     has_copy = False
     with suppress(SpillwayError):
-        has_copy = bool(_newest_copy(repo, quant))
+        has_copy = bool(_newest_copy(repo, wanted))
     try:
-        return _download(repo, quant, has_copy)
+        return _download(repo, wanted, has_copy)
     except SpillwayError:
         raise  # the hub works, and what it holds is not what was asked for
     except Exception as error:  # the library's errors, and those of its HTTP client, share no narrower base
         try:
-            copy = _newest_copy(repo, quant)  # again, as the hub may have shown that a copy is not whole
+            copy = _newest_copy(repo, wanted)  # again, as the hub may have shown that a copy is not whole
         except SpillwayError as no_copy:
             raise SpillwayError(f"{_explain(error)} ({no_copy})") from error
         if not isinstance(error, OfflineModeIsEnabled):

@@ -2,12 +2,12 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
 from .checks import blaming, require
-from .convert import DEFAULT_TYPE, convert_cached
 from .file_names import EXPORT_CONFIG as EXPORT_CONFIG
 from .file_names import choose_gguf, names_in
 
@@ -37,11 +37,11 @@ def _in_folder(folder: Path, quant: str) -> Located:
     return Located(folder / shards[0] if shards else folder, str(folder.resolve()), quant.upper())
 
 
-def _on_hub(repo: str, quant: str) -> Located:
-    from .hub import fetch  # slow to import, and not needed for local files
+def _on_hub(repo: str, quant: str, check_config: Callable[[Path], object]) -> Located:
+    from .hub import Wanted, fetch  # slow to import, and not needed for local files
 
     with blaming(f"hub model {repo}"):
-        return Located(fetch(repo, quant), repo, quant.upper())
+        return Located(fetch(repo, Wanted(quant, check_config)), repo, quant.upper())
 
 
 def is_export(source: str | os.PathLike[str]) -> bool:
@@ -50,8 +50,11 @@ def is_export(source: str | os.PathLike[str]) -> bool:
         return bool(os.fspath(source)) and (_local(source) / EXPORT_CONFIG).is_file()
 
 
-def locate(source: str | os.PathLike[str]) -> Located:
-    """Downloads what is on the hub. A local path wins over a hub id of the same spelling."""
+def locate(source: str | os.PathLike[str], check_config: Callable[[Path], object] = bool) -> Located:
+    """Downloads what is on the hub. A local path wins over a hub id of the same spelling.
+
+    `check_config` is shown a folder with config.json before any safetensors file is downloaded into it.
+    """
     given = os.fspath(source)
     require(given, "the model's name is empty")
     name, quant = given, ""
@@ -71,12 +74,4 @@ def locate(source: str | os.PathLike[str]) -> Located:
         require(isinstance(source, str) and (address or is_hub_id), "no such file or folder")
     if address:
         name, quant = address["repo"], unquote(address["quant"] or "")
-    return _on_hub(name, quant)
-
-
-def find_gguf(source: str | os.PathLike[str]) -> Path:
-    """Converts a safetensors model on its first use."""
-    found = locate(source)
-    if not found.path.is_dir():
-        return found.path
-    return convert_cached(found.path, found.origin, found.quant or DEFAULT_TYPE)
+    return _on_hub(name, quant, check_config)

@@ -1,16 +1,16 @@
 """Brings the GGUF files of llama.cpp, Ollama and our converter to one form.
 
-What cannot change a logit is dropped here. `read_config` then refuses whatever is left and not understood.
+What cannot change a logit is dropped here. The family then refuses whatever is left and not understood.
 """
 
 import fnmatch
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from gguf import MODEL_ARCH_NAMES
 
-from ..families.architectures import ARCHITECTURES, Architecture, find_architecture
 from .checks import Fields, require
 from .gguf_file import GgufFile, Tensor
 
@@ -32,7 +32,6 @@ _OTHER_NAMESPACES = {
     *("general", "tokenizer", "split", "quantize", "imatrix", "training", "provenance"),
     *("bartowski", "huggingface", "lmstudio", "mergekit", "mradermacher", "nicoboss", "ollama", "unsloth"),
     *MODEL_ARCH_NAMES.values(),
-    *ARCHITECTURES,
 }
 # The last words of keys under which any publisher may leave a line of text.
 _CREDIT = re.compile(
@@ -52,7 +51,13 @@ _IRRELEVANT_KEYS = _any_of(
     # llama.cpp fills this from either of two settings with opposite effects, and then does not read it.
     "rope.scaling.yarn_attn_factor",
 )
-_WINDOW_KEYS = _any_of("attention.sliding_window*", "*_swa")
+# llama.cpp reads these for few architectures, or for none.
+_SELDOM_READ_KEYS = _any_of(
+    *("attention.sliding_window*", "*_swa", "expert_weights_norm"),
+    *("rope.scaling.yarn_truncate", "rope.scaling.yarn_beta_*", "ssm.*"),
+)
+# Those among them that our converter writes for any architecture.
+_OUR_KEYS = _any_of("attention.sliding_window", "expert_weights_norm", "rope.scaling.yarn_*")
 
 # Vision towers, draft layers and classifiers; and scales for activations and caches, which stay unquantized.
 _IRRELEVANT_TENSORS = _any_of(
@@ -105,20 +110,14 @@ def _is_our_conversion(metadata: dict[str, Any], keys: dict[str, Any]) -> bool:
     return list(keys)[:2] == ["rope.freq_base", "rope.dimension_count"] and "general.type" not in metadata
 
 
-def _is_read(key: str, name: str, architecture: Architecture, ours: bool) -> bool:
+def _is_read(key: str, own_keys: tuple[str, ...], ours: bool) -> bool:
     """A published file was tried with llama.cpp, so it runs without the settings that llama.cpp skips."""
-    if _WINDOW_KEYS.match(key):
-        return name == "gpt-oss" or (ours and name == "llama")
-    if key == "rope.scaling.yarn_truncate":  # gpt-oss was trained without truncation
-        return ours or name == "gpt-oss"
-    if key == "expert_weights_norm" or key.startswith("rope.scaling.yarn_beta_"):
-        return ours
-    if key.startswith("ssm."):  # Granite 4 has these even with no Mamba layer
-        return architecture.delta_net is not None
+    if _SELDOM_READ_KEYS.match(key):
+        return any(fnmatch.fnmatchcase(key, own) for own in own_keys) or bool(ours and _OUR_KEYS.match(key))
     return not _IRRELEVANT_KEYS.match(key)
 
 
-def _standard_keys(keys: dict[str, Any], tensors: dict[str, Tensor], hybrid: bool) -> dict[str, Any]:
+def _standard_keys(keys: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
     """From the ways in which Ollama and early converters say things, or leave them out."""
     keys = dict(keys)
     if "norm_top_k_prob" in keys:
@@ -126,30 +125,35 @@ def _standard_keys(keys: dict[str, Any], tensors: dict[str, Tensor], hybrid: boo
     if bank := tensors.get("blk.0.ffn_down_exps.weight"):
         keys.setdefault("expert_feed_forward_length", bank.shape[-1])
     by_layer = keys.get("attention.head_count_kv")
+    hybrid = any(key.startswith("ssm.") for key in keys)
     if hybrid and isinstance(by_layer, list) and 0 in by_layer:
         keys["attention.head_count_kv"] = [heads for heads in by_layer if heads]
         keys.setdefault("attention.recurrent_layers", [not heads for heads in by_layer])
     return keys
 
 
-def standardize(file: GgufFile) -> GgufFile:
+def standardize(file: GgufFile, architectures: Mapping[str, tuple[str, ...]]) -> GgufFile:
+    """`architectures` has, for each that is supported, the seldom read keys that llama.cpp reads for it."""
     _require_model(file)
     if file.metadata.get("general.architecture") == "gptoss":
         file = _from_ollamas_gpt_oss(file)
     name = Fields(file.metadata).get("general.architecture", str)
-    architecture, prefix = find_architecture(name), f"{name}."
+    require(
+        name in architectures, f"architecture '{name:.80}' is not supported; {', '.join(architectures)} are"
+    )
+    prefix, namespaces = f"{name}.", _OTHER_NAMESPACES.union(architectures)
 
     keys, metadata = {}, {}
     for key, value in file.metadata.items():
-        if not key.startswith(prefix) and key.split(".")[0].lower() in _OTHER_NAMESPACES:
+        if not key.startswith(prefix) and key.split(".")[0].lower() in namespaces:
             metadata[key] = value
         elif not (isinstance(value, str) and _CREDIT.search(key)):
             require(key.startswith(prefix), f"{key} = {value!r:.80} is not supported")
             keys[key.removeprefix(prefix)] = value
 
     ours = _is_our_conversion(metadata, keys)
-    keys = {key: value for key, value in keys.items() if _is_read(key, name, architecture, ours)}
+    keys = {key: value for key, value in keys.items() if _is_read(key, architectures[name], ours)}
     tensors = {key: tensor for key, tensor in file.tensors.items() if not _IRRELEVANT_TENSORS.match(key)}
     tensors = _renamed(tensors, r"\.ssm_dt$", ".ssm_dt.bias")
-    keys = _standard_keys(keys, tensors, hybrid=architecture.delta_net is not None)
+    keys = _standard_keys(keys, tensors)
     return GgufFile(metadata | {prefix + key: value for key, value in keys.items()}, tensors)

@@ -1,7 +1,12 @@
 """Tells a reply's reasoning from its answer, on the way out and when it comes back in a conversation."""
 
 import re
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain
 from typing import Any
+
+from ..events import Reasoning, Text
+from .markers import MarkerFinder
 
 _TAGS = {
     "<think>": "</think>",
@@ -23,6 +28,39 @@ def left_open(prompt_end: str) -> str:
     """The tag with which a prompt opens the reasoning, if it does. The reply would show only its end."""
     match = _LEFT_OPEN.search(prompt_end)
     return match[0] if match else ""
+
+
+def separate(pieces: Iterable[str]) -> Iterator[Reasoning | Text]:
+    """Reasoning opens a reply. Its tags, and the line breaks beside them, belong to neither part."""
+    pieces, text, reasoned = iter(pieces), "", False
+    while True:
+        while any(tag.startswith(text.lstrip()) and tag != text.lstrip() for tag in _TAGS):
+            if (piece := next(pieces, None)) is None:
+                break
+            text += piece
+        if not (opening := _OPENING.match(text)):
+            break
+        text, reasoned = (yield from _reasoning(text[opening.end() :], pieces, _TAGS[opening[1]])), True
+    if text := text.lstrip("\n") if reasoned else text:
+        yield Text(text)
+    yield from map(Text, filter(None, pieces))
+
+
+def _reasoning(start: str, pieces: Iterator[str], closing: str) -> Generator[Reasoning, None, str]:
+    """Returns what follows the closing tag in its piece."""
+    finder, breaks, begun = MarkerFinder([closing]), "", False
+    for piece in chain([start], pieces):
+        text, marker, rest = finder.feed(piece)
+        text = breaks + text if begun else text.lstrip("\n")
+        if shown := text.rstrip("\n"):
+            begun = True
+            yield Reasoning(shown)
+        breaks = text[len(shown) :]
+        if marker:
+            return rest
+    if finder.held:  # the reply was cut off
+        yield Reasoning(breaks + finder.held)
+    return ""
 
 
 def reads_reasoning(template: str) -> bool:

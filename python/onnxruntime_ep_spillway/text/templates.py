@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..sources.checks import Fields, blaming, require
-from ..sources.settings import read_json
+from ..sources.json_files import read_json
 from .sandbox import LONGEST_TEMPLATE
 
 KEY = "tokenizer.chat_template"

@@ -217,7 +217,7 @@ class Tokenizer:
         used = (n for n in reversed(range(len(self.tokens))) if self._types[n] != TokenType.UNUSED)
         return self.tokens[: next(used, -1) + 1]
 
-    def _bytes(self, index: int) -> bytes:
+    def token_bytes(self, index: int) -> bytes:
         token, kind = self.tokens[index], self._types[index]
         if kind == TokenType.UNUSED or index in self.special.hidden:
             return b""
@@ -234,4 +234,22 @@ class Tokenizer:
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Text as it becomes known; a character that spans tokens waits for its last byte."""
-        return codecs.iterdecode(map(self._bytes, ids), "utf-8", errors="replace")
+        return codecs.iterdecode(map(self.token_bytes, ids), "utf-8", errors="replace")
+
+
+def padded_vocabulary(metadata: Mapping[str, Any], embeddings: int) -> dict[str, Any]:
+    """Rows that only round up the embedding's size get unused tokens, as most writers give them."""
+    fields = Fields(metadata, "tokenizer.ggml.")
+    fields.get("model", str)  # the first thing to miss in a file with no tokenizer
+    tokens = fields.items("tokens", str)
+    known, missing = len(tokens), embeddings - len(tokens)
+    require(0 <= missing < known, f"there are {known} tokens but {embeddings} embeddings")
+    if not missing:
+        return {}
+    padded: dict[str, Any] = {
+        "tokens": tokens + [f"[PAD{index}]" for index in range(known, embeddings)],
+        "token_type": fields.items("token_type", int, [1] * known) + [int(TokenType.UNUSED)] * missing,
+    }
+    if "scores" in fields:
+        padded["scores"] = fields.items("scores", float) + [0.0] * missing
+    return {f"tokenizer.ggml.{key}": values for key, values in padded.items()}

@@ -1,19 +1,27 @@
 """Times a prompt and decode steps on real text, beside the ceilings of the machine."""
 
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import _binding
-from ..engine.decoder import Decoder
-from ..engine.sampling import TEMPERATURE, TOP_K, TOP_P, Sampler
+from .._opening import open_tokenizer
+from ..engine.batch import Backend, Piece, Scores
+from ..engine.drafters import Lookup
+from ..engine.engine import Engine, open_backend
+from ..engine.requests import Drawn, Generation, Request
+from ..engine.sampling import Sampler, Sampling
+from ..engine.sizes import Limits
+from ..engine.speculation import Speculator
 from ..families.header import Header
-from ..graph.exports import Export
+from ..graph.interface import MOST_TENTATIVE, PAGE_TOKENS
 from ..options import OffloadOptions
 from ..provider import Device
 from ..sources.checks import require
+from ..sources.exports import Export
 from ..text.tokenizer import read_enough
 
 VERSION = 1  # of the JSON
@@ -31,7 +39,7 @@ def _read_tokens(header: Header | Export, path: Path | None, count: int) -> list
     from pydoc_data.topics import topics
 
     text = read_enough(path, count) if path else "\n".join(topics.values())[: 16 * count + 1000]
-    tokenizer = header.tokenizer()
+    tokenizer = open_tokenizer(header)
     tokens = tokenizer.start + tokenizer.encode(text, count)
     require(
         len(tokens) >= count,
@@ -40,26 +48,71 @@ def _read_tokens(header: Header | Export, path: Path | None, count: int) -> list
     return tokens[:count]
 
 
-def _time(decoder: Decoder, tokens: list[int], prompt: int) -> list[float]:
-    """The seconds of the prompt, then of each later token. A token is sampled, but the text's own follows."""
-    decoder.forget()
-    seconds, sampler = [], Sampler(TEMPERATURE, TOP_K, TOP_P, 0)
-    for end in range(prompt, len(tokens) + 1):
-        sequence, started = tokens[:end], time.perf_counter()
-        decoder.sample(sequence, sampler, new_turn=end == prompt)
-        seconds.append(time.perf_counter() - started)
-    return seconds
+class _Reciting(Sampler):
+    """A token is sampled, as in any reply, but the text's own follows."""
+
+    def __init__(self, text: list[int], vocabulary: int) -> None:
+        super().__init__(Sampling(), 0, [], vocabulary)
+        self.text = text
+
+    def choose(self, scores: Scores, position: int) -> int:
+        super().choose(scores, position)
+        return self.text[position]
 
 
-def _time_verifying(decoder: Decoder, tokens: list[int], prompt: int) -> list[float]:
-    """The seconds of steps that take the tokens after the prompt as drafts of the greatest length."""
-    seconds, sampler, rows = [], Sampler(TEMPERATURE, TOP_K, TOP_P, 0), decoder.most_rows
-    decoder.sample(tokens[:prompt], sampler)
-    for end in range(prompt + rows, len(tokens) + 1, rows):
-        sequence, started = tokens[:end], time.perf_counter()
-        list(decoder.samples(sequence, rows, sampler, guessed=rows - 1))
-        seconds.append(time.perf_counter() - started)
-    return seconds
+class _Foreseeing(Speculator):
+    """Each step takes a draft of the greatest length, which is right."""
+
+    def draft(self, plan: Mapping[Request, Piece], backend: Backend) -> None:
+        for request, piece in plan.items():
+            if (
+                isinstance(request, Generation)
+                and isinstance(request.sampler, _Reciting)
+                and request.decoding
+            ):
+                piece.rows = backend.reserve(request.place, min(MOST_TENTATIVE, backend.step_rows))
+                piece.tokens = request.sampler.text[request.place.length :][: piece.rows]
+                piece.tentative = True
+
+
+def _recite(engine: Engine, texts: Sequence[list[int]], prompt: int) -> tuple[list[float], list[float]]:
+    """The seconds of each text's prompt, run alone; then those of each step that all take together."""
+    engine.forget()
+    prefills, requests = [], []
+    for text in texts:
+        request = Generation(
+            text[:prompt], _Reciting(text, engine.backend.vocabulary), len(text), marks=[prompt - 1]
+        )
+        request.allowed = prompt + 1
+        started = time.perf_counter()
+        engine.submit(request)
+        engine.receive(request)
+        prefills.append(time.perf_counter() - started)
+        requests.append(request)
+
+    def release() -> float:
+        for request in requests:
+            request.allowed = request.end
+        return time.perf_counter()
+
+    times = {engine.between_steps(release)}
+    for request in requests:
+        drawn: Drawn | None
+        while drawn := engine.receive(request):
+            times.add(drawn.time)
+    return prefills, np.diff(sorted(times)).tolist()
+
+
+def _time_verifying(
+    engine: Engine, text: list[int], prompt: int, step_seconds: float
+) -> dict[str, Any] | None:
+    rows = min(MOST_TENTATIVE, engine.backend.step_rows)
+    if not 1 < rows < len(text) - prompt:
+        return None
+    engine.scheduler.speculator = _Foreseeing(Lookup())
+    whole_steps = (len(text) - prompt - 1) // rows
+    median = float(np.median(_recite(engine, [text[: prompt + 1 + whole_steps * rows]], prompt)[1]))
+    return {"rows": rows, "median_ms": median * 1e3, "steps": median / step_seconds}
 
 
 def bench(
@@ -70,29 +123,31 @@ def bench(
     prompt: int,
     steps: int,
     text: Path | None,
+    sequences: int = 1,
 ) -> dict[str, Any]:
+    """Each sequence has its own part of the text."""
+    length, on_gpu = prompt + steps, device.kind == "gpu"
     require(
-        prompt + steps <= header.context,
+        length <= header.context,
         f"{prompt} + {steps} tokens do not fit the context of {header.context}; see --context",
     )
-    tokens, on_gpu = _read_tokens(header, text, prompt + steps), device.kind == "gpu"
+    limits = Limits(sequences)
+    if isinstance(header, Header):
+        limits = Limits(sequences, max(sequences * (length + 2 * PAGE_TOKENS), header.context), 0)
+    tokens = _read_tokens(header, text, sequences * length)
+    # The last step draws one more token, which does not run.
+    texts = [[*tokens[start : start + length], 0] for start in range(0, len(tokens), length)]
     ceilings = _binding.ceilings(device.index if on_gpu else _binding.DEVICE_CPU)  # while memory is free
-    decoder = Decoder(header, device, offload, dtype, speculative=True)
-    with decoder.warming_up():
-        _time(decoder, tokens[: prompt + _WARM_UP_STEPS], prompt)
-    prefill, *decode = _time(decoder, tokens, prompt)
+    engine = Engine(header, open_backend(header, device, offload, dtype, limits, speculative=True))
+    with engine.backend.session.warming_up():
+        _recite(engine, [each[: prompt + 1 + _WARM_UP_STEPS] for each in texts], prompt)
+    prefills, decode = _recite(engine, texts, prompt)
+    prefill = float(np.mean(prefills))
 
-    counters, experts = decoder.attachment.statistics(), None
+    counters, experts = engine.statistics(), None
     if on_gpu and counters.expert_bytes:
         experts = {"resident": counters.resident_bytes / counters.expert_bytes, "hit_rate": counters.hit_rate}
-    verify = None
-    if 1 < decoder.most_rows <= steps:
-        median = float(np.median(_time_verifying(decoder, tokens, prompt)))
-        verify = {
-            "rows": decoder.most_rows,
-            "median_ms": median * 1e3,
-            "steps": median / float(np.median(decode)),
-        }
+    verify = _time_verifying(engine, texts[0], prompt, float(np.median(decode))) if sequences == 1 else None
     return {
         "version": VERSION,
         "model": str(header.path),
@@ -101,7 +156,8 @@ def bench(
         "prefill": {"tokens": prompt, "tokens_per_second": prompt / prefill, "ms": prefill * 1e3},
         "decode": {
             "tokens": steps,
-            "tokens_per_second": steps / sum(decode),
+            "sequences": sequences,
+            "tokens_per_second": sequences * steps / sum(decode),
             "median_ms": float(np.median(decode)) * 1e3,
             "p99_ms": float(np.percentile(decode, 99)) * 1e3,
         },
@@ -119,7 +175,8 @@ def tabulate(result: dict[str, Any]) -> str:
         "prefill         {tokens_per_second:10,.1f} tokens/s  {tokens} tokens in {ms:,.1f} ms".format(
             **prefill
         ),
-        "decode          {tokens_per_second:10,.1f} tokens/s  {tokens} tokens; ".format(**decode)
+        "decode          {tokens_per_second:10,.1f} tokens/s  {tokens} tokens".format(**decode)
+        + (f" in each of {decode['sequences']} sequences; " if decode["sequences"] > 1 else "; ")
         + "median {median_ms:.2f} ms, p99 {p99_ms:.2f} ms".format(**decode),
     ]
     if verify := result["verify"]:

@@ -6,16 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._binding import Forecast
-from ..engine.placement import (
-    KEY,
-    PREFILL_CHUNK,
-    dense_bytes,
-    expert_layers,
-    gpu_options,
-    kv_cache_bytes,
-    state_bytes,
-)
+from ..engine.session import choose_dtype
+from ..engine.sizes import CHUNK, KEY, Limits, Sizes, choose_sizes, gpu_options, spare_on
 from ..families.header import Header
+from ..graph.footprint import ExpertLayers, Footprint
+from ..graph.interface import PAGE_TOKENS, Target
 from ..options import OffloadOptions
 from ..sources.checks import blaming, require
 from . import traces
@@ -37,6 +32,15 @@ class Rates:
     compute: float
 
 
+@dataclass(frozen=True)
+class Session:
+    """What `Model` would hold on a GPU."""
+
+    model: Footprint
+    sizes: Sizes
+    forecast: Forecast
+
+
 def expert_step_seconds(
     layers: int, routed_bytes: float, hit_rate: float, device: float, miss: float
 ) -> float:
@@ -55,8 +59,8 @@ def _row(name: str, size: float, remark: str = "") -> str:
     return f"  {name:22}{size / 2**20:10,.1f} MiB  {remark}".rstrip()
 
 
-def _expert_rows(header: Header, forecast: Forecast, entries: dict[str, str]) -> list[str]:
-    count, cold = header.config.layers * header.config.experts, forecast.expert_bytes - forecast.cache_bytes
+def _expert_rows(layers: ExpertLayers, forecast: Forecast, entries: dict[str, str]) -> list[str]:
+    count, cold = len(layers.formats) * layers.experts, forecast.expert_bytes - forecast.cache_bytes
     share = f"{forecast.cache_bytes / forecast.expert_bytes:.1%}"
     spare = forecast.available_bytes - forecast.cache_bytes - forecast.working_bytes - forecast.reserved_bytes
     rows = [
@@ -83,46 +87,41 @@ def _expert_rows(header: Header, forecast: Forecast, entries: dict[str, str]) ->
 
 
 def _hit_rate(
-    header: Header, forecast: Forecast, entries: dict[str, str], given: float | None
+    c: ExpertLayers, forecast: Forecast, entries: dict[str, str], given: float | None
 ) -> tuple[float, str]:
-    c, resident = header.config, forecast.cache_bytes / forecast.expert_bytes
+    resident = forecast.cache_bytes / forecast.expert_bytes
     if resident in (0, 1):
         return resident, "every expert is resident" if resident else "no expert is resident"
     if given is not None:
         return given, "as given"
     if forecast.hits + forecast.misses:
-        promotions = forecast.promotions * c.layers * c.experts_used / (forecast.hits + forecast.misses)
+        promotions = forecast.promotions * len(c.formats) * c.top_k / (forecast.hits + forecast.misses)
         return traces.hit_rate(forecast), f"simulated on the trace, with {promotions:.1f} promotions a token"
     if entries[KEY + "placement"].lower() == "static":
         return resident, "the resident share; give --trace or --hit-rate"
-    return typical_hit_rate(resident, c.experts, c.experts_used), "a rough guess; give --trace or --hit-rate"
+    return typical_hit_rate(resident, c.experts, c.top_k), "a rough guess; give --trace or --hit-rate"
 
 
-def _speed_rows(
-    header: Header, forecast: Forecast, entries: dict[str, str], rates: Rates, given: float | None
-) -> list[str]:
-    c, rows = header.config, min(header.context, PREFILL_CHUNK["gpu"])
-    used = c.experts_used / c.experts if c.experts else 0
-    # A token reads one row of the embedding, unless that is the head too. A prompt runs the head once.
-    unread = header.tensors["token_embd.weight"].size if "output.weight" in header.tensors else 0
-    read = dense_bytes(header) - unread + kv_cache_bytes(header) / 2 + state_bytes(header)
-    decode = _STEP_SECONDS + c.layers * _ATTENTION_SECONDS + read / (rates.device * 1e9 * _DEVICE_EFFICIENCY)
-    weights = sum(
-        math.prod(tensor.shape) * (used if "_exps." in name else 1)
-        for name, tensor in header.tensors.items()
-        if name.startswith("blk.")
+def _speed_rows(session: Session, entries: dict[str, str], rates: Rates, given: float | None) -> list[str]:
+    model, context, forecast = session.model, session.sizes.context, session.forecast
+    rows = min(context, CHUNK["gpu"])
+    cached = sum(
+        pool.page_bytes / PAGE_TOKENS * min(pool.window or context, context / 2) for pool in model.pools
     )
-    prefill = (
-        2 * rows * (weights + len(c.attention_layers) * c.heads * c.head_size * rows) / (rates.compute * 1e12)
+    read = model.dense_bytes - model.looked_up_bytes + cached + 2 * 4 * model.state_floats
+    decode = (
+        _STEP_SECONDS + model.layers * _ATTENTION_SECONDS + read / (rates.device * 1e9 * _DEVICE_EFFICIENCY)
     )
+    prefill = 2 * rows * (model.multiplied + model.query_width * rows) / (rates.compute * 1e12)
 
     assumed = [f"  {rates.device:g} GB/s of device memory and {rates.compute:g} TFLOP/s in a prompt"]
-    if c.experts:
-        hit_rate, origin = _hit_rate(header, forecast, entries, given)
+    if layers := model.experts:
+        hit_rate, origin = _hit_rate(layers, forecast, entries, given)
         alone = entries[KEY + "cpu_execution"].lower() in ("disabled", "0")
         alone |= entries.get("ep.spillway.deterministic", "").lower() in ("1", "true")
         miss = rates.upload if alone else rates.combined
-        decode += expert_step_seconds(c.layers, forecast.expert_bytes * used, hit_rate, rates.device, miss)
+        routed = forecast.expert_bytes * layers.top_k / layers.experts
+        decode += expert_step_seconds(len(layers.formats), routed, hit_rate, rates.device, miss)
         prefill = max(prefill, (forecast.expert_bytes - forecast.cache_bytes) / (rates.upload * 1e9))
         assumed.append(f"  a hit rate of {hit_rate:.1%}: {origin}")
         if forecast.cache_bytes < forecast.expert_bytes:
@@ -144,25 +143,34 @@ def _speed_rows(
 
 
 def forecast_session(
-    header: Header, offload: OffloadOptions, free_bytes: int, trace: traces.Trace | None = None
-) -> Forecast:
+    header: Header,
+    offload: OffloadOptions,
+    free_bytes: int,
+    trace: traces.Trace | None = None,
+    limits: Limits | None = None,
+) -> Session:
     """For `Model` on a GPU with this much free."""
-    dense, cache = dense_bytes(header), kv_cache_bytes(header) + state_bytes(header)
+    model = header.build(Target(on_gpu=True, dtype=choose_dtype("gpu"))).footprint
+    spare = spare_on("gpu", model, offload, free_bytes)
+    sizes = choose_sizes(model, header.context, limits or Limits(), "gpu", free_bytes, spare)
+    dense, cache = model.dense_bytes, sizes.page_bytes + sizes.state_bytes
     require(
         dense + cache <= free_bytes,
         f"out of device memory: the dense weights take {dense / 2**20:,.0f} MiB and the KV cache for a "
         f"context of {header.context} takes {cache / 2**20:,.0f}, but {free_bytes / 2**20:,.0f} are free",
     )
-    if not header.config.experts:
-        return Forecast(available_bytes=free_bytes - cache - dense)
-    entries = gpu_options(header, offload, free_bytes).entries()
-    return expert_layers(header).simulate(entries, trace, free_bytes - cache, dense)
+    if not model.experts:
+        return Session(model, sizes, Forecast(available_bytes=free_bytes - cache - dense))
+    return Session(
+        model, sizes, model.experts.simulate(gpu_options(offload).entries(), trace, free_bytes - cache, dense)
+    )
 
 
-def _read_trace(header: Header, path: Path) -> traces.Trace:
-    c, (trace, experts) = header.config, traces.read_trace(path)
+def _read_trace(layers: ExpertLayers | None, path: Path) -> traces.Trace:
+    trace, experts = traces.read_trace(path)
     describe = "{} layers that use {} of {} experts".format
-    theirs, ours = describe(*trace.shape[1:], experts), describe(c.layers, c.experts_used, c.experts)
+    theirs = describe(*trace.shape[1:], experts)
+    ours = describe(len(layers.formats), layers.top_k, layers.experts) if layers else "no experts"
     with blaming(path):
         require(theirs == ours, f"it is for {theirs}, but the model has {ours}")
     return trace
@@ -176,29 +184,31 @@ def plan(
     rates: Rates,
     hit_rate: float | None,
     trace: Path | None,
+    limits: Limits,
 ) -> str:
     """`context_bytes` of `memory_bytes` go to the CUDA context."""
     for kind, rate in vars(rates).items():
         require(1e-3 <= rate <= 1e9, f"--{kind}-rate is {rate}, but must be 0.001 to 1e9")
     require(hit_rate is None or 0 <= hit_rate <= 1, f"--hit-rate is {hit_rate}, but must be 0 to 1")
     require(hit_rate is None or trace is None, "give --hit-rate or --trace, not both")
-    routes = _read_trace(header, trace) if trace else None
-    forecast = forecast_session(header, offload, memory_bytes - context_bytes, routes)
+    routes = _read_trace(header.experts, trace) if trace else None
+    session = forecast_session(header, offload, memory_bytes - context_bytes, routes, limits)
 
-    c, entries = header.config, offload.entries()
-    experts = f"{c.experts_used} of {c.experts} experts a token" if c.experts else "no experts"
+    layers, sizes, entries = header.experts, session.sizes, offload.entries()
+    experts = f"{layers.top_k} of {layers.experts} experts a token" if layers else "no experts"
     name = os.fsencode(header.path.name).decode(errors="replace")  # it need not be UTF-8
-    lines = [f"{name}: {c.layers} layers, {experts}", ""]
+    lines = [f"{name}: {session.model.layers} layers, {experts}", ""]
     lines.append(f"GPU, {memory_bytes / 2**20:,.0f} MiB" + ("" if context_bytes else " free"))
     if context_bytes:
         lines.append(_row("CUDA context", context_bytes, "assumed"))
-    lines.append(_row("dense weights", dense_bytes(header)))
-    lines.append(_row("KV cache", kv_cache_bytes(header), f"{header.context:,} tokens"))
-    if c.delta_net:
-        lines.append(_row("recurrent states", state_bytes(header), "at any length, with one saved copy"))
-    lines += (
-        _expert_rows(header, forecast, entries)
-        if c.experts
-        else [_row("left over", forecast.available_bytes)]
+    lines.append(_row("dense weights", session.model.dense_bytes))
+    lines.append(
+        _row("KV cache", sizes.page_bytes, f"{sizes.tokens:,} tokens, for up to {sizes.sequences} sequences")
     )
-    return "\n".join([*lines, "", *_speed_rows(header, forecast, entries, rates, hit_rate)])
+    if sizes.slots:
+        lines.append(_row("recurrent states", sizes.state_bytes, f"{sizes.slots} of them, at any length"))
+    if layers:
+        lines += _expert_rows(layers, session.forecast, entries)
+    else:
+        lines.append(_row("left over", session.forecast.available_bytes))
+    return "\n".join([*lines, "", *_speed_rows(session, entries, rates, hit_rate)])

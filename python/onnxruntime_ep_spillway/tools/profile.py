@@ -7,9 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..engine.decoder import Decoder
-from ..engine.placement import KEY, PROFILE_KEY, ExpertLayers, expert_layers
+from .._opening import open_tokenizer
+from ..engine.engine import Engine
+from ..engine.paged import PagedBackend
+from ..engine.sizes import KEY, PROFILE_KEY, Limits
+from ..errors import SpillwayError
 from ..families.header import Header
+from ..graph.footprint import ExpertLayers
 from ..options import OffloadOptions
 from ..provider import Device
 from ..sources.checks import blaming, require
@@ -23,11 +27,11 @@ _PERCENTS = (5, 10, 15, 25, 35, 50, 65, 80, 100)
 _PRINTED = (10, 25, 50, 80)
 
 
-def record(decoder: Decoder, start: list[int], tokens: list[int]) -> Trace:
+def record(engine: Engine, start: list[int], tokens: list[int]) -> Trace:
     """Runs the tokens a context at a time, each time after `start`, whose own routes are left out."""
-    room, pieces = decoder.context - len(start), []
+    room, pieces = engine.context - len(start), []
     for first in range(0, len(tokens), room):
-        pieces.append(decoder.routes(start + tokens[first : first + room])[len(start) :])
+        pieces.append(engine.routes(start + tokens[first : first + room])[len(start) :])
     return np.concatenate(pieces)
 
 
@@ -66,11 +70,11 @@ def profile(
     outputs: dict[str, Path],
 ) -> str:
     """Writes the `outputs` named profile, picture and, if given, trace. Returns a summary."""
-    c = header.config
-    require(c.experts, f"{header.path}: the model has no experts to profile")
+    if not (layers := header.experts):
+        raise SpillwayError(f"{header.path}: the model has no experts to profile")
     distinct = len({path.resolve() for path in outputs.values()}) == len(outputs)
     require(distinct, "the profile, the picture and the trace need different names")
-    tokenizer = header.tokenizer()
+    tokenizer = open_tokenizer(header)
     tokens = tokenizer.encode(read_enough(text, max_tokens), max_tokens)
     require(tokens, f"{text}: the text is empty")
 
@@ -81,14 +85,16 @@ def profile(
             partial[name] = stack.enter_context(replacing(path))
             with blaming(path):
                 partial[name].touch()
-        trace = record(Decoder(header, device, offload, dtype, routers=True), tokenizer.start, tokens)
-        uses = count_uses(trace, c.experts)
+        with blaming(header.path):
+            backend = PagedBackend(header, device, offload, dtype, Limits(sequences=1), routers=True)
+        trace = record(Engine(header, backend), tokenizer.start, tokens)
+        uses = count_uses(trace, layers.experts)
         partial["profile"].write_bytes(encode_profile(uses))
-        curves = _curves(expert_layers(header), trace, partial["profile"])
+        curves = _curves(layers, trace, partial["profile"])
         title = f"{header.path.name} on {text.name}: {len(trace):,} tokens"
         partial["picture"].write_bytes(draw(title, uses / len(trace), curves))
         if "trace" in partial:
-            write_trace(partial["trace"], trace, c.experts)
+            write_trace(partial["trace"], trace, layers.experts)
 
     shown = [percent for percent in _PRINTED if percent in curves["adaptive"]]
     lines = [f"{len(trace):,} tokens used {np.count_nonzero(uses):,} of {uses.size:,} experts.", ""]

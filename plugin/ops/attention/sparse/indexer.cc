@@ -165,8 +165,8 @@ class DenseIndexer : public Indexer {
     data_of(past, "past_key", {p.batch, p.held, p.head_size});
     const Tensor present = context.output(1, {p.batch, p.held + (held ? 0 : added), p.head_size});
     if (past.bytes() > 0 && present.data != past.data)
-      cuda::copy_rows(present.data, present.bytes() / p.batch, past.data, past.bytes() / p.batch, p.batch,
-                      context.stream());
+      cuda::copy_rows(present.data, present.bytes() / p.batch, past.data, past.bytes() / p.batch,
+                      past.bytes() / p.batch, p.batch, context.stream());
     return present;
   }
 

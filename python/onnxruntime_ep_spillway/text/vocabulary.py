@@ -12,14 +12,14 @@ from typing import Any
 import tokenizers
 from gguf import TokenType
 
-from ..engine.sampling_defaults import describe_sampling
 from ..errors import SpillwayError
-from ..text.templates import KEY as TEMPLATE_KEY
-from ..text.tokenizer import ADDED_TOKEN_FLAGS, SPACE_MARK, Tokenizer, require_short
-from .checks import Fields, blaming, require
-from .pre_tokenizers import PRE_TOKENIZERS
-from .settings import read_json
-from .special_tokens import NAMED_KEYS, TEMPLATE_TOKENS_KEY
+from ..sources.checks import Fields, blaming, require
+from ..sources.json_files import read_json
+from ..sources.pre_tokenizers import PRE_TOKENIZERS
+from ..sources.sampling_keys import describe_sampling
+from ..sources.special_tokens import NAMED_KEYS, TEMPLATE_TOKENS_KEY
+from .templates import KEY as TEMPLATE_KEY
+from .tokenizer import ADDED_TOKEN_FLAGS, SPACE_MARK, Tokenizer, require_short
 
 _GGML, _OURS = "tokenizer.ggml.", "tokenizer.spillway."
 _NORMALIZERS = [
@@ -196,7 +196,7 @@ def _describe_ids(
 
 def _describe_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """As in transformers, files win over tokenizer_config.json. chat_template.json is an older place."""
-    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/[!.]*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
     with blaming("chat template", ValueError, KeyError, TypeError):

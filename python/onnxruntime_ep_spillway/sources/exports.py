@@ -1,4 +1,9 @@
-"""Reads a folder that onnxruntime-genai's builder wrote, and gives its graph the interface of graph.py."""
+"""Reads a folder that onnxruntime-genai's builder wrote, and adapts its graph to run one sequence.
+
+The inputs become `tokens` [1, T], perhaps `positions`, `last_position` [1] and `rows` [R], the tokens whose
+logits are wanted. The output is `logits` [1, R, vocabulary] in float32. Caches and recurrent states are both
+inputs and outputs, to be bound to the same buffers.
+"""
 
 import os
 from collections.abc import Callable
@@ -10,18 +15,25 @@ import numpy as np
 import onnx
 from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from ..engine.states import Layout
 from ..errors import SpillwayError
-from ..families.header import Header, choose_context, read_header
-from ..sources.checks import Fields, blaming, require
-from ..sources.locate import EXPORT_CONFIG, is_export
-from ..sources.settings import read_json
-from ..sources.vocabulary import read_vocabulary
-from ..text.tokenizer import Tokenizer
-from .decoder import Graph
+from .checks import Fields, blaming, require
+from .gguf_file import Shape
+from .json_files import read_json
+from .locate import EXPORT_CONFIG
+
+Layout = tuple[Shape, np.dtype[Any]]
 
 _RENAMED = {"input_ids": "tokens", "position_ids": "positions"}
 _TYPE_NAMES = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+
+
+@dataclass(frozen=True)
+class ExportedGraph:
+    model: bytes
+    folder: Path  # that the weights' locations are relative to
+    caches: dict[tuple[str, str], Layout]  # by input and output name
+    states: dict[tuple[str, str], Layout]
+    positions: Shape | None  # if there is an input `positions`, its axes before the tokens'
 
 
 @dataclass(frozen=True)
@@ -29,12 +41,9 @@ class Export:
     path: Path  # the folder
     metadata: dict[str, Any]  # the tokenizer's, as a GGUF file would hold it
     context: int
-    graph: Graph
+    vocabulary: int
+    graph: ExportedGraph
     dtype: str  # of activations
-
-    def tokenizer(self) -> Tokenizer:
-        with blaming(self.path):
-            return Tokenizer(self.metadata)
 
 
 def _locate_weights(graph: GraphProto, folder: Path) -> Path:
@@ -117,7 +126,9 @@ def _layout(value: ValueInfoProto, open_sizes: dict[int, int]) -> Layout:
     return shape, helper.tensor_dtype_to_np_dtype(declared.elem_type)
 
 
-def _adapt(model: onnx.ModelProto, folder: Path, decoder: Fields, vocabulary: int, context: int) -> Graph:
+def _adapt(
+    model: onnx.ModelProto, folder: Path, decoder: Fields, vocabulary: int, context: int
+) -> ExportedGraph:
     graph = model.graph
     inputs, outputs = (Fields(decoder.get(side, dict)) for side in ("inputs", "outputs"))
     widths = _adapt_attention(graph, decoder.count("head_size"), context)
@@ -154,7 +165,7 @@ def _adapt(model: onnx.ModelProto, folder: Path, decoder: Fields, vocabulary: in
             advice = "; export without exclude_embeds" if name == "inputs_embeds" else ""
             require(name in ("tokens", "last_position", "rows"), f"input '{name}' is not supported{advice}")
     root = _locate_weights(graph, folder)
-    return Graph(model.SerializeToString(), root, vocabulary, caches, states, positions)
+    return ExportedGraph(model.SerializeToString(), root, caches, states, positions)
 
 
 def _activation_type(graph: GraphProto) -> str:
@@ -164,7 +175,12 @@ def _activation_type(graph: GraphProto) -> str:
     return next((_TYPE_NAMES[kind] for kind in kinds if kind in _TYPE_NAMES), "of no known type")
 
 
-def _read_export(folder: Path, context: int | None) -> Export:
+def read_export(
+    folder: Path,
+    choose_context: Callable[[int], int],
+    read_vocabulary: Callable[[Path, int, dict[str, Any]], dict[str, Any]],
+) -> Export:
+    """`choose_context` is given the longest. `read_vocabulary` is given its size and the model's settings."""
     settings = read_json(folder / EXPORT_CONFIG)
     with blaming(EXPORT_CONFIG):
         values = Fields(settings).get("model", dict)
@@ -174,17 +190,10 @@ def _read_export(folder: Path, context: int | None) -> Export:
             described.count("vocab_size", most=2**24),
         )
         longest, name = described.count("context_length"), decoder.get("filename", str)
-    context = choose_context(context, longest)
+    context = choose_context(longest)
     with blaming(name, Exception):
         model = onnx.load_model(folder / name, "protobuf", load_external_data=False)
     with blaming(name, KeyError):
         graph = _adapt(model, (folder / name).parent, decoder, vocabulary, context)
     metadata = read_vocabulary(folder, vocabulary, values)
-    return Export(folder, metadata, context, graph, _activation_type(model.graph))
-
-
-def read_model(source: str | os.PathLike[str], context: int | None = None) -> Header | Export:
-    if not is_export(source):
-        return read_header(source, context)
-    with blaming(source):
-        return _read_export(Path(source).expanduser(), context)
+    return Export(folder, metadata, context, vocabulary, graph, _activation_type(model.graph))

@@ -1,0 +1,141 @@
+#include <numbers>
+
+#include "cuda/norm/rows.h"
+#include "cuda/runtime/activation.cuh"
+#include "cuda/runtime/rows.cuh"
+
+namespace spillway::cuda {
+namespace {
+
+constexpr int kPiece = 8;  // columns that a thread takes at once
+
+// Each thread keeps its first piece in registers, so most rows are read once.
+template <class T>
+__global__ void __launch_bounds__(kMaxRowThreads)
+    residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
+  using Floats = Vector<float, kPiece>;
+  const int64_t row = thread_row(), start = row * p.width;
+  const unsigned first = threadIdx.x * kPiece, step = blockDim.x * kPiece;
+  if (row == 0 && first < p.width) prefetch(p.weight + first);
+  await_previous();
+  if (row >= p.rows) return;
+
+  const float gate = p.second_gate ? p.second_gate[row] : INFINITY;
+  const auto load_sum = [&](unsigned column) {
+    const auto load = [&](const void* data) {
+      return data ? Loaded<T, kPiece>(static_cast<const T*>(data) + start + column) : Loaded<T, kPiece>{};
+    };
+    const auto branch = load(p.branch), second = load(p.second);
+    Floats sum = load_vector<kPiece>(p.residual + start + column);
+    const float share = p.second_gate ? precise_sigmoid(gate) : 1;
+    for (int i = 0; i < kPiece; ++i)
+      sum.at[i] = sum.at[i] * p.residual_scale + (branch[i] + second[i] * share) * p.branch_scale;
+    return sum;
+  };
+  const auto squares_of = [](const Floats& values) {
+    float total = 0;
+    for (const float value : values.at) total += value * value;
+    return total;
+  };
+  Floats sum{}, weights{};
+  if (first < p.width) weights = load_vector<kPiece>(p.weight + first), sum = load_sum(first);
+  float squares = squares_of(sum);
+#pragma unroll 1
+  for (unsigned column = first + step; column < p.width; column += step)
+    squares += squares_of(load_sum(column));
+  const float factor = rsqrtf(__fdividef(row_sum(squares), p.width) + p.epsilon);
+
+#pragma unroll 1
+  for (unsigned column = first; column < p.width; column += step) {
+    if (column != first) weights = load_vector<kPiece>(p.weight + column), sum = load_sum(column);
+    Floats normalized;
+    for (int i = 0; i < kPiece; ++i) normalized.at[i] = sum.at[i] * factor * weights.at[i];
+    store_rounded(static_cast<T*>(p.normalized) + start + column, normalized);
+    store_vector(p.sum + start + column, sum);
+  }
+}
+
+// A "row" of the grid is one group of one row.
+template <class T, int kSize>
+__global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_constant__ NormGate p) {
+  const unsigned item = thread_row(), row = item / p.groups, group = item % p.groups;
+  const unsigned first = threadIdx.x * kSize, step = blockDim.x * kSize;
+  const T* const input = static_cast<const T*>(p.input.data) + p.input(row, group);
+  const T* const gate = static_cast<const T*>(p.gate.data) + p.gate(row, group);
+  if (item == 0 && p.weight && first < p.size) prefetch(p.weight + first);
+  await_previous();
+  // Groups may share a warp, whose lanes must all take part in the sum.
+  const unsigned size = row < p.rows ? p.size : 0;
+
+  Loaded<T, kSize> values, gates;
+  const auto load = [&](unsigned column) {
+    values = Loaded<T, kSize>(input + column);
+    if (p.gate.data) gates = Loaded<T, kSize>(gate + column);
+  };
+  if (first < size) load(first);
+  float factor = 1;
+  if (p.weight) {
+    float squares = 0;
+#pragma unroll 1
+    for (unsigned column = first; column < size; column += step) {
+      const auto x = column == first ? values : Loaded<T, kSize>(input + column);
+      for (int i = 0; i < kSize; ++i) squares += x[i] * x[i];
+    }
+    factor = rsqrtf(__fdividef(row_sum(squares), p.size) + p.epsilon);
+  }
+#pragma unroll 1
+  for (unsigned column = first; column < size; column += step) {
+    if (column != first) load(column);
+    Vector<float, kSize> result;
+    for (int i = 0; i < kSize; ++i) {
+      result.at[i] = p.weight ? values[i] * factor * p.weight[column + i] : values[i];
+      if (p.gate.data) result.at[i] *= precise_sigmoid(gates[i]) * (p.silu ? gates[i] : 1);
+    }
+    store_rounded(static_cast<T*>(p.output) + int64_t{item} * p.size + column, result);
+  }
+}
+
+// Whole turns are dropped in float64: a float32 angle would be wrong at a late position.
+__global__ void rotations_kernel(const Rotations p) {
+  const int64_t item = thread_item(), count = int64_t{p.tokens} * p.pairs;
+  await_previous();
+  if (item >= count) return;
+  const double turns =
+      p.positions[item / p.pairs] * p.frequencies[item % p.pairs] * (std::numbers::inv_pi / 2);
+  float sine, cosine;
+  sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
+  store_float(p.output, p.type, item, cosine * p.magnitude);
+  store_float(p.output, p.type, count + item, sine * p.magnitude);
+}
+
+}  // namespace
+
+void run(const ResidualNorm& p, Stream stream) {
+  require(vector_aligned(p.residual, p.weight, p.branch, p.second, p.sum, p.normalized),
+          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  visit_half(p.type, [&]<class T>(T) {
+    launch(residual_norm_kernel<T>, threads_per_row(p.rows, p.width / kPiece), stream, p);
+  });
+}
+
+void run(const NormGate& problem, Stream stream) {
+  NormGate p = problem;
+  // Without a norm, a long group is cut into pieces that more multiprocessors can share.
+  if (constexpr int kLongest = 1024; !p.weight && p.groups == 1 && p.size > kLongest) {
+    p.size = p.input.group_step = p.gate.group_step = std::min(problem.size & -problem.size, kLongest);
+    p.groups = problem.size / p.size;
+  }
+  const int rows = narrow<int>(int64_t{p.rows} * p.groups, "the number of groups");
+  const int steps = p.size | p.input.row_step | p.input.group_step | p.gate.row_step | p.gate.group_step;
+  const bool vectors = steps % kPiece == 0 && vector_aligned(p.input.data, p.gate.data, p.output);
+  visit_half(p.type, [&]<class T>(T) {
+    launch(vectors ? norm_gate_kernel<T, kPiece> : norm_gate_kernel<T, 1>,
+           threads_per_row(rows, vectors ? p.size / kPiece : p.size), stream, p);
+  });
+}
+
+void run(const Rotations& p, Stream stream) {
+  launch(rotations_kernel, thread_per_item(int64_t{p.tokens} * p.pairs), stream, p);
+}
+
+}  // namespace spillway::cuda

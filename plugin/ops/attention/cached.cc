@@ -1,0 +1,174 @@
+// ai.spillway's CachedAttention, and the Rotations that it takes.
+#include "cpu/attention.h"
+#include "cpu/rows.h"
+#include "cuda/norm/rows.h"
+#include "ops/attention/contract.h"
+#include "ops/contract/ragged.h"
+
+namespace spillway::ops {
+namespace {
+
+class Rotations : public Kernel {
+ public:
+  enum Input { kPositions, kFrequencies };
+
+  Rotations(const Node& node, const Session& session)
+      : device_(session.device()),
+        type_(activation_type(type_attribute(node, "to"), session)),
+        magnitude_(node.float_attribute("magnitude").value_or(1)) {
+    require_type(node, DType::i32, {kPositions});
+    require_type(node, DType::f64, {kFrequencies});
+  }
+
+  void run(Context& context) override {
+    const Tensor positions = context.input(kPositions), frequencies = context.input(kFrequencies);
+    const int tokens = narrow<int>(positions.shape.elements(), "the number of tokens");
+    const int pairs =
+        limited(frequencies.shape.elements(), 1, problems::kMaxHeadSize / 2, "the number of frequencies");
+    const problems::Rotations p{positions.as<int32_t>(),
+                                frequencies.as<double>(),
+                                context.output(0, {2, tokens, pairs}).data,
+                                type_,
+                                tokens,
+                                pairs,
+                                magnitude_};
+    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+    if constexpr (kWithCuda) cuda::run(p, context.stream());
+  }
+
+  static Value infer(const Node& node) {
+    return {.type = type_attribute(node, "to"), .shape = Shape{2, -1, -1}};
+  }
+
+ private:
+  Device device_;
+  DType type_;
+  float magnitude_;
+};
+
+// Causal attention that writes the new keys and values into `pool`, an input of the graph:
+// [2 x layers, pages, kv_heads, 64, head size], with a layer's keys before its values.
+// `table` [sequences or more, any] has the page of each 64 tokens. `starts` [sequences + 1] says where each
+// sequence's tokens begin, and `pasts` [sequences] how many it has had. No node may compute these three.
+class CachedAttention : public Kernel {
+ public:
+  enum Input {
+    kQuery,
+    kKey,
+    kValue,
+    kPool,
+    kTable,
+    kStarts,
+    kPasts,
+    kRotations,
+    kQueryNorm,
+    kKeyNorm,
+    kSinks
+  };
+
+  CachedAttention(const Node& node, const Session& session)
+      : device_(session.device()),
+        layer_(ranged_attribute(node, "layer", 0, 0, 1 << 16)),
+        query_(node, "query_columns"),
+        key_(node, "key_columns"),
+        value_(node, "value_columns"),
+        fixed_(read_attention(node, nullptr)) {
+    activation_type(fixed_.type, session);
+    require_type(node, fixed_.type, {kKey, kValue, kPool, kRotations, kQueryNorm, kKeyNorm, kSinks});
+    require_type(node, DType::i32, {kTable, kStarts, kPasts});
+    require_pairs(node, {kQueryNorm});
+    require(key_.size == query_.size && value_.size == query_.size && value_.groups == key_.groups &&
+                query_.groups % key_.groups == 0,
+            "the heads of query, key and value do not go together");
+    require(fixed_.scoring.scale > 0, "scale must be given");
+    read_preparation(node, fixed_);
+    fixed_.heads = query_.groups;
+    fixed_.kv_heads = key_.groups;
+    fixed_.head_size = check_head_size(query_.size, fixed_);
+    fixed_.scoring.causal = true;
+    fixed_.scoring.has_sink = bool(node.input(kSinks));
+  }
+
+  void run(Context& context) override {
+    problems::Attention p = fixed_;
+    p.tokens = limited(rows_in(context.input(kQuery), "query"), 0, problems::kMaxAttentionLength / p.heads,
+                       "the number of tokens");
+    bind_heads(query_.in(context.input(kQuery), p.tokens, "query"), p.query);
+    bind_heads(key_.in(context.input(kKey), p.tokens, "key"), p.key);
+    bind_heads(value_.in(context.input(kValue), p.tokens, "value"), p.value);
+    bind_norms(context, p, kQueryNorm);
+    bind_sequences(context, p);
+    bind_rotations(context.input(kRotations), p);
+    p.scoring.sink = input_data(context, kSinks, "sinks", {p.heads});
+    p.output = context.output(0, {p.tokens, query_.width()}).data;
+    p.output_strides = problems::Strides::by_token(0, query_.width(), p.head_size);
+    device_ == Device::cpu ? cpu::attend(p, context.parallel()) : run_attention(p, context);
+  }
+
+  static Value infer(const Node& node) {
+    return rows_of(node, node.input(kQuery).type, Columns(node, "query_columns").width());
+  }
+
+ private:
+  static void bind_heads(const problems::View& view, problems::Heads& heads) {
+    require((view.row_step | view.group_step) % 8 == 0,
+            "rows and heads must be a multiple of 8 elements apart");
+    heads.data = view.data;
+    heads.strides = {0, view.group_step, view.row_step};
+  }
+
+  void bind_sequences(Context& context, problems::Attention& p) const {
+    using problems::kPageTokens;
+    const Tensor pool = context.input(kPool), table = context.input(kTable), pasts = context.input(kPasts);
+    p.batch = limited(pasts.shape.elements(), 1, problems::kMaxAttentionBatch, "the number of sequences");
+    p.lengths = {.starts = input_data<int32_t>(context, kStarts, "starts", {p.batch + 1}),
+                 .pasts = pasts.as<int32_t>(),
+                 .settled = true};
+    require(rows_in(table, "table") >= p.batch, "table must have a row for each of ", p.batch,
+            " sequences, got ", table.shape);
+    require(pool.shape.rank() == 5 && pool.shape[0] >= 2 * layer_ + 2 && pool.shape[2] == p.kv_heads &&
+                pool.shape[3] == kPageTokens && pool.shape[4] == p.head_size,
+            "pool must be [at least ", 2 * layer_ + 2, ", pages, ", p.kv_heads, ", ", kPageTokens, ", ",
+            p.head_size, "], got ", pool.shape);
+    p.pages = {.table = table.as<int32_t>(),
+               .per_entry = limited(table.shape[1], 1, problems::kMaxAttentionLength / kPageTokens,
+                                    "the table's width"),
+               .size = kPageTokens,
+               .count = narrow<int>(pool.shape[1], "the number of pages"),
+               .mapped = true};
+    const int64_t plane = pool.bytes() / pool.shape[0];
+    uint8_t* const keys = pool.as<uint8_t>() + 2 * layer_ * plane;
+    p.present = {keys, keys + plane, p.pages.per_entry * kPageTokens,
+                 problems::Strides::by_head(p.kv_heads, kPageTokens, p.head_size)};
+  }
+
+  static void bind_rotations(const Tensor& rotations, problems::Attention& p) {
+    if (!rotations) return;
+    const Shape& shape = rotations.shape;
+    require(shape.rank() == 3 && shape[0] == 2 && shape[1] == p.tokens &&
+                2 * shape[2] <= p.head_size - p.rotary.offset,
+            "rotations must be [2, ", p.tokens, ", at most half a head], got ", shape);
+    check_pairs(shape[2]);
+    p.rotary.cos = rotations.data;
+    p.rotary.sin = rotations.as<uint8_t>() + rotations.bytes() / 2;
+    p.rotary.length = p.tokens;
+    p.rotary.pairs = static_cast<int>(shape[2]);
+    p.rotary.by_token = true;
+  }
+
+  Device device_;
+  int layer_;  // within the pool
+  Columns query_, key_, value_;
+  problems::Attention fixed_;  // what the attributes settle
+};
+
+}  // namespace
+
+void add_cached_attention_operators(std::vector<Operator>& list) {
+  list.push_back(ragged_operator<Rotations>("Rotations", {false, false}, Rotations::infer));
+  list.push_back(ragged_operator<CachedAttention>(
+      "CachedAttention", {false, false, false, false, false, false, false, true, true, true, true},
+      CachedAttention::infer));
+}
+
+}  // namespace spillway::ops

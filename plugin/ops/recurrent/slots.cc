@@ -1,0 +1,133 @@
+// ai.spillway's SlotConv and SlotDeltaNet. problems/recurrent.h has their formulas and the rules of slots.
+#include "cpu/recurrent.h"
+#include "cuda/recurrent/causal_conv.h"
+#include "cuda/recurrent/recurrence.h"
+#include "ops/contract/ragged.h"
+
+namespace spillway::ops {
+namespace {
+
+// Both operators begin with these. `states` [slots, floats] is an input of the graph that they write to, at
+// the attribute `offset` in each row.
+enum Input { kInput, kStates, kStarts, kSlots, kTentative, kReplays, kOwnInputs };
+
+class SlotKernel : public Kernel {
+ protected:
+  SlotKernel(const Node& node, const Session& session)
+      : device_(session.device()),
+        type_(activation_type(node.input(kInput).type, session)),
+        offset_(ranged_attribute(node, "offset", 0, 0, INT32_MAX)) {
+    require_type(node, DType::f32, {kStates});
+    require_type(node, DType::i32, {kStarts, kSlots, kTentative, kReplays});
+    require(bool(node.input(kTentative)) == bool(node.input(kReplays)),
+            "tentative and replays come together");
+  }
+
+  // The problem must have its sizes already.
+  template <class Problem>
+  void bind_slots(Context& context, Problem& p) const {
+    const Tensor states = context.input(kStates), slots = context.input(kSlots);
+    const int sequences = limited(slots.shape.elements(), 1, cuda::kMaxSequences, "the number of sequences");
+    p.type = type_;
+    p.batch = {input_data<int32_t>(context, kStarts, "starts", {sequences + 1}), sequences,
+               rows_in(context.input(kInput), "input"), device_ == Device::gpu ? context.fault() : nullptr};
+    p.slots = {.count = rows_in(states, "states"),
+               .of_sequence = slots.as<int32_t>(),
+               .tentative = input_data<int32_t>(context, kTentative, "tentative", {sequences}),
+               .replays = input_data<int32_t>(context, kReplays, "replays", {sequences})};
+    p.slots.stride = states.shape[1];
+    require(p.slots.count > 0 && offset_ + p.slot_floats() <= p.slots.stride &&
+                (offset_ | p.slots.stride) % 4 == 0,
+            "states of ", states.shape, " cannot hold ", p.slot_floats(), " aligned floats from ", offset_);
+    p.slots.data = states.as<float>() + offset_;
+  }
+
+  const Device device_;
+  const DType type_;
+
+ private:
+  const int offset_;
+};
+
+class SlotConv : public SlotKernel {
+ public:
+  enum { kWeight = kOwnInputs, kBias };
+
+  SlotConv(const Node& node, const Session& session)
+      : SlotKernel(node, session), input_(node, "input_columns") {
+    require_type(node, type_, {kWeight, kBias});
+    require(input_.groups == 1, "the input's columns must be one group");
+  }
+
+  void run(Context& context) override {
+    problems::SlotConv p{.channels = input_.size};
+    p.taps = limited(rows_in(context.input(kWeight), "weight"), 2, 1 << 10, "the number of taps");
+    p.weight = input_data(context, kWeight, "weight", {p.taps, p.channels});
+    p.bias = input_data(context, kBias, "bias", {p.channels});
+    bind_slots(context, p);
+    p.input = input_.in(context.input(kInput), p.batch.tokens, "input");
+    p.output = context.output(0, {p.batch.tokens, p.channels}).data;
+    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+    if constexpr (kWithCuda) cuda::run(p, context.stream());
+  }
+
+  static Value infer(const Node& node) {
+    return rows_of(node, node.input(kInput).type, Columns(node, "input_columns").width());
+  }
+
+ private:
+  Columns input_;
+};
+
+class SlotDeltaNet : public SlotKernel {
+ public:
+  enum { kAlpha = kOwnInputs, kBeta, kALog, kBias };
+
+  SlotDeltaNet(const Node& node, const Session& session)
+      : SlotKernel(node, session), alpha_(node, "alpha_columns"), beta_(node, "beta_columns") {
+    require_type(node, type_, {kAlpha, kBeta});
+    require_type(node, DType::f32, {kALog, kBias});
+    fixed_.key_heads = ranged_attribute(node, "key_heads", 0, 1, 1024);
+    fixed_.value_heads = limited(alpha_.size, 1, 1024, "the number of value heads");
+    fixed_.size = ranged_attribute(node, "head_size", 0, 1, cpu::kLargestDeltaHead);
+    fixed_.tiled = flag(node, "tiled");
+    require(alpha_.groups == 1 && beta_.groups == 1 && beta_.size == alpha_.size &&
+                alpha_.size % fixed_.key_heads == 0,
+            "alpha and beta must have a column for each value head, and those be a multiple of key_heads");
+  }
+
+  void run(Context& context) override {
+    problems::SlotDeltaNet p = fixed_;
+    bind_slots(context, p);
+    const int tokens = p.batch.tokens;
+    p.input = input_data(context, kInput, "input", {tokens, p.width()});
+    p.alpha = alpha_.in(context.input(kAlpha), tokens, "alpha");
+    p.beta = beta_.in(context.input(kBeta), tokens, "beta");
+    p.a_log = input_data<float>(context, kALog, "a_log", {p.value_heads});
+    p.bias = input_data<float>(context, kBias, "bias", {p.value_heads});
+    p.output = context.output(0, {tokens, p.value_heads * p.size}).data;
+    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+    if constexpr (kWithCuda) cuda::run(p, scratch_of(context), context.stream());
+  }
+
+  static Value infer(const Node& node) {
+    const int size = ranged_attribute(node, "head_size", 0, 1, cpu::kLargestDeltaHead);
+    return rows_of(node, node.input(kInput).type, Columns(node, "alpha_columns").width() * size);
+  }
+
+ private:
+  Columns alpha_, beta_;
+  problems::SlotDeltaNet fixed_{};  // what the attributes settle
+};
+
+}  // namespace
+
+void add_slot_operators(std::vector<Operator>& list) {
+  list.push_back(ragged_operator<SlotConv>("SlotConv", {false, false, false, false, true, true, false, true},
+                                           SlotConv::infer));
+  list.push_back(ragged_operator<SlotDeltaNet>(
+      "SlotDeltaNet", {false, false, false, false, true, true, false, false, false, false},
+      SlotDeltaNet::infer));
+}
+
+}  // namespace spillway::ops

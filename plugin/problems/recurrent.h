@@ -1,0 +1,69 @@
+// Recurrent layers on a ragged batch, whose sequences keep their states in slots between runs.
+#pragma once
+
+#include "problems/rows.h"
+
+namespace spillway::problems {
+
+inline constexpr int kMaxSpeculation = 8;  // tokens in a capture, and states in a window
+
+// A slot holds a sequence's state and, where there is `tentative`, room to record kMaxSpeculation updates.
+// The tokens of a tentative sequence are guesses: their updates are recorded, and the state stays as it was.
+// The next run starts by applying as many of them as were right.
+// No kernel of the same run may write the three arrays, as they are read early.
+struct Slots {
+  float* data;     // this layer's part of slot 0; null where states are not in slots
+  int64_t stride;  // from slot to slot; a multiple of 4
+  int count;
+  const int32_t* of_sequence;  // -1 for a sequence without tokens
+  const int32_t* tentative;    // 0, or the sequence's number of tokens
+  const int32_t* replays;      // how many recorded updates to apply first
+};
+
+struct RaggedBatch {
+  const int32_t* starts;  // [sequences + 1]: where each begins among the tokens
+  int sequences, tokens;
+  cuda::Fault* fault;
+};
+
+// A depthwise causal convolution, then SiLU. A slot holds the last taps - 1 inputs, then the recorded ones.
+struct SlotConv {
+  RaggedBatch batch;
+  Slots slots;
+  View input;
+  const void *weight, *bias;  // [taps, channels]; [channels] or null
+  void* output;               // [tokens, channels]
+  DType type;
+  int channels, taps;
+
+  int64_t slot_floats() const {
+    return int64_t{taps - 1 + (slots.tentative ? kMaxSpeculation : 0)} * channels;
+  }
+};
+
+// Gated DeltaNet. For each token and value head, with a state S and with query and key scaled to length 1:
+//   S *= exp(-exp(a_log) * softplus(alpha + bias));   delta = sigmoid(beta) * (value - S' key);
+//   S += key delta';   output = S' query / sqrt(size).
+// A slot holds the heads' states, in an order of the device's choice, then the recorded updates.
+struct SlotDeltaNet {
+  RaggedBatch batch;
+  Slots slots;
+  const void* input;  // [tokens, queries, keys and values]
+  View alpha, beta;   // [tokens, value_heads]
+  const float *a_log, *bias;
+  void* output;  // [tokens, value_heads, size]
+  DType type;
+  int key_heads, value_heads, size;
+  bool tiled;  // value head i has key head i % key_heads; else neighbours share one
+
+  int width() const { return (2 * key_heads + value_heads) * size; }
+  int64_t state_floats() const { return int64_t{value_heads} * size * size; }
+  int update_floats() const {
+    return value_heads + (key_heads + value_heads) * size;
+  }  // decays, keys, deltas
+  int64_t slot_floats() const {
+    return state_floats() + (slots.tentative ? kMaxSpeculation * update_floats() : 0);
+  }
+};
+
+}  // namespace spillway::problems

@@ -1,0 +1,130 @@
+"""Opens and runs an ONNX Runtime session for the engine."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+
+from ..errors import SpillwayError
+from ..graph.nodes import onnx_type
+from ..options import OffloadOptions
+from ..provider import Device
+from ..sources.checks import require
+
+DTYPES: dict[str, dict[str, type[np.generic]]] = {
+    "gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16},
+    "cpu": {"fp32": np.float32},
+}
+UNCAPTURED = -1
+
+_CAN_CAPTURE = tuple(int(part) for part in ort.__version__.split(".")[:2]) >= (1, 26)
+_NVIDIA = 0x10DE
+
+
+def choose_dtype(kind: str, dtype: str = "auto") -> np.dtype[Any]:
+    choices = DTYPES[kind]
+    name = next(iter(choices)) if dtype.lower() == "auto" else dtype.lower()
+    require(name in choices, f"dtype is '{dtype}', but the {kind.upper()} runs {' or '.join(choices)}")
+    return np.dtype(choices[name])
+
+
+def failure(doing: str, error: Exception) -> SpillwayError:
+    """ONNX Runtime's exceptions share no base class but Exception."""
+    cause = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+    return SpillwayError(f"{doing} failed: {cause or 'out of memory'}")
+
+
+class Bound(NamedTuple):
+    """A tensor in the memory of the session's device."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Call(NamedTuple):
+    """A run with all its tensors at fixed addresses."""
+
+    binding: Any
+    options: Any
+
+
+class Session:
+    def __init__(self, model: bytes, folder: Path, device: Device, offload: OffloadOptions) -> None:
+        self.device, self.options, on_gpu = device, ort.SessionOptions(), device.kind == "gpu"
+        options = self.options
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        folder_key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder_key, os.fsencode(folder))  # its name need not be UTF-8
+        if on_gpu:
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            options.enable_mem_pattern = False  # it would add a block for every prompt length
+            options.intra_op_num_threads = 1
+        else:
+            core_limit = int(device.ep_device.ep_metadata.get("core_limit", 0))  # 0 for all
+            options.intra_op_num_threads = offload.cpu_threads or core_limit
+            offload = replace(offload, cpu_threads=0)  # the plugin would warn that it has no use for them
+        self.captures = on_gpu and _CAN_CAPTURE
+        self.attachment = offload.apply(options, device, {"enable_cuda_graph": "1"} if self.captures else {})
+        if not on_gpu:  # named, so that the runtime does not warn of the nodes that it runs itself
+            builtin = [each for each in ort.get_ep_devices() if each.ep_name == "CPUExecutionProvider"]
+            options.add_provider_for_devices(builtin[:1], {})
+        try:
+            self._session = ort.InferenceSession(model, options, enable_fallback=0)
+        except Exception as error:
+            raise failure("loading", error) from error
+
+    def prepare(
+        self,
+        inputs: Mapping[str, Bound],
+        outputs: Mapping[str, Bound],
+        graph_id: int = UNCAPTURED,
+        new_turn: bool = False,
+    ) -> Call:
+        """With a `graph_id`, the first run captures a CUDA graph that the later ones replay.
+
+        After a `new_turn`, the expert cache counts earlier use for less.
+        """
+        binding, options, on_gpu = self._session.io_binding(), ort.RunOptions(), self.device.kind == "gpu"
+        # Through the inner object, since the outer one of an older runtime cannot name a GPU's vendor.
+        place = (
+            ort.OrtDevice.make("gpu", self.device.index, _NVIDIA) if on_gpu else ort.OrtDevice.make("cpu", 0)
+        )._get_c_device()
+        for bind, tensors in (
+            (binding._iobinding.bind_input, inputs),
+            (binding._iobinding.bind_output, outputs),
+        ):
+            for name, tensor in tensors.items():
+                bind(name, place, onnx_type(tensor.dtype), tensor.shape, tensor.address)
+        options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        if new_turn and on_gpu:
+            options.add_run_config_entry("ep.cuda.qmoe_prefill_new_turn", "1")
+        options.log_severity_level = 4  # a failure is raised, and need not be logged too
+        return Call(binding, options)
+
+    def run(self, call: Call) -> None:
+        try:
+            self._session.run_with_iobinding(call.binding, call.options)
+        except Exception as error:
+            raise failure("a run", error) from error
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Its runs feed neither the statistics nor the expert cache. A replay sees no run entry."""
+
+        def mark(value: str) -> None:
+            if self.device.kind == "gpu":
+                self._session.set_ep_dynamic_options({"ep.cuda.qmoe_in_warmup": value})
+
+        mark("1")
+        try:
+            yield
+        finally:
+            mark("0")

@@ -1,0 +1,101 @@
+"""Describes a safetensors model in GGUF's terms, by what its family says."""
+
+import re
+from pathlib import Path
+
+from ..sources.checkpoint import Checkpoint, Source, expert_half, stack, stored_tensors
+from ..sources.checks import Fields, blaming, require
+from ..sources.gguf_file import FLOAT32, Tensor
+from ..sources.json_files import read_json
+from . import registry
+from .family import COMMON_NAMES, Family, Tensors
+from .header import ANY_TARGET
+from .settings import Keys, Settings, llama3_divisors, rope_parameters
+
+_OUTER_KEYS = ("quantization_config", "tie_word_embeddings")  # of a model that also sees, beside its text's
+_OUTSIDE_BLOCKS = {"token_embd": r"model\.embed_tokens", "output_norm": r"model\.norm", "output": r"lm_head"}
+_UNNEEDED = re.compile(r"(model\.visual|mtp)\..*|.*rotary_emb\.inv_freq")  # for images and drafts, or derived
+
+
+def read_settings(folder: Path) -> tuple[Family, Settings, Keys]:
+    """From config.json, which needs no other file."""
+    values = read_json(folder / "config.json")
+    require(
+        not (folder / "hadamard_packing.json").exists(),
+        "weights with a Hadamard transform folded in (hadamard_packing.json) are not supported",
+    )
+    with blaming("config.json"):
+        kind, known = Fields(values).get("model_type", str), registry.BY_MODEL_TYPE
+        if f"{kind}_text" in known:  # only the text model is converted
+            kind = f"{kind}_text"
+            outer = {key: values[key] for key in _OUTER_KEYS if key in values}
+            values = Fields(values).get("text_config", dict) | {"model_type": kind} | outer
+        require(kind in known, f"model_type '{kind:.80}' is not supported; {', '.join(known)} are")
+        config = Settings({**known[kind].defaults.get(kind, {}), **values})
+        return known[kind], config, known[kind].describe(config)
+
+
+def _patterns(family: Family) -> dict[str, re.Pattern[str]]:
+    """By GGUF's name, in the order of the output."""
+    in_blocks = {**family.names, **COMMON_NAMES, **family.names}
+    names = _OUTSIDE_BLOCKS | {
+        f"blk.{{layer}}.{name}": rf"model\.layers\.(?P<layer>\d{{1,9}})\.{pattern}"
+        for name, pattern in in_blocks.items()
+    }
+    return {name: re.compile(rf"{pattern}(\.weight|(?P<bias>[._]bias))?") for name, pattern in names.items()}
+
+
+def _renamed(stored: Tensors, family: Family) -> Tensors:
+    """Experts that are stored one by one become one tensor."""
+    patterns = _patterns(family)
+    groups: dict[tuple[int, bool, int, str], dict[int, Source]] = {}
+    for original, source in stored.items():
+        if _UNNEEDED.fullmatch(original):
+            continue
+        uniform = original.replace(".block_sparse_moe.", ".mlp.").replace(".language_model.", ".")
+        matches = [
+            (n, name, m) for n, (name, p) in enumerate(patterns.items()) if (m := p.fullmatch(uniform))
+        ]
+        require(matches, f"tensor {original} is not supported")
+        order, name, match = matches[0]
+        parts = match.groupdict()
+        layer, bias = int(parts.get("layer", -1)), bool(parts["bias"])
+        name = name.format(layer=layer) + (".bias" if bias else "" if name.endswith(".ssm_a") else ".weight")
+        groups.setdefault((layer, bias, order, name), {})[int(parts.get("expert") or -1)] = source
+    return {
+        name: group[-1] if group.keys() == {-1} else stack(name, group)
+        for (*_, name), group in sorted(groups.items())
+    }
+
+
+def _with_gate_and_up_apart(tensors: Tensors) -> Tensors:
+    result = {}
+    for name, source in tensors.items():
+        if ".ffn_gate_up_exps." in name and len(source.shape) > 1 and source.shape[1] % 2 == 0:
+            result[name.replace("gate_up", "gate")] = expert_half(source, 0)
+            result[name.replace("gate_up", "up")] = expert_half(source, 1)
+        else:
+            result[name] = source
+    return result
+
+
+def describe_checkpoint(folder: Path) -> Checkpoint:
+    """All but the tokenizer. The result has passed the checks of a GGUF file."""
+    family, config, keys = read_settings(folder)
+    tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored_tensors(folder), family), Fields(keys)))
+    tied = config.get("tie_word_embeddings", bool, False)
+    require(
+        tied or "output.weight" in tensors, "tensor lm_head.weight is missing, and embeddings are not tied"
+    )
+    require("output.bias" not in tensors, "tensor lm_head.bias is not supported")
+    rope, kind, base = rope_parameters(config)
+    if kind == "llama3":
+        divisors = llama3_divisors(config, rope, base, keys["rope.dimension_count"])
+        rope.refuse_unread({"partial_rotary_factor": (1,)})
+        tensors["rope_freqs.weight"] = Source(divisors.shape, lambda: iter([divisors]))
+
+    name = family.architectures[config.model_type]
+    metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
+    shapes = {key: Tensor(key, FLOAT32, source.shape, folder, 0) for key, source in tensors.items()}
+    registry.build(metadata, shapes, ANY_TARGET)
+    return Checkpoint(metadata, tensors)

@@ -1,0 +1,227 @@
+"""What layers build a graph with: weights, products, caches and nodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..sources.checks import require
+from ..sources.gguf_file import Shape, Tensor
+from .footprint import ExpertLayers, Footprint
+from .interface import MOST_TENTATIVE, Graph, PagePool, Target
+from .nodes import Nodes, onnx_type
+from .values import Value
+from .weights import Weights
+
+_SHORTLIST = 64  # covers the usual values of top-k
+_MOST_JOINED = 3  # matrices in one node
+_STATE_ALIGNMENT = 64  # floats
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A product is x * weight^T * scale + bias."""
+
+    name: str
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+
+
+def _follows(first: Tensor, second: Tensor) -> bool:
+    return (first.file, first.offset + first.size) == (second.file, second.offset)
+
+
+class Builder(Nodes):
+    """One build checks a file's shapes, measures its footprint, and can then become a graph."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], target: Target) -> None:
+        super().__init__()
+        self.weights, self.target, self.footprint = Weights(tensors), target, Footprint()
+        self.dtype, self.element_type = target.dtype, onnx_type(target.dtype)  # of activations
+        self._pools: dict[tuple[int, int, int], PagePool] = {}
+        self._routers: list[Value] = []
+        self._expert_bytes = self._shortlist = 0
+
+    # Weights and products
+
+    def vector(self, name: str, size: int, dtype: DTypeLike = np.float32) -> str:
+        return self.decoded(self.weights.take(name, (size,)), dtype)
+
+    def matrix(self, name: str, shape: Shape) -> Matrix:
+        """With the bias and the scale that the file has for it. Experts have one scale each."""
+        return Matrix(
+            name,
+            self.weights.matrix(f"{name}.weight", shape),
+            self.weights.optional(f"{name}.bias", shape[:-1]),
+            self.weights.optional(f"{name}.scale", shape[:-2] or (1,)),
+        )
+
+    def linear(self, x: Value, name: str, rows: int, float_output: bool = False) -> Value:
+        """`x` must be a whole matrix, here and below."""
+        self.footprint.multiplied += rows * x.width
+        return self.product(x, self.matrix(name, (rows, x.width)), float_output=float_output)
+
+    def linears(self, x: Value, block: str, parts: Mapping[str, int]) -> list[Value]:
+        """Several products of one input. `parts` has each matrix's rows. Where they can, they run as one."""
+        self.weights.unmerge(block, parts, x.width)
+        self.footprint.multiplied += sum(parts.values()) * x.width
+        runs: list[list[Matrix]] = []
+        for part, rows in parts.items():
+            matrix = self.matrix(f"{block}.{part}", (rows, x.width))
+            if runs and self._can_join([*runs[-1], matrix]):
+                runs[-1].append(matrix)
+            else:
+                runs.append([matrix])
+        values = []
+        for run in runs:
+            joined, first = self._joined_product(x, run), 0
+            for matrix in run:
+                values.append(joined.part(first, matrix.weight.shape[0]))
+                first += matrix.weight.shape[0]
+        return values
+
+    def product(self, x: Value, matrix: Matrix, factor: float = 1.0, float_output: bool = False) -> Value:
+        """`factor` multiplies the whole result."""
+        name, bias, scale = matrix.name, matrix.bias, matrix.scale
+        inputs = [x.name, self.packed(matrix.weight), "", ""]
+        if bias:
+            inputs[2] = self.computed(f"{name}.bias", lambda: bias.decode() * factor, bias.shape, np.float32)
+        if scale or factor != 1:
+            inputs[3] = self.computed(
+                f"{name}.factor", lambda: (scale.decode() if scale else 1) * factor, (1,), np.float32
+            )
+        self.add(
+            "ai.spillway::Dense",
+            name,
+            inputs,
+            float_output=int(float_output),
+            **self.shape_attributes(matrix.weight),
+        )
+        return Value(name, matrix.weight.shape[0])
+
+    @staticmethod
+    def shape_attributes(weight: Tensor) -> dict[str, Any]:
+        return {"packed_type": weight.type.id, "N": weight.shape[0], "K": weight.shape[1]}
+
+    def _can_join(self, run: Sequence[Matrix]) -> bool:
+        """Neighbours in the file are one matrix. The GPU can also put others together as it loads them."""
+        alike = len({(each.weight.type, bool(each.bias), each.scale) for each in run}) == 1
+        adjacent = all(_follows(a.weight, b.weight) for a, b in pairwise(run))
+        return alike and (adjacent or (self.target.on_gpu and not run[0].scale and len(run) <= _MOST_JOINED))
+
+    def _joined_product(self, x: Value, run: Sequence[Matrix]) -> Value:
+        if len(run) == 1:
+            return self.product(x, run[0])
+        name, rows = "+".join(each.name for each in run), sum(each.weight.shape[0] for each in run)
+        whole = replace(run[0].weight, name=f"{name}.weight", shape=(rows, x.width))
+        biases, bias = [each.bias for each in run if each.bias], ""
+        if biases:
+            bias = self.computed(
+                f"{name}.bias",
+                lambda: np.concatenate([each.decode() for each in biases]),
+                (rows,),
+                np.float32,
+            )
+        if all(_follows(a.weight, b.weight) for a, b in pairwise(run)):
+            operator, inputs = "Dense", [self.packed(whole), bias, self.decoded(run[0].scale, np.float32)]
+        else:
+            operator, inputs = "Linear", [bias, *(self.packed(each.weight) for each in run)]
+        self.add(f"ai.spillway::{operator}", name, [x.name, *inputs], **self.shape_attributes(whole))
+        return Value(name, rows)
+
+    def gather_columns(self, name: str, parts: Sequence[Value]) -> Value:
+        """Copies these parts of one matrix side by side, for a node that needs them so."""
+        order = [
+            part.first + group * part.columns[3] + column
+            for part in parts
+            for group in range(part.groups)
+            for column in range(part.size)
+        ]
+        indices = self.constant(f"{name}.columns", order, np.int32)
+        return Value(self.add("Gather", name, [parts[0].name, indices], axis=1), len(order))
+
+    def experts(self, name: str, scores: Value, top_k: int, banks: Sequence[Tensor]) -> None:
+        """Notes an expert layer. `banks` are its gate, up and down; gate and up may be one tensor."""
+        experts, width, inner = banks[-1].shape
+        known = self.footprint.experts or ExpertLayers(experts, top_k, width, inner, [])
+        require(
+            (known.experts, known.top_k, known.width, known.inner) == (experts, top_k, width, inner),
+            "expert layers of different sizes are not supported",
+        )
+        formats = tuple(bank.type.id for bank in banks)
+        self.footprint.experts = replace(known, formats=[*known.formats, formats], names=[*known.names, name])
+        self.footprint.multiplied += top_k * len(banks) * width * inner
+        self._expert_bytes += sum(bank.size for bank in set(banks))
+        self._routers.append(scores)
+
+    # Caches
+
+    def pages(self, kv_heads: int, head_size: int, window: int) -> tuple[list[str], int]:
+        """Room for a layer's keys and values.
+
+        Returns the inputs that locate them, and its place in the pool.
+        """
+        key = kv_heads, head_size, window
+        pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key, self.dtype)
+        self._pools[key] = grown = replace(pool, layers=pool.layers + 1)
+        inputs = [
+            self.input(pool.name, self.dtype, *grown.shape(f"{pool.name}.count")),
+            self.input(f"{pool.name}.table", np.int32, "table rows", "table width"),
+            self.input("starts", np.int32, "sequences + 1"),
+            self.input("pasts", np.int32, "sequences"),
+        ]
+        return inputs, pool.layers
+
+    def state(self, floats: int, floats_per_update: int) -> tuple[list[str], int]:
+        """Room for a layer's state in each slot. Returns the inputs that locate it, and its offset there."""
+        offset, speculative = self.footprint.state_floats, self.target.speculative
+        floats += speculative * MOST_TENTATIVE * floats_per_update
+        self.footprint.state_floats += floats + -floats % _STATE_ALIGNMENT
+        inputs = [
+            self.input("states", np.float32, "slot count", self.footprint.state_floats),
+            self.input("starts", np.int32, "sequences + 1"),
+            self.input("slots", np.int32, "sequences"),
+            *(
+                self.input(name, np.int32, "sequences") if speculative else ""
+                for name in ("tentative", "replays")
+            ),
+        ]
+        return inputs, offset
+
+    # The result
+
+    def finish(self, logits: Value) -> None:
+        """`logits` must have that name."""
+        self.outputs[logits.name] = np.float32, ("rows", logits.size)
+        if self.target.on_gpu:  # spares the copy of all logits to the host
+            self._shortlist = min(_SHORTLIST, logits.size)
+            count = self.constant("shortlist", [self._shortlist], np.int64)
+            self.add("TopK", "best_logits", [logits.name, count], "best_tokens")
+            self.outputs["best_logits"] = np.float32, ("rows", self._shortlist)
+            self.outputs["best_tokens"] = np.int64, ("rows", self._shortlist)
+        if self.target.routers:
+            self.add("Concat", "routers", [scores.name for scores in self._routers], axis=1)
+            self.outputs["routers"] = np.float32, ("tokens", self._router_width())
+        self.footprint.vocabulary, self.footprint.pools = logits.size, tuple(self._pools.values())
+        self.footprint.dense_bytes = self.weight_bytes - self._expert_bytes
+
+    def _router_width(self) -> int:
+        return sum(scores.size for scores in self._routers) if self.target.routers else 0
+
+    def graph(self) -> Graph:
+        model, folder = self.serialize()
+        sizes = self.footprint
+        return Graph(
+            model,
+            folder,
+            frozenset(self.inputs),
+            sizes.vocabulary,
+            sizes.pools,
+            sizes.state_floats,
+            self._shortlist,
+            self._router_width(),
+        )

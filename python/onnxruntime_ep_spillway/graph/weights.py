@@ -1,0 +1,72 @@
+"""Hands out a file's tensors by name and shape, and refuses a file that has others."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..sources.checks import require
+from ..sources.gguf_file import Shape, Tensor
+
+# The matrices that a file may hold as one, under that one's name.
+_MERGED = {
+    ("attn_q", "attn_k", "attn_v"): "attn_qkv",
+    ("attn_qkv", "attn_gate"): "attn_qkv_gate",
+    ("ssm_beta", "ssm_alpha"): "ssm_beta_alpha",
+}
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors, self._unused = dict(tensors), dict.fromkeys(tensors)
+        self.used: dict[str, Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def shape_of(self, name: str) -> Shape:
+        require(name in self, f"tensor {name} is missing")
+        return self._tensors[name].shape
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        found = self.shape_of(name)
+        require(found == shape, f"tensor {name} has shape {list(found)}, but must have {list(shape)}")
+        self._unused.pop(name, None)
+        self.used[name] = self._tensors[name]
+        return self._tensors[name]
+
+    def optional(self, name: str, shape: Shape) -> Tensor | None:
+        return self.take(name, shape) if name in self else None
+
+    def matrix(self, name: str, shape: Shape) -> Tensor:
+        """For the quantized product. One of a single row may be stored as a vector."""
+        if shape[0] == 1 and self.shape_of(name) == shape[1:]:
+            tensor = replace(self.take(name, shape[1:]), shape=shape)
+        else:
+            tensor = self.take(name, shape)
+        require(
+            shape[-1] % 32 == 0,
+            f"tensor {name} has rows of {shape[-1]} elements, but they must be a multiple of 32",
+        )
+        return tensor
+
+    def unmerge(self, block: str, parts: Mapping[str, int], columns: int) -> None:
+        """If the file holds these matrices as one, they become views of it. `parts` has each one's rows."""
+        merged, rows = f"{block}.{_MERGED.get(tuple(parts))}", sum(parts.values())
+        if f"{merged}.weight" not in self:
+            return
+        for suffix, shape in (("weight", (rows, columns)), ("bias", (rows,)), ("scale", (1,))):
+            whole, start = self.optional(f"{merged}.{suffix}", shape), 0
+            for part, count in parts.items() if whole else ():
+                assert whole
+                name = f"{block}.{part}.{suffix}"
+                require(name not in self, f"tensor {name} is not supported beside {whole.name}")
+                self._tensors[name] = whole if suffix == "scale" else whole.rows(name, start, count)
+                start += count
+
+    def ignore(self, prefix: str) -> None:
+        """The tensors whose names start so are not needed."""
+        self._unused = {name: None for name in self._unused if not name.startswith(prefix)}
+
+    def refuse_unused(self) -> None:
+        require(
+            not self._unused, f"tensor {next(iter(self._unused), '')} is not supported in this architecture"
+        )

@@ -1,0 +1,92 @@
+"""Causal attention with rotary positions, over a paged cache."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..graph.builder import Builder
+from ..graph.values import Value
+from ..sources.checks import Fields, require
+from .gates import gate, norm
+from .rotary import Rotary
+from .stream import read_epsilon
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    kv_count: int
+    size: int
+
+
+def read_heads(keys: Fields) -> Heads:
+    count = keys.count("attention.head_count")
+    kv_count = keys.count("attention.head_count_kv", count)
+    require(count % kv_count == 0, f"{count} heads cannot share {kv_count} key and value heads")
+    size = keys.count("attention.key_length", keys.count("embedding_length") // count, most=512)
+    require(size % 16 == 0, f"the head size is {size}, but must be a multiple of 16")
+    require(keys.count("attention.value_length", size) == size, "key and value lengths differ")
+    return Heads(count, kv_count, size)
+
+
+class Attention:
+    """`qk_norm` says what one RMS norm of the queries, or of the keys, covers.
+
+    If `gated`, the queries' matrix has after each head a sigmoid gate for that head's result.
+    `sinks` adds a learned score for each head, which takes weight from the keys.
+    """
+
+    def __init__(
+        self,
+        g: Builder,
+        keys: Fields,
+        rotary: Rotary,
+        *,
+        scale: float | None = None,
+        qk_norm: Literal["head", "all heads"] | None = None,
+        gated: bool = False,
+        sinks: bool = False,
+    ) -> None:
+        self._g, self._heads, self._rotary, self._epsilon = g, read_heads(keys), rotary, read_epsilon(keys)
+        self._scale = scale or self._heads.size**-0.5
+        self._qk_norm, self._gated, self._sinks = qk_norm, gated, sinks
+        self._rotations = rotary.add_rotations(g)
+
+    def __call__(self, block: str, x: Value, window: int = 0) -> Value:
+        """`window` is the most tokens that a query sees, its own included; 0 for all."""
+        g, heads = self._g, self._heads
+        width, kv_width = heads.count * heads.size, heads.kv_count * heads.size
+        parts = {"attn_q": width * (1 + self._gated), "attn_k": kv_width, "attn_v": kv_width}
+        query, key, value = g.linears(x, block, parts)
+        if self._qk_norm == "all heads":
+            query = norm(g, f"{block}.attn_q_norm", query, self._epsilon)
+            key = norm(g, f"{block}.attn_k_norm", key, self._epsilon)
+        queries = query.split(heads.count)
+        mixed = self._attend(
+            block, queries.part(0, heads.size), key.split(heads.kv_count), value.split(heads.kv_count), window
+        )
+        if self._gated:
+            gates = queries.part(heads.size, heads.size)
+            mixed = gate(g, f"{block}.attention.gated", mixed.split(heads.count), gates, "sigmoid")
+        return g.linear(mixed, f"{block}.attn_output", x.width)
+
+    def _attend(self, block: str, query: Value, key: Value, value: Value, window: int) -> Value:
+        g, norms = self._g, ["", ""]
+        cache, layer = g.pages(key.groups, key.size, window)
+        if self._qk_norm == "head":
+            norms = [g.vector(f"{block}.attn_{part}_norm.weight", key.size, g.dtype) for part in "qk"]
+        sinks = g.vector(f"{block}.attn_sinks.weight", query.groups, g.dtype) if self._sinks else ""
+        g.footprint.query_width += query.width
+        name = g.add(
+            "ai.spillway::CachedAttention",
+            f"{block}.attention",
+            [query.name, key.name, value.name, *cache, self._rotations, *norms, sinks],
+            layer=layer,
+            query_columns=query.columns,
+            key_columns=key.columns,
+            value_columns=value.columns,
+            scale=self._scale,
+            local_window_size=window or -1,
+            qk_norm_epsilon=self._epsilon,
+            rotary_interleaved=int(self._rotary.interleaved),
+        )
+        return Value(name, query.width)

@@ -1,0 +1,118 @@
+"""Mixture-of-Experts layers."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..graph.builder import Builder, Matrix
+from ..graph.values import Value
+from ..sources.checks import Fields
+from .feed_forward import feed_forward
+from .stream import Normalized, Sum
+
+
+class Experts:
+    """Softmax routing. The chosen experts' weights sum to 1 if `normalizes`, unless the file says.
+
+    `swiglu` holds the activation's constants, as attributes of BlockQuantizedMoE.
+    """
+
+    def __init__(
+        self, g: Builder, keys: Fields, *, normalizes: bool = True, swiglu: Mapping[str, float] | None = None
+    ) -> None:
+        self._g, self._swiglu = g, swiglu or {}
+        self._count = keys.count("expert_count")
+        self._used = keys.count("expert_used_count", 0, most=self._count)
+        dense = keys.count("feed_forward_length", 0, least=0)
+        self._size = (
+            keys.count("expert_feed_forward_length", 0, least=0) or dense or keys.count("feed_forward_length")
+        )
+        self._normalizes = keys.get("expert_weights_norm", bool, normalizes)
+
+    def __call__(self, block: str, x: Normalized) -> Value:
+        g, name, scores = self._g, f"{block}.experts", self._score(block, x)
+        down = g.matrix(f"{block}.ffn_down_exps", (self._count, x.width, self._size))
+        if f"{block}.ffn_gate_up_exps.weight" in g.weights:
+            gate = up = g.matrix(f"{block}.ffn_gate_up_exps", (self._count, 2 * self._size, x.width))
+        else:
+            gate, up = (
+                g.matrix(f"{block}.ffn_{part}_exps", (self._count, self._size, x.width))
+                for part in ("gate", "up")
+            )
+        g.experts(name, scores, self._used, [gate.weight, up.weight, down.weight])
+
+        plain = (
+            gate is not up
+            and not self._swiglu
+            and not any(each.bias or each.scale for each in (gate, up, down))
+        )
+        operator, inputs, attributes = (self._plain if plain else self._general)(gate, up, down)
+        routing = {"k": self._used, "normalize_routing_weights": int(self._normalizes)}
+        return Value(g.add(operator, name, [x.name, scores.name, *inputs], **routing, **attributes), x.width)
+
+    def _score(self, block: str, x: Normalized) -> Value:
+        g, name = self._g, f"{block}.ffn_gate_inp"
+        weight = g.weights.matrix(f"{name}.weight", (self._count, x.width))
+        bias = g.decoded(g.weights.optional(f"{name}.bias", (self._count,)), np.float32)
+        inputs = [x.name, g.packed(weight), bias, "", x.residual, x.weight]
+        g.add(
+            "ai.spillway::Router",
+            name,
+            inputs,
+            float_output=1,
+            epsilon=x.epsilon,
+            **g.shape_attributes(weight),
+        )
+        return Value(name, self._count)
+
+    def _plain(self, gate: Matrix, up: Matrix, down: Matrix) -> tuple[str, list[str], dict[str, Any]]:
+        banks = {"gate": gate.weight, "up": up.weight, "down": down.weight}
+        types = {f"{part}_type": bank.type.id for part, bank in banks.items()}
+        return "ai.spillway::MoEPacked", [self._g.packed(bank) for bank in banks.values()], types
+
+    def _general(self, gate: Matrix, up: Matrix, down: Matrix) -> tuple[str, list[str], dict[str, Any]]:
+        g, inputs = self._g, []
+        attributes: dict[str, Any] = {
+            "activation_type": "swiglu",
+            "swiglu_fusion": 2 if gate is up else 0,
+            **self._swiglu,
+        }
+        for index, matrix in enumerate([gate, down] if gate is up else [gate, down, up], 1):
+            bank, kind = matrix.weight, matrix.weight.type
+            blocks = (*bank.shape[:2], bank.shape[2] // kind.block_elements, kind.block_bytes)
+            inputs += [g.packed(bank, blocks), g.decoded(matrix.bias, g.dtype)]
+            attributes[f"fc{index}_format"] = kind.name.lower()
+            if matrix.scale:
+                attributes[f"fc{index}_expert_scales"] = lambda scale=matrix.scale: scale.decode().tolist()
+        return "pkg.nxrt::BlockQuantizedMoE", inputs, attributes
+
+
+class WithSharedExpert:
+    """A dense feed-forward of `size` beside the experts.
+
+    If `gated`, it is weighed by a sigmoid of the input.
+    """
+
+    def __init__(self, g: Builder, experts: Experts, size: int, *, gated: bool) -> None:
+        self._g, self._experts, self._size, self._gated = g, experts, size, gated
+
+    def __call__(self, block: str, x: Normalized) -> Sum:
+        routed, shared = self._experts(block, x), feed_forward(self._g, block, x, self._size, "_shexp")
+        if not self._gated:
+            return Sum(routed, shared)
+        return Sum(routed, shared, self._g.linear(x, f"{block}.ffn_gate_inp_shexp", 1, float_output=True))
+
+
+Layer = Callable[[str, Normalized], Value | Sum]  # takes the block's name
+
+
+def has_experts(keys: Fields) -> bool:
+    return keys.count("expert_count", 0, least=0) > 0
+
+
+def dense_layer(g: Builder, keys: Fields) -> Layer:
+    keys.count("expert_used_count", 0, least=0, most=0)
+    keys.skip("expert_feed_forward_length", "expert_weights_norm")
+    return partial(feed_forward, g, size=keys.count("feed_forward_length"))

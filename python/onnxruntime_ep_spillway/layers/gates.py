@@ -1,0 +1,27 @@
+"""Norms within a layer, and gates."""
+
+from typing import Literal
+
+from ..graph.builder import Builder
+from ..graph.values import Value
+
+
+def gate(g: Builder, name: str, x: Value, by: Value, activation: Literal["silu", "sigmoid"]) -> Value:
+    """x * activation(by). Both must have the same groups."""
+    g.add(
+        "ai.spillway::NormGate",
+        name,
+        [x.name, "", by.name],
+        input_columns=x.columns,
+        gate_columns=by.columns,
+        activation=activation,
+    )
+    return Value(name, x.width)
+
+
+def norm(g: Builder, name: str, x: Value, epsilon: float, silu_gate: Value | None = None) -> Value:
+    """An RMS norm of each of x's groups, with the weights of this name."""
+    inputs = [x.name, g.vector(f"{name}.weight", x.size), silu_gate.name if silu_gate else ""]
+    gating = {"gate_columns": silu_gate.columns} if silu_gate else {}
+    g.add("ai.spillway::NormGate", name, inputs, input_columns=x.columns, epsilon=epsilon, **gating)
+    return Value(name, x.width)

@@ -1,0 +1,107 @@
+"""The residual stream, from the embedding to the logits. It is float32, whatever the activations are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from ..graph.builder import Builder, Matrix
+from ..graph.values import Value
+from ..sources.checks import Fields, require
+from ..sources.gguf_file import MOST_ENTRIES
+
+
+@dataclass(frozen=True)
+class Normalized(Value):
+    """An RMS norm of the stream.
+
+    It tells what it was made of, for a router that would not have it rounded.
+    """
+
+    residual: str = ""
+    weight: str = ""
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A layer's result that is `first + second * sigmoid(gate)`. The next norm adds it up."""
+
+    first: Value
+    second: Value
+    gate: Value | None = None
+
+
+def read_epsilon(keys: Fields) -> float:
+    return keys.positive("attention.layer_norm_rms_epsilon")
+
+
+class Stream:
+    """A family alternates `norm` and `add` for each of `blocks`, and then calls `finish`."""
+
+    def __init__(
+        self, g: Builder, keys: Fields, embedding_scale: float = 1.0, branch_scale: float = 1.0
+    ) -> None:
+        self._g, self._epsilon, self._branch_scale = g, read_epsilon(keys), branch_scale
+        self._width = keys.count("embedding_length")
+        self.blocks = self._read_blocks(keys)
+
+        vocabulary = keys.count("vocab_size", g.weights.shape_of("token_embd.weight")[0], most=MOST_ENTRIES)
+        self._table = g.weights.matrix("token_embd.weight", (vocabulary, self._width))
+        self._residual = g.add(
+            "ai.spillway::GatherPacked",
+            "token_embd",
+            [g.packed(self._table), g.input("tokens", np.int32, "tokens")],
+            packed_type=self._table.type.id,
+            K=self._width,
+            output_dtype=TensorProto.FLOAT,
+        )
+        # What the next norm has yet to apply.
+        self._scale = embedding_scale
+        self._added: list[Value | None] = []
+
+    def _read_blocks(self, keys: Fields) -> list[str]:
+        """The last ones may be for multi-token prediction, and are not run."""
+        count, weights = keys.count("block_count", most=4096), self._g.weights
+        layers = count - keys.count("nextn_predict_layers", 0, least=0, most=count - 1)
+        require(
+            layers == count or "blk.0.attn_norm.weight" in weights,
+            "this file holds only a model's layers for multi-token prediction",
+        )
+        for layer in range(layers, count):
+            weights.ignore(f"blk.{layer}.")
+        self._g.footprint.layers = layers
+        return [f"blk.{layer}" for layer in range(layers)]
+
+    def norm(self, name: str) -> Normalized:
+        g = self._g
+        weight, total = g.vector(f"{name}.weight", self._width), f"{name}.residual"
+        g.add(
+            "ai.spillway::ResidualNorm",
+            name,
+            [self._residual, weight, *(value.name if value else "" for value in self._added)],
+            total,
+            to=g.element_type,
+            epsilon=self._epsilon,
+            residual_scale=self._scale,
+            branch_scale=self._branch_scale,
+        )
+        self._residual, self._scale, self._added = total, 1.0, []
+        return Normalized(name, self._width, residual=total, weight=weight, epsilon=self._epsilon)
+
+    def add(self, branch: Value | Sum) -> None:
+        assert not self._added, "each branch needs a norm after it"
+        self._added = [branch.first, branch.second, branch.gate] if isinstance(branch, Sum) else [branch]
+
+    def finish(self, logit_divisor: float = 1.0) -> None:
+        g, last = self._g, self.norm("output_norm")
+        wanted = Value(
+            g.add("Gather", "wanted", [last.name, g.input("rows", np.int32, "rows")], axis=0), last.size
+        )
+        if "output.weight" in g.weights:
+            own = g.matrix("output", self._table.shape)
+            head = Matrix("logits", own.weight, own.bias, own.scale)
+            g.footprint.looked_up_bytes = self._table.size
+        else:  # a tied head is the embedding's own initializer, so that the device holds it once
+            head = Matrix("logits", self._table)
+        g.finish(g.product(wanted, head, 1 / logit_divisor, float_output=True))
