@@ -117,11 +117,13 @@ __device__ void write_route(const PlacedLayer& placed, const Workspace& workspac
   const int task = earlier == 0 ? 0 : earlier / shape.capacity;  // among its expert's
   if (expert != kNoExpert && task * shape.capacity == earlier) {
     const int own = min(shape.capacity, tables.count[expert] - earlier);
-    const int2 cpu = tables.cpu_rows;
-    workspace.tasks[tables.first_task[expert] + task] =
-        miss == Record::kHit
-            ? Task{placed.slots + tables.slot[expert] * placed.layout.bytes, expert, place, own}
-            : Task{shape.staging + miss * placed.layout.bytes, expert, place, own, cpu.x, cpu.y, true};
+    // Not a choice between two whole tasks: nvcc 13.0 gives the members that one omits the other's values.
+    const bool missed = miss != Record::kHit;
+    const uint8_t* const slot = missed ? shape.staging + miss * placed.layout.bytes
+                                       : placed.slots + tables.slot[expert] * placed.layout.bytes;
+    const int cpu_inner = missed ? tables.cpu_rows.x : 0, cpu_outer = missed ? tables.cpu_rows.y : 0;
+    workspace.tasks[tables.first_task[expert] + task] = {slot,      expert,    place, own,
+                                                         cpu_inner, cpu_outer, missed};
   }
   if (route >= tables.hit_tasks && route < shape.tasks - tables.missed_tasks) workspace.tasks[route] = {};
   workspace.sorted_routes[place] = route;

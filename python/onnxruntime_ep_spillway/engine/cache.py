@@ -115,7 +115,9 @@ class Cache:
     def _resume(self, place: PagedPlace, nodes: Sequence[Node], checkpoint: Checkpoint | None) -> None:
         """All that it needs is pinned first, so that bringing one block to the device cannot lose another."""
         place.pages = [self._needed(nodes, place.length, index) for index in range(len(self.pools))]
-        for node in nodes:
+        # The checkpoint may belong to a branch, which the loss of its own page would remove.
+        borrowed = [checkpoint.owner] if checkpoint and checkpoint.owner else []
+        for node in (*nodes, *borrowed):
             node.users += 1
         for block in (block for pages in place.pages for block in pages.values()):
             block.store.pin(block)
@@ -134,7 +136,7 @@ class Cache:
                 else:
                     pages[page] = store.duplicate(block)
                     store.unpin(block)
-        for node in nodes[last:]:
+        for node in (*borrowed, *nodes[last:]):
             node.users -= 1
             node.prune()
 

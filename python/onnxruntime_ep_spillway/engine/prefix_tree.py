@@ -22,6 +22,7 @@ class Checkpoint:
 
     block: Block
     replays: int  # how many of the updates that it has recorded still have to be applied
+    owner: "Node | None" = None
 
 
 class Node:
@@ -47,6 +48,7 @@ class Node:
             checkpoint.block.precious |= old.block.precious
             old.block.store.discard(old.block)
         self.checkpoints[offset] = checkpoint
+        checkpoint.owner = self
         checkpoint.block.when_lost = partial(self._forget, offset)
 
     def _forget(self, offset: int) -> None:
