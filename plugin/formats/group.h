@@ -70,14 +70,16 @@ struct Float8Group {
 };
 
 // Copies `kWords` words. The host takes any address; the device one aligned to `kAlignment` bytes.
+// Each word moves down by `shift`, under 8 bits, which is free where it is unaligned. Any bits may move in.
 template <int kWords, int kAlignment>
-SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to) {
+SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to, int shift = 0) {
 #ifdef __CUDA_ARCH__
   if constexpr (kAlignment % 16 == 0 && kWords % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
       const uint4 four = reinterpret_cast<const uint4*>(from)[i / 4];
-      to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
+      to[i] = four.x >> shift, to[i + 1] = four.y >> shift, to[i + 2] = four.z >> shift,
+      to[i + 3] = four.w >> shift;
     }
   } else {
     const uint32_t skew = kAlignment % 4 == 0 ? 0 : reinterpret_cast<uintptr_t>(from) % 4;
@@ -86,12 +88,13 @@ SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       const uint32_t high = i + 1 < kWords || skew ? words[i + 1] : 0;
-      to[i] = __funnelshift_r(low, high, skew * 8);
+      to[i] = __funnelshift_r(low, high, skew * 8 + shift);
       low = high;
     }
   }
 #else
   memcpy(to, from, kWords * 4);
+  for (int i = 0; i < kWords; ++i) to[i] >>= shift;
 #endif
 }
 

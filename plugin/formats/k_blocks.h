@@ -101,14 +101,12 @@ struct Q6_K {
 
   SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
     const uint8_t* block = row + (group >> 3) * kBytes;
-    const int j = group & 7, half = j / 4, q = j % 4;
+    const int j = group & 7, half = j >> 2, q = j & 3;
     CodeGroup out;
     uint32_t pairs[8];
-    load_words<8, 2>(block + half * 64 + q % 2 * 32, out.codes);
-    load_words<8, 2>(block + 128 + half * 32, pairs);
-    for (int i = 0; i < 8; ++i) {
-      out.codes[i] = (out.codes[i] >> (q / 2 * 4) & 0x0f0f0f0f) | (pairs[i] >> (q * 2) & 0x03030303) << 4;
-    }
+    load_words<8, 2>(block + half * 64 + q % 2 * 32, out.codes, q / 2 * 4);
+    load_words<8, 2>(block + 128 + half * 32, pairs, q * 2);
+    for (int i = 0; i < 8; ++i) out.codes[i] = (out.codes[i] & 0x0f0f0f0f) | (pairs[i] << 4 & 0x30303030);
     const float d = load_f16(block + 208);
     for (int i = 0; i < 2; ++i)
       out.set(i, d * static_cast<float>(static_cast<int8_t>(block[192 + 2 * j + i])), 32);

@@ -13,14 +13,6 @@ using Pending = Product::Pending;
 
 constexpr int kThreads = 128;
 
-// With many blocks for each multiprocessor, a warp takes a long stretch of its rows, so that fewer pay for
-// starting. Otherwise the product chooses.
-int warps_for(const Product& p) {
-  const int64_t blocks = int64_t{p.usual_task_count} * p.bank.rows / 16;
-  const bool plenty = p.few && p.rows > 1 && blocks > 16 * properties().multiprocessors;
-  return plenty ? std::clamp(p.bank.columns / 1024, 1, 4) : 0;
-}
-
 // Runs the tasks' projections. `pending` is what the kernel before the first of them leaves unfinished.
 void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
              int count, int capacity, Pending pending, Stream stream) {
@@ -44,7 +36,6 @@ void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace&
     product.bank = layer.banks[projection], product.projection = projection;
     std::ranges::copy(placed.layout.offsets[projection], product.places);
     product.epilogue = epilogue, product.output = output;
-    product.warps = warps_for(product);
     multiply(product, stream);
     product.pending = Pending::input;
   };
@@ -144,7 +135,7 @@ void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCal
               const Workspace& workspace, bool decode, Stream stream) {
   // Small tasks are quicker. Where routes seldom meet, reading an expert twice through L2 costs less.
   const int routes = call.rows * placed.layer.routing.top_k, experts = placed.layer.experts;
-  const int capacity = 4 * routes <= experts ? 1 : routes <= experts ? kFewRows / 2 : kFewRows;
+  const int capacity = 8 * routes <= experts ? 1 : 2 * routes <= experts ? 2 : kFewRows;
   const int distinct = std::min(routes, experts), tasks = distinct + (routes - distinct) / capacity;
   route_step(placed, call, workspace, {misses ? misses->staging : nullptr, decode, capacity, tasks}, stream);
   if (misses) serve_misses(placed, *misses, call, workspace, stream);

@@ -70,9 +70,7 @@ class FewRows {
     if (warp_ == ring_.warps - 1) {
       const unsigned index = lane_ % kWarpRows;
       prefetch_scales(p_, board_.rows[index], lane_ / kWarpRows, 2);
-      const Affine affine = index >= outputs_per_warp(p_)
-                                ? Affine::of(p_.up, tile.expert, first_row + index - 8)
-                                : Affine::of(p_.bank, tile.expert, first_row + index);
+      const Affine affine = Affine::of_tile(p_, tile.expert, first_row, index);
       if (lane_ < kWarpRows) board_.affines[index] = affine;
       if (lane_ < kRoutes) board_.routes[lane_] = route;
     }
@@ -81,11 +79,8 @@ class FewRows {
 #pragma unroll
     for (int i = 0; i < kRoutes; ++i) {
       if (i % 2 == 0 && i >= count_) break;
-      const bool lower = lane_ & 2;
-      float sum = (lower ? mine.sums[i][1] : mine.sums[i][0]) +
-                  __shfl_xor_sync(kAllLanes, lower ? mine.sums[i][0] : mine.sums[i][1], 2);
-      sum += __shfl_xor_sync(kAllLanes, sum, 1);
-      if (lane_ % 2 == 0) sums()[(i * kWarpRows + lane_ / 4 + 8 * lower) * ring_.sum_pitch + warp_] = sum;
+      const float sum = mine.row_total(i, lane_);
+      if (lane_ % 2 == 0) sums()[(i * kWarpRows + mine.row_of(lane_)) * ring_.sum_pitch + warp_] = sum;
     }
     __syncthreads();
 #pragma unroll 1
@@ -216,19 +211,8 @@ class FewRows {
     if constexpr (kWeightsCanOverflow<F, T> && F::kCodeBits == 0) {
       if (!isfinite(y) && place < count_) y = unrounded_sum<T>(p_, board_.rows[index], route);
     }
-    y = board_.affines[index](y);
-    const int64_t at = int64_t{route} * p_.bank.rows + first_row + index;
-    const bool exists = (kRoutes == 1 ? lane_ < kWarpRows : place < count_) &&
-                        index < min(outputs_per_warp(p_), p_.bank.rows - first_row);
-    if (is_gated(p_) || activates(p_)) {
-      float up = __shfl_xor_sync(kAllLanes, y, 8);
-      if (p_.epilogue == Product::Epilogue::gate_stored && exists) up = p_.stored_up[at];
-      y = !is_gated(p_)                  ? p_.activation(float(T(y)))
-          : is_plain_silu(p_.activation) ? plain_silu(y, up)
-                                         : p_.activation(y, up);
-    }
-    if (exists && p_.epilogue == Product::Epilogue::raw) static_cast<float*>(p_.output)[at] = y;
-    if (exists && p_.epilogue != Product::Epilogue::raw) static_cast<T*>(p_.output)[at] = T(y);
+    const bool wanted = kRoutes == 1 ? lane_ < kWarpRows : place < count_;
+    write_row<T>(p_, board_.affines[index](y), wanted, route, first_row, index);
   }
 
   const Product& p_;
@@ -260,10 +244,7 @@ __global__ void __maxnreg__(kRoutes == 1 && F::kCodeBits ? 80 : 128)
 
 template <class F, class T>
 Ring ring_of(const Product& p, int warps) {
-  const int routes = std::min(p.rows, kFewRows);
-  const int places = routes == 1 && sizeof(T) == 2 ? 1
-                     : routes <= 4                 ? round_up(routes, 2)
-                                                   : kFewRows;  // that are read
+  const int places = p.rows == 1 && sizeof(T) == 2 ? 1 : routes_read(p.rows);
   Ring ring{.warps = warps,
             .panels = panel_count(p),
             .rounds = ceil_div(panel_count(p), warps),
@@ -306,10 +287,14 @@ Ring plan_ring(const Product& p, int64_t blocks) {
 }
 
 template <class F, class T>
-void multiply_few_rows(const Product& p, Stream stream) {
+void multiply_few_rows(Product p, Stream stream) {
   const dim3 blocks(ceil_div(p.bank.rows, outputs_per_warp(p)),
                     p.tasks ? p.task_count : ceil_div(p.rows, kFewRows));
-  const Ring ring = plan_ring<F, T>(p, int64_t{blocks.x} * (p.tasks ? p.usual_task_count : blocks.y));
+  const int64_t usual_blocks = int64_t{blocks.x} * (p.tasks ? p.usual_task_count : blocks.y);
+  // With many blocks for each multiprocessor, a warp takes a long stretch, so that fewer pay for starting.
+  if (p.tasks && p.rows > 1 && usual_blocks > 16 * properties().multiprocessors)
+    p.warps = std::clamp(p.bank.columns / 1024, 1, 4);
+  const Ring ring = plan_ring<F, T>(p, usual_blocks);
   auto kernel = few_rows_kernel<F, T, kFewRows>;
   if constexpr (sizeof(T) == 2) {
     if (p.rows == 1) kernel = few_rows_kernel<F, T, 1>;

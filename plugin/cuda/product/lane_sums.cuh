@@ -47,6 +47,9 @@ struct ExactCodes {
 template <class T>
 inline constexpr int kInputPitch = kPanel * sizeof(T) + 32;
 
+// How many routes' inputs the sums read where a task has up to `routes`: they go by twos, and then by fours.
+inline int routes_read(int routes) { return routes <= 4 ? round_up(routes, 2) : kFewRows; }
+
 // Of zeros in shared memory, for the lanes that feed no column.
 inline constexpr int kZeroBytes = 512;
 
@@ -112,6 +115,15 @@ struct LaneSums {
       }
     }
   }
+
+  // Adds up a route's sums across the warp. Each lane gets those of one row, `row_of(lane)`.
+  __device__ float row_total(int route, unsigned lane) const {
+    const bool lower = lane & 2;
+    const float sum = (lower ? sums[route][1] : sums[route][0]) +
+                      __shfl_xor_sync(kAllLanes, lower ? sums[route][0] : sums[route][1], 2);
+    return sum + __shfl_xor_sync(kAllLanes, sum, 1);
+  }
+  __device__ static unsigned row_of(unsigned lane) { return lane / 4 + (lane & 2) * 4; }
 
  private:
   // `operands(word)` gives eight columns of the two rows, and `scale(i, half)` multiplies their products.

@@ -31,6 +31,11 @@ struct Affine {
     return {bank.factor_of(expert),
             bank.bias.data ? load_float(bank.bias.of(expert), bank.bias_type, at) : 0};
   }
+  // Of row `index` of a warp's 16.
+  __device__ static Affine of_tile(const Product& p, int expert, int first_row, unsigned index) {
+    return index >= outputs_per_warp(p) ? of(p.up, expert, first_row + index - 8)
+                                        : of(p.bank, expert, first_row + index);
+  }
   __device__ float operator()(float sum) const { return fmaf(sum, factor, bias); }
 };
 
@@ -48,6 +53,23 @@ __device__ __forceinline__ bool is_plain_silu(const Activation& a) {
 }
 __device__ __forceinline__ float plain_silu(float gate, float up) {
   return Activation{Activation::Kind::silu}(gate)*up;
+}
+
+// Each half of a warp writes the 16 rows of one route, if that is `wanted`. A lane has `y` for row `index`.
+template <class T>
+__device__ __forceinline__ void write_row(const Product& p, float y, bool wanted, int route, int first_row,
+                                          int index) {
+  const int64_t at = int64_t{route} * p.bank.rows + first_row + index;
+  const bool exists = wanted && index < min(outputs_per_warp(p), p.bank.rows - first_row);
+  if (is_gated(p) || activates(p)) {
+    float up = __shfl_xor_sync(kAllLanes, y, 8);
+    if (p.epilogue == Product::Epilogue::gate_stored && exists) up = p.stored_up[at];
+    y = !is_gated(p)                  ? p.activation(float(T(y)))
+        : is_plain_silu(p.activation) ? plain_silu(y, up)
+                                      : p.activation(y, up);
+  }
+  if (exists && p.epilogue == Product::Epilogue::raw) static_cast<float*>(p.output)[at] = y;
+  if (exists && p.epilogue != Product::Epilogue::raw) static_cast<T*>(p.output)[at] = T(y);
 }
 
 // The sums of many routes leave through shared memory, to be written by rows.
