@@ -79,12 +79,14 @@ def run_native_tests(session: nox.Session, defines: dict[str, str]) -> Path:
 
 @nox.session(tags=RELEASE)
 def lint(session: nox.Session) -> None:
-    """ruff on all Python, and clang-format on C++ and CUDA."""
+    """ruff on all Python, clang-format on C++ and CUDA, and the direction of imports and includes."""
     install_group(session, "lint")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     sources = output(session, "git", "ls-files", *NATIVE_SOURCES).splitlines()
     session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "python"})
+    session.run("python", "ci/check_includes.py")
 
 
 @nox.session(tags=RELEASE)
@@ -172,6 +174,14 @@ def compatibility(session: nox.Session, runtime: str) -> None:
     """The wheel under one ONNX Runtime, at each opset that it knows."""
     install_wheel(session, runtime)
     pytest(session, "-m", "not real_model", "-k", f"not ({BLIND_TO_THE_RUNTIME})")
+
+
+@nox.session(default=False, tags=RELEASE)
+def llama_cpp(session: nox.Session) -> None:
+    """The wheel's tokens, stops and logits against those of llama-cpp-python, which is slow to build."""
+    install_wheel(session)
+    session.install("llama-cpp-python")
+    pytest(session, "-m", "llama_cpp")
 
 
 @nox.session(default=False, tags=RELEASE)

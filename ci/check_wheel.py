@@ -43,7 +43,7 @@ def check(wheel: Path) -> None:
 
     paths = ":".join(re.findall(r"Library r(?:un)?path: \[(.*)\]", elf))
     require(not re.search(r"(^|:)/", paths), f"it searches {paths}, on the machine that built it")
-    exported = set(re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (\S+)", elf))
+    exported = set(re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (?!spillway_private_)(\S+)", elf))
     declared = set(re.findall(r"(spillway_\w+)\(", (ROOT / "include" / "spillway.h").read_text()))
     wrong = exported ^ (declared | {"CreateEpFactories", "ReleaseEpFactory", "RegisterCustomOps"})
     require(not wrong, f"its exports differ from the C API in {sorted(wrong)}")

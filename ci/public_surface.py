@@ -17,24 +17,27 @@ ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "data" / "public-surface.txt"
 
 
-def signature(function: Any) -> str:
-    """Names, kinds and defaults. Python versions differ in how they print annotations."""
+def signature(name: str, function: Any) -> Iterator[str]:
+    """Names, kinds and defaults. Each keyword has a line, since a new one breaks nothing."""
     whole = inspect.signature(function)
+    # Python versions differ in how they print annotations.
     parameters = [each.replace(annotation=each.empty) for each in whole.parameters.values()]
-    return str(inspect.Signature(parameters))
+    keywords = [each for each in parameters if each.kind == each.KEYWORD_ONLY]
+    yield f"python {name}{inspect.Signature([each for each in parameters if each not in keywords])}"
+    yield from sorted(f"python {name}(*, {each})" for each in keywords)
 
 
 def python_names() -> Iterator[str]:
     for name in sorted(spillway.__all__):
         value = getattr(spillway, name)
         is_error = inspect.isclass(value) and issubclass(value, Exception)
-        yield f"python {name}{'' if is_error else signature(value)}"
+        yield from [f"python {name}"] if is_error else signature(name, value)
         if inspect.isclass(value):
             fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
             members = vars(value).keys() - {field.name for field in fields}
             for member in sorted(each for each in members if not each.startswith("_")):
-                held = getattr(value, member)
-                yield f"python {name}.{member}{signature(held) if inspect.isfunction(held) else ''}"
+                path, held = f"{name}.{member}", getattr(value, member)
+                yield from signature(path, held) if inspect.isfunction(held) else [f"python {path}"]
 
 
 def flags() -> Iterator[str]:
@@ -50,7 +53,8 @@ def c_api() -> Iterator[str]:
         ["readelf", "--wide", "--dyn-syms", spillway.get_library_path()], text=True
     )
     yield from sorted(
-        f"symbol {name}" for name in re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (\S+)", table)
+        f"symbol {name}"
+        for name in re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +\d+ (?!spillway_private_)(\S+)", table)
     )
     header = re.sub(r"/\*.*?\*/", "", (ROOT / "include" / "spillway.h").read_text(), flags=re.DOTALL)
     for declaration in re.findall(r"^SPILLWAY_EXPORT (.*?);", header, re.DOTALL | re.MULTILINE):

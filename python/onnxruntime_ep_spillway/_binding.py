@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -73,9 +74,7 @@ class Ceilings(ctypes.Structure):
 def find_library() -> str:
     name = "libonnxruntime_ep_spillway.so"
     # An editable install keeps the library in a second folder of the package.
-    from . import __path__ as folders
-
-    for folder in folders:
+    for folder in sys.modules[__name__.rpartition(".")[0]].__path__:
         if (path := Path(folder, name)).exists():
             return str(path.absolute())
     raise SpillwayError(f"{name} is not in {Path(__file__).parent}; build it with `pip install .`")

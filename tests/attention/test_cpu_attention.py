@@ -37,7 +37,7 @@ def test_features(step, feature):
     check_shared(Problem(*step, dtype=F32, **feature))
 
 
-@pytest.mark.parametrize("size", [16, 48, 80, 128, 256])
+@pytest.mark.parametrize("size", [16, 48, 80, 128, 256, 512])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (7, 1), (66, 1)])
 def test_head_and_group_sizes(size, heads, kv_heads):
     for tokens in (1, 19):
@@ -87,7 +87,7 @@ def test_a_length_that_does_not_fit_is_an_error_and_writes_nothing():
     ("fields", "more_inputs"),
     [
         ({"dtype": F16}, {}),
-        ({"size": 512}, {}),
+        ({"size": 528}, {}),
         ({"size": 40}, {}),
         ({"bias": (1, 1)}, {}),
         ({"valid": (1,)}, {}),

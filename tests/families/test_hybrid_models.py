@@ -1,8 +1,11 @@
 """Models with Gated DeltaNet layers: their states, the forms of their files, and the tools on them."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from onnxruntime_ep_spillway._opening import convert, open_tokenizer, read_heade
 from onnxruntime_ep_spillway.engine.sizes import CHUNK
 from onnxruntime_ep_spillway.tools.traces import read_trace
 from support.harness import DEVICES, assert_close
+from support.instruction_sets import AVAILABLE
 from support.tiny_models import (
     TEMPLATE,
     TEXT,
@@ -170,3 +174,14 @@ def test_a_profile_has_the_routes_of_transformers(device, tmp_path):
     scores = model.reference(torch.tensor(tokens).view(2, 32), output_router_logits=True).router_logits
     best = read_trace(tmp_path / "trace.npz")[0][..., 0]
     assert (best == torch.stack(scores, 1).argmax(-1).numpy()).mean() >= (1 if device == "cpu" else 0.95)
+
+
+@pytest.mark.parametrize("instruction_set", AVAILABLE)
+def test_each_instruction_set_runs_the_delta_rule(instruction_set, tmp_path):
+    code = f"""
+import sys, numpy, onnxruntime_ep_spillway as spillway
+numpy.save(sys.argv[2], spillway.Model(sys.argv[1], device="cpu").logits({TOKENS}, {len(TOKENS)}))
+"""
+    arguments = [sys.executable, "-c", code, tiny("qwen35moe").gguf, tmp_path / "logits.npy"]
+    subprocess.run(arguments, env=os.environ | {"SPILLWAY_CPU_ISA": instruction_set}, check=True)
+    assert_close(np.load(tmp_path / "logits.npy"), tiny("qwen35moe").expected(TOKENS), BOUNDS["cpu"])

@@ -8,11 +8,10 @@ import pytest
 
 from onnxruntime_ep_spillway import Model
 from onnxruntime_ep_spillway._opening import convert
-from support.harness import DEVICES, assert_close
+from support.harness import assert_close, relative_error
 from support.tiny_models import teacher_forced
 
 NAMES = ["gpt-oss", "qwen35moe", "qwen3moe"]
-BOUNDS = {"cpu": 1e-4, "gpu": 0.03}  # FP32 and BF16
 
 
 @pytest.fixture(scope="module")
@@ -23,12 +22,31 @@ def families(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("device", DEVICES)
+def run_recorded(folder, path=None, **settings):
+    """Our logits, and transformers'."""
+    record = np.load(folder / "expected.npz")
+    model = Model(path or folder / "converted" / "model.gguf", **settings)
+    return teacher_forced(model, record["tokens"].ravel().tolist(), 70), record["logits"]
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "bound"),
+    [("cpu", "fp32", 1e-4), pytest.param("gpu", "fp16", 0.003, marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize("writer", ["llama.cpp", "spillway"])
 @pytest.mark.parametrize("name", NAMES)
-def test_matches_the_record(name, writer, device, families, tmp_path):
-    path, expected = families / name / "converted" / "model.gguf", np.load(families / name / "expected.npz")
-    if writer == "spillway":
-        convert(families / name, path := tmp_path / "model.gguf", "F32")
-    actual = teacher_forced(Model(path, device=device), expected["tokens"].ravel().tolist(), 70)
-    assert_close(actual, expected["logits"], BOUNDS[device])
+def test_matches_the_record(name, writer, device, dtype, bound, families, tmp_path):
+    path = tmp_path / "model.gguf" if writer == "spillway" else None
+    if path:
+        convert(families / name, path, "F32")
+    assert_close(*run_recorded(families / name, path, device=device, dtype=dtype), bound)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_matches_the_record_in_bf16_but_where_a_route_flips(name, families):
+    """Its rounding can swap two experts of close scores, which moves the logits of a few tokens."""
+    errors = np.array(list(map(relative_error, *run_recorded(families / name, device="gpu"))))
+    assert np.isfinite(errors).all()
+    assert np.median(errors) <= 0.015
+    assert np.mean(errors <= 0.03) >= 0.8

@@ -43,9 +43,10 @@ def test_callback_tables_have_the_runtimes_layout(name):
 
 
 def test_only_the_entry_points_and_the_c_api_are_exported():
+    """And what the package's own engine calls, which is no part of the API."""
     listing = subprocess.check_output(["nm", "-D", "--defined-only", spillway.get_library_path()], text=True)
     declared = re.findall(r"(spillway_\w+)\(", (INCLUDE / "spillway.h").read_text())
-    assert {line.split()[-1] for line in listing.splitlines()} == {
+    assert {line.split()[-1] for line in listing.splitlines() if " spillway_private_" not in line} == {
         "CreateEpFactories",
         "ReleaseEpFactory",
         "RegisterCustomOps",

@@ -56,7 +56,8 @@ def test_registering_twice_offers_each_device_once():
 
 def test_plugin_can_be_registered_by_hand_and_again():
     code = """
-import onnxruntime as ort, onnxruntime_ep_spillway as spillway, test_loading
+import onnxruntime as ort, onnxruntime_ep_spillway as spillway
+from provider import test_loading
 ort.register_execution_provider_library("mine", spillway.get_library_path())
 print(test_loading.identity_works(), len(test_loading.ep_devices("cpu")))
 ort.unregister_execution_provider_library("mine")

@@ -175,7 +175,7 @@ def test_the_older_spelling_of_rope_settings(tmp_path):
         ({"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit of 7"),
         ({"model_type": "gpt_oss", "layer_types": ["full_attention"] * 2}, "layer_types"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"intermediate_size": 64}, "ffn_gate_exps.weight has shape"),
+        ({"intermediate_size": 64}, "ffn_down_exps.weight has shape"),
     ],
 )
 def test_unsupported_configurations(changes, cause, folder):

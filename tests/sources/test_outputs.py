@@ -12,8 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from onnxruntime_ep_spillway import SpillwayError
-from onnxruntime_ep_spillway._opening import find_gguf
-from onnxruntime_ep_spillway.sources import convert
+from onnxruntime_ep_spillway._opening import convert, find_gguf
 from support.tiny_models import TEXT, spillway_command, tiny
 
 # The command, which pauses before it makes its first file durable until it reads a line.
@@ -62,7 +61,7 @@ def test_a_killed_conversion_is_cleaned_up_and_a_user_s_files_are_not(folder, ou
     with paused("convert", folder, outputs / "a.gguf") as process:
         process.send_signal(signal.SIGKILL)
     assert len(set(outputs.iterdir()) - own) == 1
-    convert.convert(folder, outputs / "b.gguf")
+    convert(folder, outputs / "b.gguf")
     assert set(outputs.iterdir()) == {*own, outputs / "b.gguf"}
 
 
@@ -106,10 +105,10 @@ def test_an_output_that_appears_meanwhile_is_kept(intruder, hard_links, folder, 
         monkeypatch.setattr(os, "link", refuse)
     if intruder:
         with pytest.raises(SpillwayError, match="already exists"):
-            convert.convert(folder, output, "F32")
+            convert(folder, output, "F32")
         assert output.is_symlink() or output.read_text() == "mine"
     else:
-        convert.convert(folder, output, "F32")
+        convert(folder, output, "F32")
         assert output.read_bytes() == tiny("mixtral").gguf.read_bytes()
     assert list(outputs.iterdir()) == [output]
 
@@ -137,7 +136,9 @@ def test_profile_keeps_an_output_that_appears_meanwhile(outputs, tmp_path):
 def test_too_little_space_is_found_before_the_work(folder, outputs, monkeypatch):
     disk = shutil.disk_usage(outputs)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
-    monkeypatch.setattr(convert, "quantize", lambda *_: pytest.fail("the work has begun"))
+    monkeypatch.setattr(
+        "onnxruntime_ep_spillway.sources.convert.quantize", lambda *_: pytest.fail("the work has begun")
+    )
     with pytest.raises(
         SpillwayError, match=r"not enough disk space: [\d.]+ MB are needed, and 0.1 MB are free"
     ):
@@ -150,7 +151,7 @@ def test_a_write_that_fails_gives_the_system_s_cause(folder, outputs):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
         with pytest.raises(SpillwayError, match=r"a\.gguf: File too large"):
-            convert.convert(folder, outputs / "a.gguf", "F32")
+            convert(folder, outputs / "a.gguf", "F32")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(outputs.iterdir())

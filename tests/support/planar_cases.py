@@ -40,9 +40,11 @@ class FloatMoE(Experts):
     operator, normalizes_by_default = "MoE", False
     slots = ("fc1", "fc1_bias", "fc2", "fc2_bias", "fc3", "fc3_bias")
 
-    def __init__(self, dtype=F16, fusion=1, bias=False, mixing=False, width=320, inner=64, **attributes):
+    def __init__(
+        self, dtype=F16, fusion=1, bias=False, mixing=False, width=320, inner=64, experts=5, **attributes
+    ):
         Case.__init__(self, dtype)
-        self.experts, self.width, self.inner, self.score_type = 5, width, inner, dtype
+        self.experts, self.width, self.inner, self.score_type = experts, width, inner, dtype
         self.attributes = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": fusion or 0, **attributes}
         self.declared = dict.fromkeys(["x", "scores"] + ["mixing"] * mixing, (dtype, None))
         self.formats = [self.kind(), fusion is not None and self.kind(), self.kind()]

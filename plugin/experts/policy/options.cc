@@ -173,9 +173,9 @@ const Option kOptions[] = {
       "free."},
      [](Options& o, Text v) { o.reserve_device_bytes = bytes_or_auto(v); }},
     {{OFFLOAD "device_working_bytes", "bytes, above 0", "",
-      "Device memory, beside the cache, for missed experts and a prompt's workspace. A prompt that needs "
-      "more is "
-      "run in parts. Unset, it is 256 MiB: more for very large experts, less where memory is short."},
+      "Device memory, beside the cache, for missed experts and a prompt's workspace. A run that needs more "
+      "goes in parts. Unset, it is 256 MiB or what 4,096 rows or a step's misses need, within a quarter of "
+      "the free memory."},
      [](Options& o, Text v) {
        o.device_working_bytes = v.empty() ? std::nullopt : std::optional(number<int64_t>(v, 1));
      }},
@@ -234,7 +234,7 @@ const Option kOptions[] = {
      [](Options& o, Text v) { o.pinned_bytes = bytes_or_auto(v); }},
     {{OFFLOAD "async_max_tokens", "a count", "8",
       "The most rows that count as a decode step. Longer inputs are streamed, and cannot be in a CUDA "
-      "graph."},
+      "graph. `Model` sets 64."},
      [](Options& o, Text v) { o.async_max_tokens = number<int>(v); }},
     {{OFFLOAD "prefill_wave_experts", "a count above 0", "32",
       "The most experts that are streamed and computed as one batch."},

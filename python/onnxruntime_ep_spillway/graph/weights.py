@@ -55,11 +55,13 @@ class Weights:
             return
         for suffix, shape in (("weight", (rows, columns)), ("bias", (rows,)), ("scale", (1,))):
             whole, start = self.optional(f"{merged}.{suffix}", shape), 0
-            for part, count in parts.items() if whole else ():
-                assert whole
+            for part, count in parts.items():
                 name = f"{block}.{part}.{suffix}"
-                require(name not in self, f"tensor {name} is not supported beside {whole.name}")
-                self._tensors[name] = whole if suffix == "scale" else whole.rows(name, start, count)
+                # Only biases may stay apart where the weights are merged.
+                allowed = name not in self or (suffix == "bias" and not whole)
+                require(allowed, f"tensor {name} is not supported beside {merged}.weight")
+                if whole:
+                    self._tensors[name] = whole if suffix == "scale" else whole.rows(name, start, count)
                 start += count
 
     def ignore(self, prefix: str) -> None:
