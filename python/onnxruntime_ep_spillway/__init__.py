@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from .errors import SpillwayError
-from .events import Done, Logprob, Reasoning, Text, Usage
+from .errors import ContextError, SpillwayError
+from .events import Done, Events, Load, Logprob, Progress, Reasoning, Text, ToolCall, Usage
 from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_table
 from .provider import Device, devices, get_ep_name, get_library_path, register, register_as_cuda
 
@@ -12,16 +12,21 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attachment",
+    "ContextError",
     "Device",
     "Done",
+    "Events",
+    "Load",
     "Logprob",
     "Model",
     "OffloadOptions",
     "OptionInfo",
+    "Progress",
     "Reasoning",
     "SpillwayError",
     "Statistics",
     "Text",
+    "ToolCall",
     "Usage",
     "devices",
     "get_ep_name",

@@ -13,14 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._drafting import open_engine
-from ._opening import open_tokenizer, read_model
+from ._opening import model_name, open_tokenizer, read_model
 from ._reply import Reply
 from .engine.perplexity import measure_perplexity
 from .engine.requests import Generation
 from .engine.sampling import MOST_ALTERNATIVES, Sampler, Sampling
 from .engine.sampling_defaults import read_sampling
 from .engine.sizes import Limits
-from .events import Event, Usage
+from .errors import ContextError
+from .events import Events, Load, Usage
 from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
@@ -65,6 +66,7 @@ class Model:
     ) -> None:
         self.device, limits = choose_device(device), Limits(sequences, cache_tokens, host_cache_bytes)
         header = read_model(source, context)
+        self.name = model_name(source, header)
         self.context, self._tokenizer = header.context, open_tokenizer(header)
         with blaming(header.path):
             self._template = choose_template(header.metadata, chat_template)
@@ -128,19 +130,57 @@ class Model:
         ).text()
 
     def chat(
-        self, messages: str | Sequence[Message], *, system: str | None = None, **settings: Any
-    ) -> Iterator[Event]:
+        self,
+        messages: str | Sequence[Message],
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        schema: Mapping[str, Any] | None = None,
+        think: bool | str | None = None,
+        reasoning_budget: int | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        progress: bool = False,
+        **settings: Any,
+    ) -> Events:
         """Answers a conversation in events: Reasoning and Text, and last Done.
 
         It takes the settings of `generate`. With `logprobs`, a number of alternatives, each token is a
         Logprob too.
         """
-        return self._reply(self._encode_chat(messages, system), False, **settings).events()
+        reply = self._reply(self._encode_chat(messages, system), False, progress=progress, **settings)
+        return Events(reply.events(), reply.cancel)
 
-    def complete(self, prompt: str | Sequence[int], **settings: Any) -> Iterator[Event]:
+    def count_tokens(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        think: bool | str | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> int:
+        """The length of the prompt that `chat` would make of these."""
+        return len(self._encode_chat(messages, system))
+
+    def load(self) -> Load:
+        """How many requests are running, and how many wait for their turn."""
+        return self._engine.load()
+
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        schema: Mapping[str, Any] | None = None,
+        progress: bool = False,
+        **settings: Any,
+    ) -> Events:
         """Like `chat`, but continues a text or a list of tokens, without a template."""
         tokens = self._encode_text(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
-        return self._reply(tokens, True, **settings).events()
+        reply = self._reply(tokens, True, progress=progress, **settings)
+        return Events(reply.events(), reply.cancel)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, after the BOS token if the model uses one."""
@@ -191,6 +231,7 @@ class Model:
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
         logprobs: int | None = None,
+        progress: bool = False,
         **sampling: Any,
     ) -> Reply:
         """All checks come before the first token is asked for."""
@@ -201,12 +242,8 @@ class Model:
             f"logprobs is {logprobs}, but must be 0 to {MOST_ALTERNATIVES}",
         )
         require(tokens, "the prompt is empty")
-        cut_off = len(tokens) == self.context + _COUNTED_PAST_CONTEXT
-        require(
-            len(tokens) < self.context,
-            f"the prompt has {len(tokens)} tokens{' or more' * cut_off}: "
-            f"no room for a reply in the context of {self.context}",
-        )
+        if len(tokens) >= self.context:
+            raise ContextError(len(tokens), self.context, len(tokens) != self.context + _COUNTED_PAST_CONTEXT)
         self._engine.check(tokens)
         full_at = len(tokens) + (max_tokens or self.context)
         request = Generation(
@@ -216,6 +253,7 @@ class Model:
             self._tokenizer.stops,
             marks=[len(tokens) - (1 if raw else _REPLY_OPENING)],
             alternatives=logprobs,
+            progress=progress,
         )
         reply = Reply(
             self._engine,

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 
 from .engine.engine import Engine
 from .engine.requests import Drawn, Generation
-from .events import Done, Event, Logprob, Reasoning, Text, Usage
+from .events import Done, Event, Logprob, Progress, Reasoning, Text, Usage
 from .text.harmony import stream_reply
 from .text.markers import MarkerFinder
 from .text.reasoning import left_open, separate
@@ -43,18 +44,20 @@ class Reply:
 
     def text(self) -> Generator[str, None, None]:
         """With its reasoning between tags. A stop string counts anywhere in it."""
-        with closing(self._tokens()) as tokens:
-            for event in self._until_stop(map(Text, self._show(tokens))):
+        with closing(self._engine.generate(self._request)) as answers:
+            for event in self._until_stop(map(Text, self._show(self._tokens(answers)))):
                 if isinstance(event, Text):
                     yield event.text
 
     def events(self) -> Generator[Event, None, None]:
         """A token's Logprob comes before any text that it adds. A stop string counts in the answer alone."""
-        with closing(self._tokens()) as tokens:
-            pieces = self._show(tokens)
+        with closing(self._engine.generate(self._request)) as answers:
+            while isinstance(first := next(answers, None), Progress):
+                yield first
+            pieces = self._show(self._tokens(chain([first] if first else [], answers)))
             for event in self._until_stop(map(Text, pieces) if self._raw else separate(pieces)):
                 if isinstance(event, Done):
-                    tokens.close()
+                    answers.close()
                 while self._logprobs:
                     yield self._logprobs.popleft()
                 yield event
@@ -93,22 +96,25 @@ class Reply:
             return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
         return pieces
 
-    def _tokens(self) -> Generator[int, None, None]:
-        with closing(self._engine.generate(self._request)) as stream:
-            for index, drawn in enumerate(stream):
-                self._count(index, drawn)
-                if drawn.stop == "end":
-                    return
-                if chances := drawn.likelihood:
-                    others = tuple(self._logprob(*each) for each in chances.alternatives)
-                    self._logprobs.append(self._logprob(drawn.token, chances.logprob, others))
-                yield drawn.token
+    def cancel(self) -> None:
+        self._engine.cancel(self._request)
+
+    def _tokens(self, answers: Iterator[Drawn | Progress]) -> Iterator[int]:
+        for index, drawn in enumerate(each for each in answers if isinstance(each, Drawn)):
+            self._count(index, drawn)
+            if drawn.stop == "end":
+                return
+            if chances := drawn.likelihood:
+                others = tuple(self._logprob(*each) for each in chances.alternatives)
+                self._logprobs.append(self._logprob(drawn.token, chances.logprob, others))
+            yield drawn.token
 
     def _logprob(self, token: int, logprob: float, alternatives: tuple[Logprob, ...] = ()) -> Logprob:
         return Logprob(token, self._tokenizer.token_bytes(token), logprob, alternatives)
 
     def _count(self, index: int, drawn: Drawn) -> None:
         usage, request = self.usage, self._request
+        usage.output_tokens += 1
         if index == 0:
             usage.reused_tokens, usage.prefill_tokens = request.reused, request.prompt - request.reused
             usage.prefill_seconds = drawn.time - (request.admitted or 0)

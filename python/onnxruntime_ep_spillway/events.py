@@ -1,7 +1,8 @@
 """What `Model.chat` and `Model.complete` yield."""
 
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass
@@ -16,6 +17,24 @@ class Usage:
     stop: Literal["end", "max_tokens", "context", "stop"] | None = None
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    output_tokens: int = 0  # all that were drawn, with the one that ends the reply
+    reasoning_tokens: int = 0  # those of them that are reasoning, or the tags around it
+
+
+@dataclass(frozen=True)
+class Load:
+    """How many requests a model has."""
+
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How many of the prompt's tokens have run, or came from the cache."""
+
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,15 @@ class Reasoning:
     """A piece of what the model thinks before it answers, without the tags around that."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """The model asks for a tool to be run. The result goes back in a message with this id."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,4 +78,29 @@ class Done:
     stop_string: str | None = None  # the one that ended it
 
 
-Event = Text | Reasoning | Logprob | Done
+Event = Progress | Reasoning | Text | ToolCall | Logprob | Done
+
+
+class Events:
+    """The events of one reply. It starts to run when the first is asked for."""
+
+    def __init__(self, events: Generator[Event, None, None], cancel: Callable[[], None]) -> None:
+        self._events, self._cancel, self._cancelled = events, cancel, False
+
+    def __iter__(self) -> "Events":
+        return self
+
+    def __next__(self) -> Event:
+        if not self._cancelled:
+            event = next(self._events)
+            if not self._cancelled:
+                return event
+        self._events.close()
+        raise StopIteration
+
+    def cancel(self) -> None:
+        """Frees the reply's sequence. Any thread may call this. The reader gets no more events, nor Done."""
+        self._cancelled = True
+        self._cancel()
+
+    close = cancel  # for contextlib.closing

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import SpillwayError
+from ..events import Load, Progress
 from ..families.header import Header
 from ..options import OffloadOptions, Statistics
 from ..provider import Device
@@ -69,6 +70,11 @@ class _Worker:
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting, self._stopped = threading.Lock(), False
+        self.arriving: set[Request] = set()  # sent, but not yet with the scheduler
+
+    def take(self, request: Request) -> None:
+        self._scheduler.add(request)
+        self.arriving.discard(request)
 
     def send(self, work: Callable[[], object]) -> None:
         with self._starting:
@@ -134,8 +140,14 @@ class Engine:
         require(known, f"token ids must be 0 to {self.backend.vocabulary - 1}")
 
     def submit(self, request: Request) -> Request:
-        self._worker.send(partial(self.scheduler.add, request))
+        self._worker.arriving.add(request)
+        self._worker.send(partial(self._worker.take, request))
         return request
+
+    def load(self) -> Load:
+        requests = {*self._worker.arriving.copy(), *self.scheduler.requests()}
+        running = sum(request.place is not None for request in requests)
+        return Load(running, len(requests) - running)
 
     def receive(self, request: Request) -> Any:
         """The request's next answer, or None after its last."""
@@ -145,8 +157,9 @@ class Engine:
         return answer
 
     def cancel(self, request: Request) -> None:
-        """From any thread. Whoever waits for it then gets None."""
+        """From any thread. Whoever waits for it gets None, before the running step ends."""
         request.cancelled = True
+        request.outbox.put(None)
         self._worker.wake()
 
     def answers(self, request: Request) -> Iterator[Any]:
@@ -157,14 +170,14 @@ class Engine:
         finally:
             self.cancel(request)
 
-    def generate(self, request: Generation) -> Generator[Drawn, None, None]:
+    def generate(self, request: Generation) -> Generator[Drawn | Progress, None, None]:
         """A reply that nobody reads pauses, and gives up its place to others."""
         request.allowed = request.prompt + _AHEAD
-        for drawn in self.answers(self.submit(request)):
-            request.allowed += 1
+        for answer in self.answers(self.submit(request)):
+            request.allowed += isinstance(answer, Drawn)
             if len(request.tokens) >= request.allowed - 1:
                 self._worker.wake()
-            yield drawn
+            yield answer
 
     def logits(self, tokens: list[int], rows: int = 1) -> NDArray[np.float32]:
         """[rows, vocabulary]: what follows each of the last `rows` tokens."""

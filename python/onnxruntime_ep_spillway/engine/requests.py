@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..events import Progress
 from .batch import Piece, Results
 from .sampling import Likelihood, Sampler, likelihood
 
@@ -115,11 +116,12 @@ class Generation(Request):
         stops: Collection[int] = (),
         marks: Iterable[int] = (),
         alternatives: int | None = None,
+        progress: bool = False,
     ) -> None:
-        """With `alternatives`, each token comes with its likelihood."""
+        """With `alternatives`, each token comes with its likelihood. `progress` reports on the prompt."""
         super().__init__(list(tokens), marks)
         self.sampler, self.end, self.prompt = sampler, end, len(tokens)
-        self._stops, self._alternatives = stops, alternatives
+        self._stops, self._alternatives, self._progress = stops, alternatives, progress
         self.wanted_from = len(tokens) - 1
         self.allowed = end  # it pauses when the text is so long; its client may change this
 
@@ -138,6 +140,8 @@ class Generation(Request):
         """Each token is drawn as in plain decoding. A row counts if the guesses before it were right."""
         drafted = max(piece.rows - 1, 0)
         known, drawn = len(piece.tokens) - drafted, []
+        if self._progress and len(self.tokens) == self.prompt:
+            self.outbox.put(Progress(piece.place.length + known, self.prompt))
         for index in range(piece.rows):
             scores = results.scores(row + index)
             token = self.sampler.choose(scores, len(self.tokens))

@@ -34,6 +34,10 @@ class Scheduler:
         self._requests.append(request)
         self._may_admit = True
 
+    def requests(self) -> list[Request]:
+        """Those that run or wait. Any thread may ask."""
+        return self._requests.copy()
+
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
         started = time.perf_counter()
