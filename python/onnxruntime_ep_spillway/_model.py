@@ -25,9 +25,14 @@ from .events import Events, Load, Usage
 from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
-from .text.chat import Message, encode_chat
+from .text.chat import Message
+from .text.grammar import Grammars, read_schema
+from .text.lark import SPACE, Lark
 from .text.markers import read_stops
-from .text.templates import choose_template
+from .text.steering import Steering
+from .text.templates import choose_template, choose_tool_template
+from .text.tools import Tools, read_tools
+from .text.turn import Turn
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +74,9 @@ class Model:
         self.name = model_name(source, header)
         self.context, self._tokenizer = header.context, open_tokenizer(header)
         with blaming(header.path):
-            self._template = choose_template(header.metadata, chat_template)
+            self.chat_template = choose_template(header.metadata, chat_template)
+            self._tool_template = choose_tool_template(header.metadata, chat_template)
+        self._grammars = Grammars(self._tokenizer)
         self._sampling = read_sampling(header.metadata)
         self._engine = open_engine(
             header, self._tokenizer, draft, self.device, offload or OffloadOptions(), dtype, limits
@@ -101,6 +108,7 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
+        think: bool | str | None = None,
         raw: bool = False,
     ) -> Iterator[str]:
         """Yields the reply in pieces, and updates `usage`. A temperature of 0 is greedy.
@@ -109,13 +117,16 @@ class Model:
         without a chat template, the model continues the text instead. Whatever begins like an earlier call
         comes from the cache. A sampling setting that is not given is the model's own.
         """
-        raw = raw or (isinstance(prompt, str) and not self._template and system is None)
+        raw = raw or (isinstance(prompt, str) and not self.chat_template and system is None and not think)
         require(
             not raw or (isinstance(prompt, str) and system is None), "raw text has no messages, and no system"
         )
+        require(not (raw and think), "raw text has no template, so it cannot be asked to think")
+        turn = None if raw else self._turn(prompt, system, Tools(), think)
         return self._reply(
-            self._encode_text(str(prompt)) if raw else self._encode_chat(prompt, system),
-            raw,
+            turn.prompt if turn else self._encode_text(str(prompt)),
+            turn,
+            turn.steer(self._grammars, None, None) if turn else None,
             max_tokens=max_tokens,
             stop=stop,
             seed=seed,
@@ -144,13 +155,21 @@ class Model:
         progress: bool = False,
         **settings: Any,
     ) -> Events:
-        """Answers a conversation in events: Reasoning and Text, and last Done.
+        """Answers a conversation in events: Reasoning, Text and ToolCall, and last Done.
+
+        `messages` and `tools` have the form of OpenAI's API. `tool_choice` is "auto", "none", "required" or
+        {"name": ...}. The answer keeps to `schema`, a JSON schema. `think` turns reasoning on or off, or
+        names an effort, and after `reasoning_budget` tokens the reasoning is closed. `template_arguments` are
+        variables for the chat template. With `progress`, Progress events tell how far the prompt has run.
 
         It takes the settings of `generate`. With `logprobs`, a number of alternatives, each token is a
         Logprob too.
         """
-        reply = self._reply(self._encode_chat(messages, system), False, progress=progress, **settings)
-        return Events(reply.events(), reply.cancel)
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        turn = self._turn(messages, system, offered, think, template_arguments)
+        steering = turn.steer(self._grammars, schema, reasoning_budget)
+        reply = self._reply(turn.prompt, turn, steering, progress=progress, **settings)
+        return reply.open()
 
     def count_tokens(
         self,
@@ -163,7 +182,8 @@ class Model:
         template_arguments: Mapping[str, Any] | None = None,
     ) -> int:
         """The length of the prompt that `chat` would make of these."""
-        return len(self._encode_chat(messages, system))
+        offered = read_tools(tools, tool_choice)
+        return len(self._turn(messages, system, offered, think, template_arguments, whole=True).prompt)
 
     def load(self) -> Load:
         """How many requests are running, and how many wait for their turn."""
@@ -179,8 +199,13 @@ class Model:
     ) -> Events:
         """Like `chat`, but continues a text or a list of tokens, without a template."""
         tokens = self._encode_text(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
-        reply = self._reply(tokens, True, progress=progress, **settings)
-        return Events(reply.events(), reply.cancel)
+        steering = None
+        if schema is not None:
+            lark = Lark(self._tokenizer)
+            source = lark.source(f"{SPACE} {lark.answer(read_schema(schema))}")
+            steering = Steering(self._grammars.compile(source, "the schema"))
+        reply = self._reply(tokens, None, steering, progress=progress, **settings)
+        return reply.open()
 
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, after the BOS token if the model uses one."""
@@ -204,14 +229,23 @@ class Model:
         most = self.context + _COUNTED_PAST_CONTEXT
         return (self._tokenizer.start + self._tokenizer.encode(text, most))[:most]
 
-    def _encode_chat(self, prompt: str | Sequence[Message], system: str | None) -> list[int]:
+    def _turn(
+        self,
+        prompt: str | Sequence[Message],
+        system: str | None,
+        tools: Tools,
+        think: bool | str | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        *,
+        whole: bool = False,
+    ) -> Turn:
+        """Unless the `whole` prompt is wanted, one that is far too long is cut."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        require(self._template, "the model has no chat template, so it can only continue a plain prompt")
         require(messages, "the conversation is empty")
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return encode_chat(
-            self._tokenizer, self._template, [*opening, *messages], self.context + _COUNTED_PAST_CONTEXT
-        )
+        template = self._tool_template if tools.definitions and self._tool_template else self.chat_template
+        most = None if whole else self.context + _COUNTED_PAST_CONTEXT
+        return Turn(self._tokenizer, template, [*opening, *messages], tools, think, template_arguments, most)
 
     def _choose_sampling(self, settings: Mapping[str, Any]) -> Sampling:
         given = {name: value for name, value in settings.items() if value is not None}
@@ -224,7 +258,8 @@ class Model:
     def _reply(
         self,
         tokens: list[int],
-        raw: bool,
+        turn: Turn | None,
+        steering: Steering | None,
         /,
         *,
         max_tokens: int | None = None,
@@ -251,15 +286,16 @@ class Model:
             Sampler(settings, seed, tokens, self._engine.backend.vocabulary),
             min(full_at, self.context),
             self._tokenizer.stops,
-            marks=[len(tokens) - (1 if raw else _REPLY_OPENING)],
+            marks=[len(tokens) - (_REPLY_OPENING if turn else 1)],
             alternatives=logprobs,
+            constraint=steering,
             progress=progress,
         )
         reply = Reply(
             self._engine,
             self._tokenizer,
             request,
-            raw=raw,
+            turn=turn,
             stops=stops,
             full_at=full_at,
             on_token=partial(setattr, self, "usage"),

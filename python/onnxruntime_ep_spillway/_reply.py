@@ -3,27 +3,20 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain
 
 from .engine.engine import Engine
 from .engine.requests import Drawn, Generation
-from .events import Done, Event, Logprob, Progress, Reasoning, Text, Usage
-from .text.harmony import stream_reply
+from .events import Done, Event, Events, Logprob, Progress, Text, ToolCall, Usage
+from .text.calls.events import Part
 from .text.markers import MarkerFinder
-from .text.reasoning import left_open, separate
 from .text.tokenizer import Tokenizer
-
-_PROMPT_END = 32  # tokens enough to spell a reasoning tag a byte at a time
-
-
-def _after(opening: str, pieces: Iterator[str]) -> Iterator[str]:
-    """With the first piece, so that a reader who has any text finds the prompt's work in `usage`."""
-    yield opening + next(pieces, "")
-    yield from pieces
+from .text.turn import Turn
 
 
 class Reply:
-    """`raw` text is continued, and not answered. `on_token` is shown the usage whenever that has changed."""
+    """Without a `turn`, a text is continued. `on_token` is shown the usage whenever that has changed."""
 
     def __init__(
         self,
@@ -31,13 +24,14 @@ class Reply:
         tokenizer: Tokenizer,
         request: Generation,
         *,
-        raw: bool,
+        turn: Turn | None,
         stops: Sequence[str],
         full_at: int,
         on_token: Callable[[Usage], None],
     ) -> None:
         """`full_at` is the length at which `max_tokens` is reached."""
-        self._engine, self._tokenizer, self._request, self._raw = engine, tokenizer, request, raw
+        self._engine, self._tokenizer, self._request, self._turn = engine, tokenizer, request, turn
+        self._thinking = turn.thinking() if turn else None
         self._stops, self._full_at, self._on_token = stops, full_at, on_token
         self._logprobs: deque[Logprob] = deque()  # of the tokens whose events are yet to come
         self.usage = Usage()
@@ -45,26 +39,43 @@ class Reply:
     def text(self) -> Generator[str, None, None]:
         """With its reasoning between tags. A stop string counts anywhere in it."""
         with closing(self._engine.generate(self._request)) as answers:
-            for event in self._until_stop(map(Text, self._show(self._tokens(answers)))):
+            show = self._turn.text if self._turn else self._tokenizer.stream
+            for event in self._until_stop(map(Text, show(self._tokens(answers)))):
                 if isinstance(event, Text):
                     yield event.text
 
-    def events(self) -> Generator[Event, None, None]:
+    def open(self) -> Events:
+        return Events(self._events, partial(self._engine.cancel, self._request))
+
+    def _events(self, interval: float) -> Generator[Event, None, None]:
         """A token's Logprob comes before any text that it adds. A stop string counts in the answer alone."""
-        with closing(self._engine.generate(self._request)) as answers:
+        with closing(self._engine.generate(self._request, interval)) as answers:
             while isinstance(first := next(answers, None), Progress):
                 yield first
-            pieces = self._show(self._tokens(chain([first] if first else [], answers)))
-            for event in self._until_stop(map(Text, pieces) if self._raw else separate(pieces)):
+            tokens = self._tokens(chain([first] if first else [], answers))
+            for event in self._until_stop(self._parts(tokens)):
                 if isinstance(event, Done):
                     answers.close()
                 while self._logprobs:
                     yield self._logprobs.popleft()
                 yield event
 
-    def _until_stop(self, events: Iterator[Text | Reasoning]) -> Iterator[Event]:
+    def _parts(self, tokens: Iterator[int]) -> Iterator[Part]:
+        if not self._turn:
+            yield from map(Text, self._tokenizer.stream(tokens))
+            return
+        for part in self._turn.events(tokens, lambda: self.usage.stop not in (None, "end")):
+            yield part
+            if isinstance(part, ToolCall) and not (self._turn.tools.parallel or self._turn.tools.required):
+                self.usage.stop = "end"  # a second call is not wanted
+                return
+
+    def _until_stop(self, events: Iterator[Part]) -> Iterator[Event]:
         finder = MarkerFinder(self._stops)
         for event in events:
+            if isinstance(event, ToolCall) and finder.held:
+                yield Text(finder.held)
+                finder.held = ""
             if not (self._stops and isinstance(event, Text)):
                 yield event
                 continue
@@ -80,24 +91,6 @@ class Reply:
         if finder.held:
             yield Text(finder.held)
         yield Done(self.usage)
-
-    def _show(self, reply: Iterator[int]) -> Iterator[str]:
-        tokenizer, prompt = self._tokenizer, self._request.prompt
-        if self._raw:
-            return tokenizer.stream(reply)
-        if tokenizer.special.harmony:
-            return stream_reply(tokenizer, reply)
-        pieces = tokenizer.stream(reply)
-        if opening := left_open(
-            "".join(tokenizer.stream(self._request.tokens[max(prompt - _PROMPT_END, 0) : prompt]))
-        ):
-            return _after(opening, pieces)
-        if tokenizer.adds_space:
-            return (piece if index else piece.removeprefix(" ") for index, piece in enumerate(pieces))
-        return pieces
-
-    def cancel(self) -> None:
-        self._engine.cancel(self._request)
 
     def _tokens(self, answers: Iterator[Drawn | Progress]) -> Iterator[int]:
         for index, drawn in enumerate(each for each in answers if isinstance(each, Drawn)):
@@ -115,6 +108,9 @@ class Reply:
     def _count(self, index: int, drawn: Drawn) -> None:
         usage, request = self.usage, self._request
         usage.output_tokens += 1
+        if self._thinking and drawn.stop != "end":
+            self._thinking.accept(drawn.token)
+            usage.reasoning_tokens = self._thinking.tokens
         if index == 0:
             usage.reused_tokens, usage.prefill_tokens = request.reused, request.prompt - request.reused
             usage.prefill_seconds = drawn.time - (request.admitted or 0)

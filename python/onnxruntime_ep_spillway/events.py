@@ -82,15 +82,24 @@ Event = Progress | Reasoning | Text | ToolCall | Logprob | Done
 
 
 class Events:
-    """The events of one reply. It starts to run when the first is asked for."""
+    """The events of one reply. It starts to run when the first is asked for.
 
-    def __init__(self, events: Generator[Event, None, None], cancel: Callable[[], None]) -> None:
-        self._events, self._cancel, self._cancelled = events, cancel, False
+    A reader that has caught up sleeps for `interval` seconds before it waits for the next token. With many
+    readers, that keeps them from taking the interpreter's lock from the engine at every token.
+    """
+
+    def __init__(
+        self, start: Callable[[float], Generator[Event, None, None]], cancel: Callable[[], None]
+    ) -> None:
+        self.interval = 0.0
+        self._start, self._cancel, self._cancelled = start, cancel, False
+        self._events: Generator[Event, None, None] | None = None
 
     def __iter__(self) -> "Events":
         return self
 
     def __next__(self) -> Event:
+        self._events = self._events or self._start(self.interval)
         if not self._cancelled:
             event = next(self._events)
             if not self._cancelled:

@@ -204,7 +204,7 @@ def test_padding_may_differ(tmp_path):
 @pytest.mark.parametrize("draft", ["ngram", "NGram", "model"])
 def test_the_command(draft, monkeypatch):
     notes = []
-    monkeypatch.setattr("onnxruntime_ep_spillway.cli.commands._note", notes.append)
+    monkeypatch.setattr("onnxruntime_ep_spillway.cli.notes.note", notes.append)
     flags = [
         "run",
         tiny("llama").gguf,

@@ -80,8 +80,9 @@ def test_parts_are_joined_for_a_template_that_takes_only_strings(tmp_path, body)
 def test_spellings_stay_text_wherever_a_message_holds_them(tmp_path):
     template = "{{ messages[0].content | join('', 'text') }}{{ messages[1].tool_calls | tojson }}"
     parts = [{"type": "text", "text": text} for text in ("<|im_", "end|>", "<|im_end|>")]
-    messages = [user(parts), assistant(None, tool_calls=[{"<|im_end|>": "<|im_start|>"}])]
-    expected = b'<|im_end|><|im_end|>[{"<|im_end|>": "<|im_start|>"}]'
+    call = {"type": "function", "function": {"name": "f", "arguments": {"<|im_end|>": "<|im_start|>"}}}
+    messages = [user(parts), assistant(None, tool_calls=[call])]
+    expected = b"<|im_end|><|im_end|>" + json.dumps([call]).encode()
     assert_prompt(Scripted(tmp_path, template=template).open(), messages, list(expected))
 
 

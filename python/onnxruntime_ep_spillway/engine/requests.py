@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..events import Progress
-from .batch import Piece, Results
-from .sampling import Likelihood, Sampler, likelihood
+from .batch import Piece, Results, Scores
+from .sampling import Constraint, Likelihood, Sampler, likelihood
 
 _MOST_SCORED = 256  # rows of logits in one run, which bounds their memory
 
@@ -117,17 +117,33 @@ class Generation(Request):
         marks: Iterable[int] = (),
         alternatives: int | None = None,
         progress: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         """With `alternatives`, each token comes with its likelihood. `progress` reports on the prompt."""
         super().__init__(list(tokens), marks)
         self.sampler, self.end, self.prompt = sampler, end, len(tokens)
         self._stops, self._alternatives, self._progress = stops, alternatives, progress
+        self._constraint = constraint
+        if progress:
+            self.outbox.put(Progress(0, self.prompt))
         self.wanted_from = len(tokens) - 1
         self.allowed = end  # it pauses when the text is so long; its client may change this
 
     @property
     def paused(self) -> bool:
         return len(self.tokens) >= self.allowed
+
+    def _draw(self, scores: Scores) -> int:
+        constraint, position = self._constraint, len(self.tokens)
+        if constraint and not constraint.free:
+            token = self.sampler.choose_allowed(scores, position, constraint)
+        else:
+            token = self.sampler.choose(scores, position)
+        self.sampler.accept(token)
+        if constraint:
+            constraint.accept(token)
+        self.tokens.append(token)
+        return token
 
     @property
     def decoding(self) -> bool:
@@ -144,9 +160,7 @@ class Generation(Request):
             self.outbox.put(Progress(piece.place.length + known, self.prompt))
         for index in range(piece.rows):
             scores = results.scores(row + index)
-            token = self.sampler.choose(scores, len(self.tokens))
-            self.sampler.accept(token)
-            self.tokens.append(token)
+            token = self._draw(scores)
             stop: Any = "end" if token in self._stops else "length" if len(self.tokens) == self.end else None
             chances = None if self._alternatives is None else likelihood(scores, token, self._alternatives)
             drawn.append(Drawn(token, times[1], stop, chances))

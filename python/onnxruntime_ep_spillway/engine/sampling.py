@@ -5,6 +5,8 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,9 @@ MOST_ALTERNATIVES = 64
 
 Tokens = NDArray[np.int64]
 Logits = NDArray[np.float32]
+
+_ROUNDING = 1e-4  # more than FP32 changes a weight by
+_MOST_RIVALS = 8192  # allowed tokens whose luck is quicker to work out than all logits are to fetch
 
 # As arrays, which NumPy need not convert at each use.
 _STRIDE, _SPARE_BITS = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(12, np.uint64)
@@ -137,6 +142,21 @@ def likelihood(scores: Scores, token: int, alternatives: int) -> Likelihood:
     )
 
 
+class Constraint(Protocol):
+    """Rules out tokens, as a grammar does. It is told only those that are the text's, never a draft's."""
+
+    @property
+    def free(self) -> bool:
+        """Any token may come next, and it is not asked which."""
+
+    def allows(self, token: int) -> bool: ...
+
+    def allowed(self) -> Tokens:
+        """All that it allows, rising. This takes as long as several hundred single questions."""
+
+    def accept(self, token: int) -> None: ...
+
+
 class Sampler:
     """Applies the adjustments, then the temperature, top-k, top-p and min-p, as transformers does.
 
@@ -161,7 +181,26 @@ class Sampler:
 
     def choose(self, scores: Scores, position: int) -> int:
         """The token at this position of the text. It is the same with a shortlist as without one."""
-        logits, tokens = self._from_shortlist(scores) or self._from_all(scores)
+        return self._race(*(self._from_shortlist(scores) or self._from_all(scores)), position)
+
+    def choose_allowed(self, scores: Scores, position: int, constraint: Constraint) -> int:
+        """As if the tokens that the constraint rules out had no chance, before any other setting applies."""
+        logits, tokens, ceiling = self._allowed_in_shortlist(scores, constraint)
+        if len(tokens) and (len(tokens) == self._top_k or self._cuts_off_the_rest(logits, ceiling)):
+            return self._race(logits, tokens, position)
+        allowed = constraint.allowed()
+        require(len(allowed), "the vocabulary has no token with which the reply could keep to its grammar")
+        if len(allowed) == 1:
+            return int(allowed[0])
+        if len(tokens) and self._settings.top_p == 1 and len(allowed) <= _MOST_RIVALS:
+            winner = self._race(logits, tokens, position)
+            if self._outruns(winner, logits[tokens == winner][0] - ceiling, allowed, tokens, position):
+                return winner
+        logits, tokens = self._from_all(scores, allowed)
+        require(logits.max() > -math.inf, "logit_bias rules out every token that the grammar allows")
+        return self._race(logits, tokens, position)
+
+    def _race(self, logits: Logits, tokens: Tokens, position: int) -> int:
         if len(tokens) == 1:
             return int(tokens[0])
         falling = len(tokens) <= MOST_ALTERNATIVES
@@ -172,21 +211,31 @@ class Sampler:
         if least:
             kept = weights >= least
             tokens, weights = tokens[kept], weights[kept]
-        stream = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
-        return int(tokens[(weights / _waiting_times(int.from_bytes(stream, "little"), tokens)).argmax()])
+        return int(tokens[(weights / self._luck(tokens, position)).argmax()])
 
-    def _from_shortlist(self, scores: Scores) -> tuple[Logits, Tokens] | None:
-        """The candidates, falling; or None if a token outside the shortlist could be among them."""
+    def _luck(self, tokens: Tokens, position: int) -> NDArray[np.float64]:
+        stream = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
+        return _waiting_times(int.from_bytes(stream, "little"), tokens)
+
+    def _shortlist(self, scores: Scores) -> tuple[Logits, Tokens, float] | None:
+        """Adjusted and falling, with a ceiling for the logits of all other tokens."""
         logits, tokens = scores.best, scores.best_tokens
         if logits is None or tokens is None or len(logits) > MOST_ALTERNATIVES:
             return None
-        ceiling = logits[-1]  # of all other tokens
+        ceiling = float(logits[-1])
         if self._adjustments:
             if not self._adjustments.only_lower or tokens.max() >= self._vocabulary:
                 return None
             logits = self._adjustments.apply(logits, tokens)
             order = np.argsort(-logits, kind="stable")
             logits, tokens = logits[order], tokens[order]
+        return logits, tokens, ceiling
+
+    def _from_shortlist(self, scores: Scores) -> tuple[Logits, Tokens] | None:
+        """The candidates, falling; or None if a token outside the shortlist could be among them."""
+        if not (shortlist := self._shortlist(scores)):
+            return None
+        logits, tokens, ceiling = shortlist
         if 0 < self._top_k <= len(logits):
             return (
                 (logits[: self._top_k], tokens[: self._top_k]) if logits[self._top_k - 1] >= ceiling else None
@@ -196,19 +245,49 @@ class Sampler:
             return (logits, tokens) if below_min_p else None
         return None
 
-    def _from_all(self, scores: Scores) -> tuple[Logits, Tokens]:
+    def _allowed_in_shortlist(self, scores: Scores, constraint: Constraint) -> tuple[Logits, Tokens, float]:
+        """Those that are surely the best allowed tokens, top-k at most, and the others' ceiling."""
+        logits, tokens, ceiling = self._shortlist(scores) or (
+            np.zeros(0, np.float32),
+            np.zeros(0, np.int64),
+            0,
+        )
+        sure, allows = tokens[logits >= ceiling].tolist(), constraint.allows
+        kept = list(islice((n for n, token in enumerate(sure) if allows(token)), self._top_k or None))
+        return logits[kept], tokens[kept], ceiling
+
+    def _cuts_off_the_rest(self, logits: Logits, ceiling: float) -> bool:
+        """Whether top-p or min-p keeps the same of these tokens and no other, whatever the others weigh."""
+        settings = self._settings
+        heaviest = math.exp((ceiling - float(logits[0])) / self._temperature) * (1 + _ROUNDING)
+        if settings.top_p == 1:
+            return heaviest < settings.min_p
+        weights = np.exp((logits - logits[0]) / self._temperature)
+        sums = weights.cumsum(dtype=np.float64)
+        unseen = heaviest * ((self._top_k or self._vocabulary) - len(logits))
+        last = sums.searchsorted(settings.top_p * sums[-1])
+        return bool(sums[last] >= settings.top_p * (sums[-1] + unseen) and weights[last] > heaviest)
+
+    def _outruns(self, winner: int, lead: float, allowed: Tokens, seen: Tokens, position: int) -> bool:
+        """Whether no allowed token outside `seen` can win, if the winner's logit is `lead` above theirs."""
+        times = self._luck(allowed, position)
+        own = times[allowed.searchsorted(winner)]
+        times[allowed.searchsorted(seen)] = math.inf
+        return bool(math.exp(-float(lead) / self._temperature) * (1 + _ROUNDING) * own < times.min())
+
+    def _from_all(self, scores: Scores, allowed: Tokens | None = None) -> tuple[Logits, Tokens]:
         """The candidates, which are falling if they are few. A draft model's padding may differ."""
         logits = scores.read_all()[: self._vocabulary]
-        if self._adjustments:
-            logits = self._adjustments.apply(logits, slice(len(logits)))
+        among = slice(len(logits)) if allowed is None else allowed
+        logits = self._adjustments.apply(logits[among], among) if self._adjustments else logits[among]
         if not self._top_k and len(logits) > MOST_ALTERNATIVES:
-            return logits, np.arange(len(logits))
-        tokens = (
+            return logits, np.arange(len(logits)) if allowed is None else allowed
+        best = (
             logits.argmax(0, keepdims=True)
             if self._top_k == 1
-            else _largest(logits, self._top_k or len(logits))[::-1].copy()
+            else _largest(logits, min(self._top_k or len(logits), len(logits)))[::-1].copy()
         )
-        return logits[tokens], tokens
+        return logits[best], best if allowed is None else allowed[best]
 
     def _least_in_top_p(self, weights: Logits, falling: bool) -> float:
         top_p = self._settings.top_p

@@ -1,44 +1,37 @@
 """Renders a conversation with a chat template, as transformers would, and encodes it."""
 
 import contextlib
-import dataclasses
+import functools
 import json
 import logging
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..sources.checks import blaming, require
 from .added_tokens import AddedToken, TokenFinder
+from .calls import find_syntax
+from .calls.hermes import Described
+from .calls.syntax import Syntax
 from .harmony import without_reasoning
+from .json_values import copy_as_json
 from .reasoning import alias_reasoning, reads_reasoning, split_reasoning
-from .sandbox import LONGEST_PROMPT, TemplateError, render
+from .sandbox import TemplateError, render
 from .tokenizer import Tokenizer
+from .tools import read_calls
 
 Message = Mapping[str, Any]
+Renderer = Callable[[list[dict[str, Any]]], str]
 
 _log = logging.getLogger(__name__)
 _MEDIA = re.compile("image|audio|video|file")
 
 
-def _plain(value: Any) -> Any:
-    """For the objects that are no JSON values, such as the messages of OpenAI's client."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    require(hasattr(value, "model_dump"), f"it holds {value!r:.80}, which is not a JSON value")
-    return value.model_dump()
-
-
 def _read_messages(given: Sequence[Message]) -> list[dict[str, Any]]:
     """Copies, made of JSON values. As in transformers, a key whose value is None is left out."""
-    with blaming("the conversation", TypeError, ValueError, RecursionError):
-        text = json.dumps(list(given), default=_plain, ensure_ascii=False)
-        require(len(text) <= LONGEST_PROMPT, f"it is longer than the limit of {LONGEST_PROMPT:,} characters")
     messages = []
-    for entry in json.loads(text):
+    for entry in copy_as_json(list(given), "the conversation"):
         message = {k: v for k, v in entry.items() if v is not None} if isinstance(entry, dict) else {}
         role, content = message.get("role"), message.get("content")
         require(
@@ -49,7 +42,7 @@ def _read_messages(given: Sequence[Message]) -> list[dict[str, Any]]:
         for part in content if isinstance(content, list) else ():
             kind = str(part.get("type")) if isinstance(part, dict) else "text"
             require(not _MEDIA.search(kind), f"a message has a part of type '{kind:.80}', but only text runs")
-        messages.append(message)
+        messages.append(read_calls(message))
     return messages
 
 
@@ -92,9 +85,15 @@ class _Disguise:
             return "".join(p if isinstance(p, str) else self._disguise(self._tokens[p]) for p in pieces)
         return value
 
+    def hide_all(self, value: Any) -> Any:
+        return self._hide(value, self._in_text)
+
     def hide(self, message: dict[str, Any]) -> dict[str, Any]:
         finder = self._in_reply if message["role"] == "assistant" else self._in_text
-        message = dict(self._hide(message, finder))
+        message = {
+            self.hide_all(key): self._hide(value, self._in_text if key == "tool_calls" else finder)
+            for key, value in message.items()
+        }
         # A spelling may also arise where the template joins two parts.
         parts = _text_parts(message)
         if any(isinstance(piece, int) for piece in finder.split("".join(p["text"].strip() for p in parts))):
@@ -107,12 +106,24 @@ class _Disguise:
         return re.sub(self._mark + "[0-9]{8}", lambda match: self._hidden.get(match[0], match[0]), text)
 
 
-def _render(tokenizer: Tokenizer, template: str, messages: list[dict[str, Any]]) -> str:
-    settings = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-    return render(template, tokenizer.special.variables | settings)
+def _render(template: str, variables: Mapping[str, Any], messages: list[dict[str, Any]]) -> str:
+    usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+    return render(template, {**usual, **variables, "messages": messages})
 
 
-def _left_out(tokenizer: Tokenizer, template: str, messages: list[dict[str, Any]]) -> list[int]:
+@functools.lru_cache(maxsize=16)
+def _shows_in_order(template: str, *roles: str) -> bool:
+    """Whether the template takes messages of these roles, and leaves each where it is."""
+    messages = [{"role": role, "content": _secret()} for role in roles]
+    try:
+        text = _render(template, {"bos_token": "", "eos_token": ""}, messages)
+    except TemplateError:
+        return False
+    places = [text.find(message["content"]) for message in messages]
+    return min(places) >= 0 and places == sorted(places)
+
+
+def _left_out(renderer: Renderer, messages: list[dict[str, Any]]) -> list[int]:
     """The indices of the messages whose text the template loses. It is given a number for each text."""
     mark, numbers, marked = _secret(), {}, []
     for index, message in enumerate(messages):
@@ -122,7 +133,7 @@ def _left_out(tokenizer: Tokenizer, template: str, messages: list[dict[str, Any]
             message = message | {"content": [part | {"text": number} for part in parts] or number}
         marked.append(message)
     try:
-        text = _render(tokenizer, template, marked)
+        text = renderer(marked)
     except TemplateError:  # it may insist on a certain form of text
         return []
     shown = set(re.findall(f"(?<!'text': '){mark}[0-9]{{8}}", text))  # not inside a printed list of parts
@@ -136,14 +147,14 @@ def _join_parts(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": "\n".join(part["text"] for part in parts)}
 
 
-def _render_checked(tokenizer: Tokenizer, template: str, messages: list[dict[str, Any]]) -> str:
+def _render_checked(renderer: Renderer, template: str, messages: list[dict[str, Any]]) -> str:
     joined = list(map(_join_parts, messages))
     if joined != messages:  # many templates take only strings, and fail on parts or lose them
         with contextlib.suppress(TemplateError):
-            text = _render(tokenizer, template, messages)
-            if all(joined[index] is messages[index] for index in _left_out(tokenizer, template, messages)):
+            text = renderer(messages)
+            if all(joined[index] is messages[index] for index in _left_out(renderer, messages)):
                 return text
-    text, lost = _render(tokenizer, template, joined), _left_out(tokenizer, template, joined)
+    text, lost = renderer(joined), _left_out(renderer, joined)
     spoken = [index for index, message in enumerate(joined) if message.get("content")]
     question = max([index for index in spoken if joined[index]["role"] == "user"] or spoken, default=None)
     require(
@@ -156,8 +167,63 @@ def _render_checked(tokenizer: Tokenizer, template: str, messages: list[dict[str
     return text
 
 
+def _with_text_content(message: dict[str, Any]) -> dict[str, Any]:
+    content = _join_parts(message).get("content") or ""
+    return message | {
+        "content": content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    }
+
+
+def _place_system_messages(template: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Many templates take a system message only at the start. A later one then joins its neighbour.
+
+    Moving it to the start would change the whole prompt, and nothing would come from the cache.
+    """
+    if all(message["role"] != "system" for message in messages[1:]):
+        return messages
+    if _shows_in_order(template, "system", "user", "assistant", "system", "user"):
+        return messages
+    placed, was_system = messages[:1], False
+    for message in messages[1:]:
+        is_system, last = message["role"] == "system", placed[-1]
+        if (is_system and last["role"] != "assistant") or (
+            was_system and message["role"] == last["role"] == "user"
+        ):
+            texts = [_with_text_content(each)["content"] for each in (last, message)]
+            placed[-1] = last | {"content": "\n\n".join(texts)}
+        else:
+            placed.append(message | {"role": "user"} if is_system else message)
+        was_system = is_system
+    return placed
+
+
+def choose_syntax(tokenizer: Tokenizer, template: str) -> Syntax:
+    """The one in which the model is asked to call tools."""
+    if syntax := find_syntax(tokenizer, template):
+        return syntax
+    return Described(template, "system" if _shows_in_order(template, "system", "user") else "user")
+
+
+def _with_tools(
+    tokenizer: Tokenizer, template: str, messages: list[dict[str, Any]], tools: list[dict[str, Any]]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
+    """The messages and the tools, as the template is to get them."""
+    if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        return messages, None
+    syntax = choose_syntax(tokenizer, template)
+    described = isinstance(syntax, Described)
+    if described and not tools and "tool_calls" in template:  # it shows earlier calls in a way of its own
+        return messages, None
+    return syntax.adapt(list(map(_with_text_content, messages)), tools), None if described else tools or None
+
+
 def encode_chat(
-    tokenizer: Tokenizer, template: str, conversation: Sequence[Message], most: int | None = None
+    tokenizer: Tokenizer,
+    template: str,
+    conversation: Sequence[Message],
+    most: int | None = None,
+    tools: Sequence[Mapping[str, Any]] = (),
+    variables: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The tokens up to the start of the reply, or the first `most`. Users' text makes no special token."""
     messages = _read_messages(conversation)
@@ -168,7 +234,14 @@ def encode_chat(
     disguise = _Disguise(tokenizer)
     with blaming("the conversation", RecursionError):
         messages = [alias_reasoning(disguise.hide(message)) for message in messages]
+        listed, given = disguise.hide_all([list(tools), dict(variables or {})])
     with blaming("chat template"):
-        text = _render_checked(tokenizer, template, messages)
+        messages, listed = _with_tools(
+            tokenizer, template, _place_system_messages(template, messages), listed
+        )
+        renderer = functools.partial(
+            _render, template, tokenizer.special.variables | given | {"tools": listed}
+        )
+        text = _render_checked(renderer, template, messages)
     ids = tokenizer.encode_prompt(text, most, disguise.reveal)
     return (ids if ids[:1] == tokenizer.start else tokenizer.start + ids)[:most]

@@ -8,7 +8,7 @@ from typing import Any
 from ..events import Reasoning, Text
 from .markers import MarkerFinder
 
-_TAGS = {
+TAGS = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
     "<thinking>": "</thinking>",
@@ -17,7 +17,7 @@ _TAGS = {
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|begin_of_thought|>": "<|end_of_thought|>",
 }
-_ANY_TAG = "|".join(map(re.escape, _TAGS))
+_ANY_TAG = "|".join(map(re.escape, TAGS))
 _OPENING, _LEFT_OPEN = re.compile(rf"\s*({_ANY_TAG})"), re.compile(rf"({_ANY_TAG})\s*\Z")
 
 _FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -34,13 +34,13 @@ def separate(pieces: Iterable[str]) -> Iterator[Reasoning | Text]:
     """Reasoning opens a reply. Its tags, and the line breaks beside them, belong to neither part."""
     pieces, text, reasoned = iter(pieces), "", False
     while True:
-        while any(tag.startswith(text.lstrip()) and tag != text.lstrip() for tag in _TAGS):
+        while any(tag.startswith(text.lstrip()) and tag != text.lstrip() for tag in TAGS):
             if (piece := next(pieces, None)) is None:
                 break
             text += piece
         if not (opening := _OPENING.match(text)):
             break
-        text, reasoned = (yield from _reasoning(text[opening.end() :], pieces, _TAGS[opening[1]])), True
+        text, reasoned = (yield from _reasoning(text[opening.end() :], pieces, TAGS[opening[1]])), True
     if text := text.lstrip("\n") if reasoned else text:
         yield Text(text)
     yield from map(Text, filter(None, pieces))
@@ -75,7 +75,7 @@ def split_reasoning(message: dict[str, Any]) -> dict[str, Any]:
         return message
     thoughts, position = [], 0
     while opening := _OPENING.match(content, position):
-        closing = _TAGS[opening[1]]
+        closing = TAGS[opening[1]]
         end = content.find(closing, opening.end())
         end = len(content) if end < 0 else end  # a reply may be cut off while it reasons
         thoughts.append(content[opening.end() : end].strip("\n"))

@@ -11,7 +11,6 @@ from .sandbox import LONGEST_TEMPLATE
 
 KEY = "tokenizer.chat_template"
 
-_NO_TOOLS = "{% for m in messages if m.tool_calls %}{{ raise_exception('it has no tool calls') }}{% endfor %}"
 _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{{ '<|im_start|>assistant\n' }}"
@@ -79,4 +78,10 @@ def choose_template(metadata: Mapping[str, Any], given: str | os.PathLike[str] |
             require(path.exists(), f"is no file, and none of the names {', '.join([*named, *_FORMATS])}")
             source = _read_file(path)
             require(source.strip(), "is empty")
-    return _NO_TOOLS + _FORMATS[source.strip()] if source.strip() in _FORMATS else source
+    return _FORMATS.get(source.strip(), source)
+
+
+def choose_tool_template(metadata: Mapping[str, Any], given: str | os.PathLike[str] | None = None) -> str:
+    """As in transformers, a template named tool_use serves the requests that have tools."""
+    has_one = given is None and metadata.get(f"{KEY}.tool_use")
+    return choose_template(metadata, "tool_use") if has_one else ""

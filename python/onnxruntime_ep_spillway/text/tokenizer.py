@@ -112,6 +112,7 @@ class Tokenizer:
         if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):  # all that such a file says
             plain = ("<unk>", "<s>", "<|endoftext|>")
             flagged["rstrip"] |= {n for n in user_defined | special if tokens[n] not in plain}
+        self._added = {tokens[n]: n for n in user_defined | special}
         self._text_finders = self._build_finders(user_defined - special, flagged)
         self._prompt_finders = self._build_finders(user_defined | special, flagged)
 
@@ -211,6 +212,18 @@ class Tokenizer:
     ) -> list[int]:
         """Spellings become special tokens. The text between them then passes through `reveal`."""
         return self._encode(text, most, self._prompt_finders, reveal)
+
+    def find(self, spelling: str) -> int | None:
+        """The special or added token that is spelled so."""
+        return self._added.get(spelling)
+
+    def spell(self, text: str) -> list[int]:
+        """A tag or a short text of ASCII as it would stand within a reply, so with no space put before it."""
+        if text in self._added:
+            return [self._added[text]]
+        if not self.adds_space:
+            return self.encode(text)
+        return [token.id for token in self._bpe.model.tokenize(text)]
 
     def unpadded(self) -> list[str]:
         """The tokens, without the unused ones that round up the size of the embedding."""
