@@ -6,11 +6,12 @@ from pathlib import Path
 
 from .families.conversion import describe_checkpoint, read_settings
 from .families.header import Header, choose_context, read_gguf_header
+from .sources.cache import DEFAULT_TYPE
 from .sources.checkpoint import Checkpoint
 from .sources.checks import blaming
-from .sources.convert import DEFAULT_TYPE, Conversion, convert_cached
+from .sources.convert import Conversion, convert_cached
 from .sources.exports import Export, read_export
-from .sources.locate import Located, is_export, locate
+from .sources.locate import Located, find_export, locate
 from .sources.naming import short_name
 from .text.tokenizer import Tokenizer, padded_vocabulary
 from .text.vocabulary import read_vocabulary
@@ -31,12 +32,12 @@ def converted(found: Located, weight_type: str) -> Path:
     return convert_cached(read_checkpoint, found.path, found.origin, weight_type)
 
 
-def find(source: str | os.PathLike[str]) -> Located:
-    return locate(source, read_settings)
+def find(source: str | os.PathLike[str], *, or_converted: bool = False) -> Located:
+    return locate(source, read_settings, or_converted=or_converted)
 
 
 def find_gguf(source: str | os.PathLike[str]) -> Path:
-    found = find(source)
+    found = find(source, or_converted=True)
     return converted(found, found.quant or DEFAULT_TYPE) if found.path.is_dir() else found.path
 
 
@@ -45,10 +46,10 @@ def read_header(source: str | os.PathLike[str], context: int | None = None) -> H
 
 
 def read_model(source: str | os.PathLike[str], context: int | None = None) -> Header | Export:
-    if not is_export(source):
+    if not (folder := find_export(source)):
         return read_header(source, context)
     with blaming(source):
-        return read_export(Path(source).expanduser(), partial(choose_context, context), read_vocabulary)
+        return read_export(folder, partial(choose_context, context), read_vocabulary)
 
 
 def model_name(source: str | os.PathLike[str], model: Header | Export) -> str:

@@ -23,7 +23,7 @@ _NUMBER = r"\d+\.?\d*|\.\d+"
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
 }
 
 
@@ -128,11 +128,11 @@ class OffloadOptions:
             isinstance(text, str) for entry in self.extra.items() for text in entry
         ):
             raise ValueError(f"extra is {self.extra!r}; it takes a mapping of strings to strings")
-        return entries | dict(self.extra)
+        return entries | {key: _in_bytes(key, value) for key, value in self.extra.items()}
 
 
 def _parse_size(text: str) -> int | None:
-    """Bytes, from text such as "6GiB" or "6 GB"."""
+    """Bytes, from text such as "6GiB" or "6 GB". "6G" is the former, as it is for `du` and Docker."""
     if match := re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", text.strip().lower()):
         number, unit = Fraction(match[1]), match[2]
         # A fraction of a byte is more likely a share or a size whose unit was forgotten.
@@ -140,6 +140,12 @@ def _parse_size(text: str) -> int | None:
         if unit in _UNITS and whole and (size := int(number * _UNITS[unit])) < 2**63:
             return size
     return None
+
+
+def _in_bytes(key: str, value: str) -> str:
+    """The library reads plain numbers. What is no size is left for it to judge."""
+    size = _parse_size(value) if key.endswith(("_bytes", "mem_limit")) else None
+    return value if size is None else str(size)
 
 
 def _budget_entries(budget: int | str | None) -> dict[str, str]:

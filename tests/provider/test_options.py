@@ -108,7 +108,7 @@ def test_share():
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *(("device_expert_bytes", v) for v in (-1, True, 0.25, "", "6G", "six", "101%", "1e9", 2**63)),
+        *(("device_expert_bytes", v) for v in (-1, True, 0.25, "", "6X", "six", "101%", "1e9", 2**63)),
         *(("cpu_threads", v) for v in (-1, 1025, "4")),
         ("mode", "sometimes"),
         ("placement", None),

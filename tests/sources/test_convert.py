@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from onnxruntime_ep_spillway import Model, SpillwayError
 from onnxruntime_ep_spillway._opening import find_gguf
 from onnxruntime_ep_spillway.sources import convert
+from onnxruntime_ep_spillway.sources.cache import CACHE_VERSION
 from support.harness import assert_close
 from support.tiny_models import TEXT, load_gguf, random_tokens, tiny
 
@@ -55,7 +56,7 @@ def test_the_key_holds_the_source_the_type_and_the_version(folder, cache, monkey
     edit_config(folder, rms_norm_eps=0.5)
     second = find_gguf(folder)
     assert load_gguf(second)[0]["llama.attention.layer_norm_rms_epsilon"] == 0.5
-    monkeypatch.setattr(convert, "CACHE_VERSION", convert.CACHE_VERSION + 1)
+    monkeypatch.setattr("onnxruntime_ep_spillway.sources.cache.CACHE_VERSION", CACHE_VERSION + 1)
     third = find_gguf(folder)
     assert len({first, half, second, third}) == 4
     assert {path.with_suffix(".gguf") for path in cache.iterdir()} == {half, third}

@@ -1,17 +1,15 @@
 """Downloads from a hub that works or fails, and what runs without one."""
 
-import json
-import os
 import time
 from pathlib import Path
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, errors, hf_api
+from huggingface_hub import constants, errors
 
 from onnxruntime_ep_spillway import SpillwayError
 from onnxruntime_ep_spillway._opening import find, find_gguf
-from support.mock_hub import REPO, MockHub
+from support.mock_hub import REPO
 from support.tiny_models import spillway_command, tiny
 
 DOWN = (503, {})
@@ -27,42 +25,10 @@ GGUF_FILES = [
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """This process and its children reach only the mock, with the library's default timeouts."""
-    server = MockHub()
-    for key in [key for key in os.environ if key.startswith("HF_") or key.lower().endswith("_proxy")]:
-        monkeypatch.delenv(key)
-    monkeypatch.setenv("HF_ENDPOINT", server.address)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
-    monkeypatch.setenv("SPILLWAY_CACHE", str(tmp_path / "cache"))
-    # The library has read its variables already.
-    template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(hf_api.api, "endpoint", server.address)
-    monkeypatch.setattr(constants, "ENDPOINT", server.address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)
-    yield server
-    server.close()
-
-
-@pytest.fixture
 def hasty(monkeypatch):
     monkeypatch.setattr("onnxruntime_ep_spillway.sources.hub._SECONDS", 1)
     monkeypatch.setattr("onnxruntime_ep_spillway.sources.hub._SECONDS_WITH_COPY", 1)
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
-
-
-@pytest.fixture
-def files():
-    """A sharded safetensors model whose template has a file of its own."""
-    files = {path.name: path.read_bytes() for path in tiny("mixtral").folder.iterdir()}
-    settings = json.loads(files["tokenizer_config.json"])
-    files["chat_template.jinja"] = settings.pop("chat_template").encode()
-    return files | {"tokenizer_config.json": json.dumps(settings).encode()}
 
 
 def shards(files):

@@ -13,8 +13,9 @@ from .. import provider
 from ..errors import SpillwayError
 from . import measuring, storage
 from .flag_groups import expand_groups
-from .notes import note
+from .notes import describe, note
 from .run import run
+from .serve import serve
 
 __all__ = ["main"]
 
@@ -30,9 +31,12 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib import metadata
 
-        print(f"spillway {version('onnxruntime-ep-spillway')}")
+        try:
+            print(f"spillway {metadata.version('onnxruntime-ep-spillway')}")
+        except metadata.PackageNotFoundError:
+            print("spillway, from a source tree that is not installed")
         raise typer.Exit
 
 
@@ -55,6 +59,10 @@ def devices() -> None:
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
+    "serve": serve,
+    "pull": storage.pull,
+    "list": storage.list_models,
+    "rm": storage.remove,
     "convert": storage.convert,
     "plan": measuring.plan,
     "profile": measuring.profile,
@@ -79,7 +87,7 @@ def main() -> None:
     try:
         app(prog_name="spillway")
     except (SpillwayError, OSError, MemoryError) as error:
-        note(f"spillway: {str(error) or 'out of memory'}")
+        note(f"spillway: {describe(error)}")
         # What could not be written would fail again, loudly, when Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)

@@ -1,14 +1,32 @@
 """What the commands say on standard error."""
 
+import re
 import sys
 from typing import TYPE_CHECKING
+
+from ..errors import SpillwayError
 
 if TYPE_CHECKING:
     from .._model import Model
 
 
+# Control characters but the tab and the line break, and the surrogates that stand for raw bytes.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Spells out what a terminal would obey. A carriage return is dropped, as it mostly ends a line."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r", ""))
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, SpillwayError | OSError | MemoryError):
+        return str(error) or "out of memory"
+    return f"{type(error).__name__}: {error}"
 
 
 def report(model: "Model") -> None:

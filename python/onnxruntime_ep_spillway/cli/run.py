@@ -1,63 +1,68 @@
 """`spillway run`."""
 
+import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from ..sources.checks import require
+from .conversation import Conversation, Turn
+from .display import is_terminal
+from .inputs import file_text, join_texts, piped_lines, piped_text
 from .model_flags import ModelFlags, Source
-from .notes import report
-from .pipes import piped_text, typed_lines
+from .replies import Replier
+from .reply_flags import ReplyFlags
 
 
 def run(
     source: Source,
     prompt: Annotated[
-        str | None, Option(help="Answer this, after any piped text, and exit. Without it, chat.")
+        str | None,
+        Option(metavar="TEXT", help="Answer this, after any piped text, and exit. Without it, chat."),
     ] = None,
-    system: Annotated[str | None, Option(help="The system message.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply.")] = None,
-    temperature: Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, Option(min=0, help="Sample among this many tokens; 0 for all.")] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample within this much probability.")] = None,
-    min_p: Annotated[
-        float | None, Option(min=0, max=1, help="Drop tokens under this share of the likeliest.")
+    files: Annotated[
+        list[Path] | None,
+        Option("--file", metavar="FILE", help="Answer this text, before any other, and exit; repeatable."),
     ] = None,
-    repetition_penalty: Annotated[
-        float | None, Option(help="Above 1, discourages tokens that came before.")
-    ] = None,
-    seed: Annotated[int | None, Option(min=0, help="Makes sampling repeatable.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the text, without a chat template, and exit.")
+    ] = False,
     *,
+    reply: ReplyFlags,
     flags: ModelFlags,
 ) -> None:
     """Answer a prompt, or chat. Text goes to stdout, speed and hit rate to stderr.
 
     Sampling follows the model's own settings, unless a flag says otherwise.
     """
-    model = flags.open(source)
-
-    def reply(asked: str | list[dict[str, str]]) -> str:
-        text = ""
-        for piece in model.generate(
-            asked,
-            system=system,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            seed=seed,
-        ):
-            print(piece, end="", flush=True)
-            text += piece
-        print(flush=True)
-        report(model)
-        return text
-
-    if prompt is not None:
-        reply("\n\n".join(filter(None, [piped_text(), prompt])))
+    for flag, value in (
+        ("--system", system),
+        ("--think", reply.think),
+        ("--chat-template", flags.chat_template),
+    ):
+        require(not raw or value is None, f"{flag} does not apply to --raw, which uses no chat template")
+    settings, texts = reply.settings(), [file_text(path) for path in files or ()]
+    replier = Replier(flags.open(source), settings)
+    if prompt is None and not texts and not raw:
+        _chat(replier, system)
         return
-    messages = []
-    for line in typed_lines():
-        messages.append({"role": "user", "content": line})
-        messages.append({"role": "assistant", "content": reply(messages)})
+    text = join_texts(*texts, piped_text(), prompt or "")
+    require(
+        text or prompt is not None, "--raw needs a text to continue: give --prompt or --file, or pipe it in"
+    )
+    replier.answer_once(text, system, raw)
+
+
+def _chat(replier: Replier, system: str | None) -> None:
+    require(sys.stdin and sys.stdout, "a chat needs standard input and output; give --prompt")
+    if sys.stdin.isatty() and is_terminal():
+        from .chat import Chat  # slow to import
+
+        replier.check(system)
+        Chat(replier, system).run()
+        return
+    conversation = Conversation(system)
+    for line in piped_lines():
+        replier.answer(conversation, Turn(line))

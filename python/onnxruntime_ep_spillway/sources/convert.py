@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import SpillwayError
+from .cache import Stamp, cache_folder, digest, find_converted, hash_descriptions, name_ending
 from .checkpoint import Checkpoint, Source
 from .checks import blaming, require
 from .file_names import description_names, names_in, weight_names
@@ -33,9 +35,6 @@ from .gguf_file import Shape
 
 Reader = Callable[[Path], Checkpoint]  # knows the families, and refuses what they cannot run
 
-# Part of every cached file's key. Raise it whenever the same source would be written differently.
-CACHE_VERSION = 2
-
 FILE_TYPES = {
     "Q8_0": LlamaFileType.MOSTLY_Q8_0,
     "Q4_0": LlamaFileType.MOSTLY_Q4_0,
@@ -43,7 +42,6 @@ FILE_TYPES = {
     "F16": LlamaFileType.MOSTLY_F16,
     "F32": LlamaFileType.ALL_F32,
 }
-DEFAULT_TYPE = "Q8_0"
 _ROWS_AT_ONCE = 1024
 _EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d")
 
@@ -110,14 +108,10 @@ def _source_files(folder: Path) -> dict[str, os.stat_result]:
     return files
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
-
-
 def _stamp(folder: Path) -> str:
     """Reads no weights, yet changes whenever they do: a program can set a file's mtime, but not its ctime."""
     files = _source_files(folder).items()
-    return _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in files])
+    return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in files])
 
 
 def _checksum(folder: Path) -> str:
@@ -128,7 +122,7 @@ def _checksum(folder: Path) -> str:
             with blaming(folder / name), (folder / name).open("rb") as file:
                 sums[name] = hashlib.file_digest(file, "sha256").digest()
             progress.advance(task, status.st_size)
-    return _digest(sums)
+    return digest(sums)
 
 
 class Conversion:
@@ -160,13 +154,6 @@ class Conversion:
             require(_stamp(self.folder) == self.stamp, "the source changed meanwhile; try again")
 
 
-def _cache_folder() -> Path:
-    with blaming("the cache needs SPILLWAY_CACHE to name a folder", RuntimeError):  # there may be no home
-        if chosen := os.environ.get("SPILLWAY_CACHE"):
-            return Path(chosen).expanduser()
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spillway"
-
-
 def convert_cached(read: Reader, folder: Path, origin: str, weight_type: str) -> Path:
     """`origin` is the hub id or the folder's real path. A new conversion replaces the outdated ones.
 
@@ -174,18 +161,22 @@ def convert_cached(read: Reader, folder: Path, origin: str, weight_type: str) ->
     """
     with blaming(folder):
         check_type(weight_type)
-    cache, stamp, key = _cache_folder(), _stamp(folder), f"{weight_type}-{_digest(origin)}"
+    cache, status, revision = cache_folder(), _stamp(folder), folder.resolve().name
     remove_abandoned(cache)
     with blaming(cache):
         cache.mkdir(parents=True, exist_ok=True)
-        for path in cache.glob(f"*-{key}-v{CACHE_VERSION}-*.gguf"):
-            with suppress(OSError):
-                if path.with_suffix(".stamp").read_bytes() == stamp.encode():
-                    return path
+        known = find_converted(origin, weight_type)
+    if known and known.stamp.status == status:
+        if known.stamp.revision != revision:
+            with suppress(OSError):  # the cache may be read-only
+                replace(known.stamp, revision=revision).write(known.path)
+        return known.path
 
     conversion = Conversion(read, folder, weight_type)
+    with blaming(folder):
+        stamp = Stamp(origin, revision, conversion.stamp, hash_descriptions(folder))
     title = re.sub(r"[^\w.-]", "_", Path(origin).name[:40])
-    path = cache / f"{title}-{key}-v{CACHE_VERSION}-{_checksum(folder)}.gguf"
+    path = cache / f"{title}-{name_ending(origin, weight_type)}-{_checksum(folder)}.gguf"
     try:
         conversion.write(path)
     except SpillwayError:
@@ -193,10 +184,10 @@ def convert_cached(read: Reader, folder: Path, origin: str, weight_type: str) ->
             raise
 
     ours = re.compile(
-        rf".*-{key}-v\d+-\w{{12}}\.(gguf|stamp|gguf\.\w{{8}}\.partial)"
+        rf".*-{weight_type}-{digest(origin)}-v\d+-\w{{12}}\.(gguf|stamp|gguf\.\w{{8}}\.partial)"
     )  # the last of version 1
-    with suppress(OSError):  # the cache may be read-only
-        path.with_suffix(".stamp").write_text(conversion.stamp)
+    with suppress(OSError):
+        stamp.write(path)
         for other in cache.iterdir():
             if ours.fullmatch(other.name) and other.stem != path.stem:
                 other.unlink(missing_ok=True)

@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
+from ..errors import SpillwayError
 from .checks import Fields, blaming, require
-from .gguf_file import SHARD_SUFFIX, shard_name
 from .json_files import read_json
 
 EXPORT_CONFIG = "genai_config.json"
+SHARD_SUFFIX = re.compile(r"-(\d{5})(-of-(\d{5})\.gguf)$", re.IGNORECASE)
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
@@ -35,6 +37,10 @@ _COMPANION_WORD = re.compile(r"mtp|(?i:dflash|dspark|eagle\d?|draft|lora|adapter
 # Editions of one model and type: Unsloth's, one made with an importance matrix, one with its MTP layers.
 _EDITION_WORDS = {"ud", "i", "i1", "imat", "imatrix", "mtp"}
 _RAW_PART = re.compile(r"\.gguf(\.part\d+of\d+|-split-[a-z])$", re.IGNORECASE)
+
+
+def shard_name(name: str, number: int) -> str:
+    return SHARD_SUFFIX.sub(rf"-{number:05}\2", name)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -124,9 +130,25 @@ def _shards(first: str) -> list[str]:
     return [first, *(shard_name(first, number) for number in range(2, int(split[3]) + 1 if split else 0))]
 
 
+def _first_shards(names: Collection[str]) -> list[str]:
+    return sorted({shard_name(name, 1) for name in _visible(names) if name.lower().endswith(".gguf")})
+
+
+def gguf_models(names: Collection[str]) -> list[str]:
+    """The first shard of each."""
+    return _without_companions(_first_shards(names))
+
+
 def choose_gguf(names: Collection[str], quant: str) -> list[str]:
-    """All shards of the GGUF model that is meant, present or not; nothing if the safetensors model is."""
-    files = sorted({shard_name(name, 1) for name in _visible(names) if name.lower().endswith(".gguf")})
+    """All shards of the GGUF model that is meant, present or not; nothing if the safetensors model is.
+
+    A `quant` that ends with a slash is a folder.
+    """
+    if quant.endswith("/"):
+        names = [name for name in names if name.startswith(quant)]
+        require(_first_shards(names), f"has no GGUF file in {quant}")
+        quant = ""
+    files = _first_shards(names)
     models = _without_companions(files)
     matches = _plainest((_named(files, quant) or _of_type(models, quant)) if quant else models)
     convertible = "config.json" in names and (_INDEX in names or _unindexed_weights(names))
@@ -137,10 +159,20 @@ def choose_gguf(names: Collection[str], quant: str) -> list[str]:
         require(not parts, f"{', '.join(parts)} are pieces of a file; join them with cat, and run the result")
         require(
             files or EXPORT_CONFIG not in names,
-            "is an onnxruntime-genai export, which only run, perplexity and bench take, as a local folder",
+            "is an onnxruntime-genai export, which only run, serve, perplexity and bench take, "
+            "as a local folder",
         )
         require(files, "holds neither a GGUF file nor config.json with safetensors weights")
         require(models, f"holds no model, only files that go with one: {', '.join(files)}")
     require(matches, f"no GGUF file is {quant}; there are {', '.join(models)}")
     require(len(matches) == 1, f"add :QUANT with one of these names, or its end: {', '.join(matches)}")
     return _shards(matches[0])
+
+
+def shortest_choice(names: Collection[str], first: str) -> str:
+    """What to put after the colon to choose this model: its type if that is enough, or else its name."""
+    for kind in re.finditer(rf"(UD-)?{_TYPE}", Path(first).name, re.IGNORECASE):
+        with suppress(SpillwayError):
+            if choose_gguf(names, kind[0])[:1] == [first]:
+                return kind[0]
+    return first

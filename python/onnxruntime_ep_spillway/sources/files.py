@@ -6,7 +6,7 @@ import re
 import shutil
 import struct
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -72,9 +72,7 @@ def _publish(partial: Path, path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes the new file `path` unless the block fails."""
-    require_new(path)
+def _writing(path: Path, publish: Callable[[Path, Path], object]) -> Iterator[Path]:
     remove_abandoned(path.parent)
     with blaming(path):
         file = _open_partial(path.parent)
@@ -84,6 +82,28 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             with blaming(path):
                 os.fsync(file.fileno())
-                _publish(partial, path)
+                publish(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes the new file `path` unless the block fails."""
+    require_new(path)
+    with _writing(path, _publish) as partial:
+        yield partial
+
+
+@contextmanager
+def overwriting(path: Path) -> Iterator[Path]:
+    """The same for a file that exists, which stays whole until then.
+
+    Its mode is kept, and a symlink to it.
+    """
+    target = path.resolve()
+    require(os.access(target, os.W_OK), f"{path}: is read-only")
+    with _writing(target, Path.replace) as partial:
+        with blaming(path):
+            shutil.copymode(target, partial)
+        yield partial

@@ -5,7 +5,6 @@
 
 import math
 import mmap
-import re
 import struct
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -20,10 +19,10 @@ from numpy.typing import NDArray
 
 from ..errors import SpillwayError
 from .checks import Fields, blaming, require
+from .file_names import SHARD_SUFFIX, shard_name
 
 Shape = tuple[int, ...]
 
-SHARD_SUFFIX = re.compile(r"-(\d{5})(-of-(\d{5})\.gguf)$", re.IGNORECASE)
 
 # struct's codes, by GGUFValueType
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -212,10 +211,6 @@ def _read_one(path: Path, totals: Counter[str]) -> GgufFile:
                 return _parse(_Cursor(data, totals), path.resolve())
             except (EOFError, struct.error):
                 raise SpillwayError("the header is cut short or damaged") from None
-
-
-def shard_name(name: str, number: int) -> str:
-    return SHARD_SUFFIX.sub(rf"-{number:05}\2", name)
 
 
 def read_gguf(path: Path) -> GgufFile:

@@ -17,9 +17,11 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled
 
 from ..errors import SpillwayError
+from .cache import DEFAULT_TYPE, Converted
 from .checks import require
-from .convert import DEFAULT_TYPE, check_type
+from .convert import check_type
 from .file_names import choose_gguf, description_names, names_in, weight_names
+from .listings import listing_path, recorded_names
 
 T = TypeVar("T")
 
@@ -80,7 +82,7 @@ class _Snapshot:
         self.repo, self.revision = repo, revision
         self._root = _repository_folder(repo)
         self.folder = self._root / "snapshots" / revision
-        self._listing = self._root / "spillway" / f"{revision}.json"
+        self._listing = listing_path(self._root, revision)
 
     def record(self, names: list[str]) -> None:
         """Keeps the list of the revision's files, which tells later whether the snapshot is whole."""
@@ -99,9 +101,8 @@ class _Snapshot:
 
     def published_names(self, older: list["_Snapshot"]) -> list[str]:
         """The files that the revision has on the hub, as far as the cache tells."""
-        for listing in (self._listing, self._root / "trees" / self._listing.name):  # ours, and the library's
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                return list(json.loads(listing.read_bytes())["files"])
+        if (recorded := recorded_names(self._root, self.revision)) is not None:
+            return recorded
         # Nearly every model has these, and a repository rarely loses the others.
         likely = ["tokenizer.json", "tokenizer_config.json"]
         for name in ("chat_template.jinja", "generation_config.json"):
@@ -134,6 +135,7 @@ class _Snapshot:
 class Wanted:
     quant: str
     check_config: Callable[[Path], object]  # refuses a safetensors model from its config.json alone
+    converted: Converted | None  # which spares downloading the weights of its revision again
 
 
 def _gather(folder: Path, names: list[str], wanted: Wanted, obtain: Callable[[list[str]], None]) -> Path:
@@ -147,6 +149,9 @@ def _gather(folder: Path, names: list[str], wanted: Wanted, obtain: Callable[[li
     if shards := choose_gguf(names, wanted.quant):
         need(shards)
         return folder / shards[0]
+    converted = wanted.converted
+    if converted and converted.stamp.revision == folder.name and converted.stands_in_for(folder):
+        return converted.path
     # What cannot be converted is refused before its weights are downloaded.
     check_type(wanted.quant.upper() or DEFAULT_TYPE)
     need(["config.json"])
@@ -166,6 +171,8 @@ def _newest_copy(repo: str, wanted: Wanted) -> Path:
             return _gather(newest.folder, newest.published_names(snapshots), wanted, newest.require_files)
         except SpillwayError as error:
             faults.append(f"the downloaded copy cannot be used: {error}")
+    if wanted.converted and wanted.converted.stamp.revision not in (folder.name for folder in folders):
+        return wanted.converted.path  # it has outlived its snapshot
     raise SpillwayError(faults[0] if faults else "there is no downloaded copy")
 
 
@@ -184,7 +191,7 @@ def _download(repo: str, wanted: Wanted, has_copy: bool) -> Path:
 
 
 def fetch(repo: str, wanted: Wanted) -> Path:
-    """The model's GGUF file, or its safetensors folder, in the hub's cache."""
+    """The model's GGUF file, or its safetensors folder, in the hub's cache; or `wanted.converted`."""
     has_copy = False
     with suppress(SpillwayError):
         has_copy = bool(_newest_copy(repo, wanted))

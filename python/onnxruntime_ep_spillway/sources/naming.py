@@ -4,12 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from .gguf_file import SHARD_SUFFIX
+from .cache import CONVERTED_NAME
+from .file_names import SHARD_SUFFIX
 
-# In Spillway's cache: NAME-TYPE-SOURCE-vN-CONTENT.gguf.
-CONVERTED_NAME = re.compile(
-    r"(?P<title>.*)-(?P<type>[A-Z0-9_]+)-(?P<origin>[0-9a-f]{12})-v(?P<version>\d+)-[0-9a-f]{12}\.gguf"
-)
 # In the hub's cache: models--OWNER--REPO/snapshots/REVISION/...
 _DOWNLOADED = re.compile(r"/models--[^/]+?--(?P<repo>[^/]+)/snapshots/")
 # Names that fit any model, so that its folder says more.

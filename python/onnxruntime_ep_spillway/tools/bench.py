@@ -22,6 +22,7 @@ from ..options import OffloadOptions
 from ..provider import Device
 from ..sources.checks import require
 from ..sources.exports import Export
+from ..sources.naming import short_name
 from ..text.tokenizer import read_enough
 
 VERSION = 1  # of the JSON
@@ -170,7 +171,7 @@ def bench(
 def tabulate(result: dict[str, Any]) -> str:
     prefill, decode, experts = result["prefill"], result["decode"], result["experts"] or {}
     lines = [
-        f"{Path(result['model']).name} on {result['device']} ({result['device_name']})",
+        f"{short_name(Path(result['model']))} on {result['device']} ({result['device_name']})",
         "",
         "prefill         {tokens_per_second:10,.1f} tokens/s  {tokens} tokens in {ms:,.1f} ms".format(
             **prefill

@@ -1,7 +1,6 @@
 """What a GPU session of a model would hold, by the plugin's own planner, and how fast it should be."""
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ..graph.footprint import ExpertLayers, Footprint
 from ..graph.interface import PAGE_TOKENS, Target
 from ..options import OffloadOptions
 from ..sources.checks import blaming, require
+from ..sources.naming import short_name
 from . import traces
 
 CUDA_CONTEXT_BYTES = 512 << 20
@@ -196,8 +196,7 @@ def plan(
 
     layers, sizes, entries = header.experts, session.sizes, offload.entries()
     experts = f"{layers.top_k} of {layers.experts} experts a token" if layers else "no experts"
-    name = os.fsencode(header.path.name).decode(errors="replace")  # it need not be UTF-8
-    lines = [f"{name}: {session.model.layers} layers, {experts}", ""]
+    lines = [f"{short_name(header.path)}: {session.model.layers} layers, {experts}", ""]
     lines.append(f"GPU, {memory_bytes / 2**20:,.0f} MiB" + ("" if context_bytes else " free"))
     if context_bytes:
         lines.append(_row("CUDA context", context_bytes, "assumed"))

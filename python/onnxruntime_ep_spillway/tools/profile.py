@@ -18,6 +18,7 @@ from ..options import OffloadOptions
 from ..provider import Device
 from ..sources.checks import blaming, require
 from ..sources.files import replacing, require_new
+from ..sources.naming import short_name
 from ..text.tokenizer import read_enough
 from .picture import draw
 from .traces import Trace, count_uses, hit_rate, write_trace
@@ -91,7 +92,7 @@ def profile(
         uses = count_uses(trace, layers.experts)
         partial["profile"].write_bytes(encode_profile(uses))
         curves = _curves(layers, trace, partial["profile"])
-        title = f"{header.path.name} on {text.name}: {len(trace):,} tokens"
+        title = f"{short_name(header.path)} on {text.name}: {len(trace):,} tokens"
         partial["picture"].write_bytes(draw(title, uses / len(trace), curves))
         if "trace" in partial:
             write_trace(partial["trace"], trace, layers.experts)

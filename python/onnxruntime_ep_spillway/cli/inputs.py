@@ -1,4 +1,4 @@
-"""Reads what is piped to a command."""
+"""Reads the text that a command is given on standard input or in files."""
 
 import contextlib
 import io
@@ -7,23 +7,36 @@ import select
 import stat
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
 
 from ..sources.checks import blaming, require
 from ..text.sandbox import LONGEST_PROMPT
 from .notes import note
 
 
-def typed_lines() -> Iterator[str]:
-    require(sys.stdin and sys.stdout, "a chat needs standard input and output; give --prompt")
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
-        note("Type a message. Ctrl-D ends the chat.")
-    with contextlib.suppress(EOFError), blaming("standard input", UnicodeError):
-        while True:
-            if (line := input("> " if interactive else "")).strip():
-                yield line
+def _read_whole(stream: TextIO) -> str:
+    text = stream.read(LONGEST_PROMPT + 1)
+    require(len(text) <= LONGEST_PROMPT, f"is longer than the limit of {LONGEST_PROMPT:,} characters")
+    return text.rstrip("\n") if text.strip() else ""
+
+
+def file_text(path: Path) -> str:
+    with blaming(path, ValueError), path.open(encoding="utf-8-sig") as file:
+        text = _read_whole(file)
+        require(text, "is empty")
+    return text
+
+
+def join_texts(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def piped_lines() -> Iterator[str]:
+    with blaming("standard input", UnicodeError):
+        for line in sys.stdin:
+            if line.strip():
+                yield line.removesuffix("\n")
 
 
 def _wait_for_input() -> bool:
@@ -47,6 +60,4 @@ def piped_text() -> str:
         if not _wait_for_input():
             return ""
     with blaming("standard input", UnicodeError):
-        text = sys.stdin.read(LONGEST_PROMPT + 1)
-        require(len(text) <= LONGEST_PROMPT, f"is longer than the limit of {LONGEST_PROMPT:,} characters")
-    return text.rstrip("\n") if text.strip() else ""
+        return _read_whole(sys.stdin)
