@@ -26,9 +26,10 @@ from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
 from .text.chat import Message
-from .text.grammar import Grammars, read_schema
+from .text.grammar import Grammars
 from .text.lark import SPACE, Lark
 from .text.markers import read_stops
+from .text.schemas import read_schema
 from .text.steering import Steering
 from .text.templates import choose_template, choose_tool_template
 from .text.tools import Tools, read_tools

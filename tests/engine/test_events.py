@@ -1,21 +1,21 @@
 """`Model.chat` and its events, and stop strings."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxruntime_ep_spillway import Done, Logprob, Reasoning, Text
+from onnxruntime_ep_spillway import ContextError, Done, Load, Logprob, Progress, Reasoning, Text
+from onnxruntime_ep_spillway.engine.runner import Runner
 from onnxruntime_ep_spillway.text.markers import MarkerFinder
 from onnxruntime_ep_spillway.text.reasoning import separate
-from support.scripted import CHATML, USER_DEFINED, Scripted, reply, user
+from support.scripted import CHATML, USER_DEFINED, Scripted, joined, reply, user
 
 TAGS = dict.fromkeys(("<think>", "</think>"), USER_DEFINED)
-
-
-def joined(events, kind):
-    return "".join(event.text for event in events if isinstance(event, kind))
 
 
 @pytest.fixture
@@ -70,6 +70,51 @@ def test_each_logprob_comes_before_its_text(thinker):
         shown += event.text if isinstance(event, Text) else ""
         assert spelled.startswith(shown)
     assert spelled == shown == "<think>why</think>So, be.!"
+
+
+def test_progress_comes_first_and_ends_at_the_prompts_length(thinker):
+    thinker._engine.scheduler._chunk = 100
+    events, total = list(thinker.chat("?" * 300, progress=True)), thinker.count_tokens("?" * 300)
+    assert events[:5] == [Progress(done, total) for done in (0, 100, 200, 300, total)]
+    assert not any(isinstance(event, Progress) for event in [*events[5:], *thinker.chat("?")])
+
+
+def test_a_prompt_past_the_context_is_refused_by_the_call(thinker):
+    with pytest.raises(ContextError) as caught:
+        thinker.chat("?" * 2000)
+    assert (caught.value.tokens, caught.value.context) == (thinker.count_tokens("?" * 2000), 1024)
+    assert thinker.count_tokens("?" * 50_000) == caught.value.tokens + 48_000
+
+
+def wait_for(model, load):
+    deadline = time.monotonic() + 30
+    while model.load() != load:
+        assert time.monotonic() < deadline, model.load()
+        time.sleep(0.001)
+
+
+def test_a_cancelled_reader_ends_while_a_step_is_still_running(tmp_path, monkeypatch):
+    model = Scripted(tmp_path, ["\n", "a"]).open(sequences=1)
+    resume, run = threading.Event(), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *given: resume.wait(60) and run(*given))
+    running, queued, unread = (model.chat("?") for _ in range(3))
+    with ThreadPoolExecutor() as pool:
+        readers = [pool.submit(list, running)]
+        wait_for(model, Load(1, 0))
+        readers.append(pool.submit(list, queued))
+        wait_for(model, Load(1, 1))
+        for events in (running, queued, unread):
+            events.cancel()
+        assert [reader.result(30) for reader in readers] == [[], []] and list(unread) == []
+    resume.set()
+    wait_for(model, Load(0, 0))
+    assert reply(model) == "a"
+
+
+def test_a_reader_with_an_interval_gets_the_same_events(thinker):
+    events = thinker.chat("?", temperature=0)
+    events.interval = 0.01
+    assert list(events)[:-1] == list(thinker.chat("?", temperature=0))[:-1]
 
 
 def cut(text, places):

@@ -6,7 +6,9 @@ import uuid
 import numpy as np
 from gguf import TokenType
 
-from onnxruntime_ep_spillway import Model, OffloadOptions
+from onnxruntime_ep_spillway import Model, OffloadOptions, ToolCall
+from onnxruntime_ep_spillway.engine.batch import Scores
+from onnxruntime_ep_spillway.engine.requests import Generation
 from support.tiny_models import as_tensor, save_gguf
 
 NORMAL, CONTROL, USER_DEFINED = (int(TokenType[name]) for name in ("NORMAL", "CONTROL", "USER_DEFINED"))
@@ -35,10 +37,34 @@ def reply(model, prompt="?", **settings):
     return "".join(model.generate(prompt, **{"temperature": 0, "max_tokens": 20} | settings))
 
 
-def assert_prompt(model, messages, ids):
+def joined(events, kind):
+    return "".join(event.text for event in events if isinstance(event, kind))
+
+
+def calls_in(events):
+    return [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)]
+
+
+def intend(monkeypatch, tokens):
+    """The model's best token is the next of these. It moves on when that is drawn, and stays on the last."""
+    left, draw = list(tokens), getattr(Generation._draw, "original", Generation._draw)
+
+    def drawing(request, scores):
+        logits = scores.read_all().copy()
+        logits[left[0]] += 1000
+        token = draw(request, Scores(lambda: logits))
+        if token == left[0] and len(left) > 1:
+            del left[0]
+        return token
+
+    drawing.original = draw
+    monkeypatch.setattr(Generation, "_draw", drawing)
+
+
+def assert_prompt(model, messages, ids, **options):
     """The KV cache holds `ids`, so a prompt that is the same runs only its last token."""
     model.logits(ids)
-    reply(model, messages, max_tokens=1)
+    list(model.chat(messages, max_tokens=1, **options)) if options else reply(model, messages, max_tokens=1)
     assert (model.usage.reused_tokens, model.usage.prefill_tokens) == (len(ids) - 1, 1)
 
 

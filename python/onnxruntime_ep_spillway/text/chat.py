@@ -214,6 +214,9 @@ def _with_tools(
     described = isinstance(syntax, Described)
     if described and not tools and "tool_calls" in template:  # it shows earlier calls in a way of its own
         return messages, None
+    if ".description" in template:  # such templates fail on a tool without one
+        for tool in tools:
+            tool["function"].setdefault("description", "")
     return syntax.adapt(list(map(_with_text_content, messages)), tools), None if described else tools or None
 
 

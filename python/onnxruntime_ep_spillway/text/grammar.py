@@ -3,8 +3,6 @@
 import logging
 import re
 import threading
-from collections.abc import Mapping
-from typing import Any
 
 import llguidance
 import numpy as np
@@ -12,31 +10,26 @@ from numpy.typing import NDArray
 
 from ..errors import SpillwayError
 from ..sources.checks import require
-from .json_values import copy_as_json
 from .tokenizer import Tokenizer
 
-LONGEST_SCHEMA, LONGEST_GRAMMAR = 2**18, 2**22  # in characters
-DEEPEST_SCHEMA = 100
+LONGEST_GRAMMAR = 2**22  # in characters
+_LONGEST_TOKEN = 255  # bytes; the library fails on very long ones, whose text shorter tokens can spell
 
 _log = logging.getLogger(__name__)
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # which would quote the reply
 # What an error says of the grammar's source, which the user did not write.
-_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*", re.DOTALL)
-
-
-def read_schema(given: Mapping[str, Any]) -> dict[str, Any]:
-    schema = copy_as_json(given, "the schema", LONGEST_SCHEMA)
-    require(isinstance(schema, dict), f"the schema must be a JSON object, but is {schema!r:.80}")
-    level = [schema]
-    for _ in range(DEEPEST_SCHEMA):
-        inner = (each for value in level for each in (value.values() if isinstance(value, dict) else value))
-        level = [each for each in inner if isinstance(each, dict | list)]
-    require(not level, f"the schema nests deeper than the limit of {DEEPEST_SCHEMA} levels")
-    return dict(schema)
+_PLACE = re.compile(
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|(\n +\d+ \| |<backtrace>|<non-verbose).*", re.DOTALL
+)
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
-    return " ".join(_PLACE.sub("", matcher.get_error()).split())[:300]
+    cause = " ".join(_PLACE.sub("", matcher.get_error()).split())
+    if cause.startswith("oneOf constraints"):
+        return "the alternatives of a oneOf may overlap; use anyOf"
+    if cause.startswith("NoExtension"):
+        return "no text can satisfy it"
+    return cause if len(cause) <= 300 else f"{cause[:150]} ... {cause[-150:]}"
 
 
 class Matcher:
@@ -59,7 +52,7 @@ class Matcher:
 
     def accept(self, token: int) -> None:
         if token not in self._stops:
-            self._matcher.try_consume_tokens([token])  # unlike consume_token, it keeps the interpreter's lock
+            self._matcher.consume_token(token)
             self._check()
 
     def _check(self) -> None:
@@ -74,9 +67,10 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._encode, self.eos_token_id = tokenizer.encode, min(tokenizer.stops)
+        texts = map(tokenizer.token_bytes, range(len(tokenizer.tokens)))
         self.tokens = [
-            (index not in tokenizer.stops and tokenizer.token_bytes(index)) or b"\xff<%d>" % index
-            for index in range(len(tokenizer.tokens))
+            text if 0 < len(text) <= _LONGEST_TOKEN and index not in tokenizer.stops else b"\xff<%d>" % index
+            for index, text in enumerate(texts)
         ]
 
     def __call__(self, text: bytes) -> list[int]:

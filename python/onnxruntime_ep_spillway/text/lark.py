@@ -12,6 +12,7 @@ SPACE = r"/[ \n]{1,2}/?"
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,64}"}
 # Tools are written for any server, so a keyword that cannot be enforced is passed over with a warning.
 _TOOL_OPTIONS = _JSON_OPTIONS | {"lenient": True, "coerce_one_of": True}
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 def literal(text: str) -> str:
@@ -49,7 +50,11 @@ class Lark:
 
     def arguments(self, parameters: Mapping[str, Any]) -> str:
         """Where a tool lists its parameters, a model is not to invent others."""
-        closed = {"additionalProperties": False} if "properties" in parameters else {}
+        listed = parameters.get("properties")
+        has_others = parameters.keys() & _COMBINING or any(
+            str(name) not in (listed or ()) for name in parameters.get("required", ())
+        )
+        closed = {} if listed is None or has_others else {"additionalProperties": False}
         return self.argument({"type": "object", **closed, **parameters})
 
     def _json(self, schema: Mapping[str, Any], options: Mapping[str, Any]) -> str:

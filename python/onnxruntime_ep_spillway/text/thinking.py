@@ -51,8 +51,8 @@ class Thinking:
     def grammar(self, lark: Lark, tag: str) -> str:
         """What may come before the answer. The model may open its reasoning with `tag`, if there is one."""
         if self.inside:
-            return lark.text_through(TAGS[self._tag])
-        return f"({SPACE} {lark.tag(tag)} {lark.text_through(TAGS[tag])})?" if tag else ""
+            return f"{lark.text_through(TAGS[self._tag])} {SPACE}"
+        return f"({SPACE} {lark.tag(tag)} {lark.text_through(TAGS[tag])} {SPACE})?" if tag else ""
 
     def _spell(self, text: str) -> list[list[int]]:
         return [[token] for token in self._tokenizer.spell(text)]

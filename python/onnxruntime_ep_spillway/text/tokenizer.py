@@ -7,6 +7,7 @@ import codecs
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ..sources.checks import Fields, blaming, require
 from ..sources.pre_tokenizers import PRE_TOKENIZERS
 from ..sources.special_tokens import SpecialTokens
 from .added_tokens import AddedToken, TokenFinder
+from .piece_cache import PieceCache
 
 LONGEST_TOKEN = 4096  # in characters
 SPACE_MARK = "\u2581"
@@ -28,6 +30,7 @@ ADDED_TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 _MOST_SEARCH, _MOST_MERGES = 2**26, 2**21
 # Cutting a text changes its last word, and so its last few tokens. Those this far before the cut are right.
 _MARGIN = 1024
+_LONG_TEXT = 4096  # characters, which take about a millisecond
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
@@ -75,6 +78,13 @@ def _scored_merges(fields: Fields, tokens: list[str], types: list[int]) -> list[
     return merges
 
 
+def _encode_plain(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Only the call for a batch lets other threads run meanwhile, such as the engine's."""
+    if len(text) < _LONG_TEXT:
+        return list(bpe.encode(text, add_special_tokens=False).ids)
+    return list(bpe.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
 class Tokenizer:
     """Finds the added tokens as the `tokenizers` library would, and gives it the text between them."""
 
@@ -103,6 +113,7 @@ class Tokenizer:
         with blaming("tokenizer", Exception):
             build = self._build_byte_level if self._byte_level else self._build_sentencepiece
             self._bpe, adds_bos = build(fields, ours, vocabulary)
+        self._pieces = PieceCache(partial(_encode_plain, self._bpe))
         adds_bos = fields.get("add_bos_token", bool, adds_bos) and "bos" in self.special.named
         self.start = [self.special.named["bos"]] if adds_bos else []  # what every sequence begins with
 
@@ -186,7 +197,7 @@ class Tokenizer:
                 wants_space = self._metaspace and self.adds_space and not (self._first_only and ids)
                 if wants_space and not piece.startswith((" ", SPACE_MARK)):
                     piece = " " + piece
-                ids += self._bpe.encode(piece, add_special_tokens=False).ids
+                ids += self._pieces.encode(piece)
         return ids
 
     def _encode(

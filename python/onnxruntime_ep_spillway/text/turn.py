@@ -9,11 +9,12 @@ from ..sources.checks import require
 from .calls.events import CallFinder, Part, harmony_events
 from .calls.harmony import final_header
 from .chat import Message, choose_syntax, encode_chat
-from .grammar import Grammars, read_schema
+from .grammar import Grammars
 from .harmony import read_messages, stream_reply
 from .json_values import copy_as_json
-from .lark import SPACE, Lark, either
+from .lark import Lark, either
 from .reasoning import TAGS, left_open, separate
+from .schemas import read_schema
 from .steering import Steering
 from .thinking import HarmonyThinking, Thinking
 from .tokenizer import Tokenizer
@@ -123,13 +124,16 @@ class Turn:
 
     def _grammar(self, schema: Mapping[str, Any] | None, may_reason: bool) -> str:
         lark, answers = Lark(self._tokenizer), []
+        for name, parameters in self.tools.parameters.items():
+            read_schema(parameters, f"the parameters of '{name}'")
         if self.tools.parameters:
             answers.append(choose_syntax(self._tokenizer, self._template).grammar(lark, self.tools))
         if schema is not None and not self.tools.required:
             answers.append(f"{final_header(lark) if self._harmony else ''} {lark.answer(schema)}")
         closed = self._prompt_end.rstrip().endswith(tuple(TAGS.values()))
         reasoning = self.thinking().grammar(lark, self._reasoning_tag() if may_reason and not closed else "")
-        return lark.source(f"{reasoning} {'' if self._harmony else SPACE} {either(answers)}")
+        space = '" "?' if self._tokenizer.adds_space else ""
+        return lark.source(f"{reasoning} {space} {either(answers)}")
 
     def text(self, tokens: Iterator[int]) -> Iterator[str]:
         """The reply with its reasoning between tags."""

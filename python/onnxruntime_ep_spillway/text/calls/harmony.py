@@ -42,6 +42,4 @@ class Harmony(Syntax):
         return f'{lark.tag("<|channel|>")} "commentary to={_NAMESPACE}" {calls}'
 
     def adapt(self, messages: list[Message], tools: list[Message]) -> list[Message]:
-        for tool in tools:
-            tool["function"].setdefault("description", "")
         return one_call_a_message(list(map(_with_one_thought, messages)))

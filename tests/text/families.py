@@ -1,0 +1,62 @@
+"""A small template and vocabulary for each syntax of tool calls, and some tools."""
+
+from support.scripted import CHATML, CONTROL, USER_DEFINED, Scripted
+
+HARMONY_MARKS = [
+    "<|start|>",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<|constrain|>",
+]
+THINK = dict.fromkeys(("<think>", "</think>"), USER_DEFINED)
+TOOL_CALL = dict.fromkeys(("<tool_call>", "</tool_call>"), USER_DEFINED)
+
+
+def _template(hint):
+    """It shows all that it is given. `hint` is what the family's own templates are known by."""
+    return (
+        f"{{# {hint} #}}{{{{ tools | tojson if tools }}}}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.tool_call_id }}:{{ m.thinking }}{{ m.content }}"
+        "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments | tojson }}){% endfor %}"
+        "{% endfor %}<|im_start|>"
+    )
+
+
+def _mistral(*marks):
+    return _template(" ".join(marks)), dict.fromkeys(marks, CONTROL)
+
+
+FAMILIES = {
+    "hermes": (_template("<tool_call>"), TOOL_CALL | THINK),
+    "xml": (_template("<tool_call><function=<parameter="), TOOL_CALL | THINK),
+    "granite": (_template("<|tool_call|> <|start_of_role|>"), {"<|tool_call|>": CONTROL}),
+    "mistral-list": _mistral("[TOOL_CALLS]"),
+    "mistral": _mistral("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    "llama": (_template('ipython "parameters": '), {"<|python_tag|>": CONTROL}),
+    "harmony": (_template("reasoning_effort"), dict.fromkeys(HARMONY_MARKS, CONTROL)),
+    "plain": (CHATML, {}),
+}
+
+
+def family(name, folder=None):
+    template, marked = FAMILIES[name]
+    return Scripted(folder, marked=marked, template=template)
+
+
+def tool(name, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+TOOLS = [
+    tool("write", ["text"], text={"type": "string"}),
+    tool(
+        "open_gate",
+        ["gate", "side"],
+        gate={"type": "integer", "minimum": 1, "maximum": 9},
+        side={"enum": ["left", "right"]},
+    ),
+]
