@@ -47,7 +47,7 @@ class Job:
                 events.interval = _INTERVAL
                 for event in events:
                     self._put(event)
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             self.stop(internal_failure(error))
 
     def stop(self, failure: Failure) -> None:

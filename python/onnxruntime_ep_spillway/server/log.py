@@ -60,7 +60,7 @@ def failed(route: str, failure: Failure) -> None:
     say(f"{route} {failure.status} {failure.code}")
 
 
-def internal_failure(error: Exception) -> Failure:
+def internal_failure(error: BaseException) -> Failure:
     """An exception's message may quote the prompt. The client gets it, and the log gets only its origin."""
     cause = error.__cause__ or error
     frames = "".join(traceback.format_tb(cause.__traceback__))
