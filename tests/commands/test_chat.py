@@ -140,6 +140,7 @@ def test_a_full_context_drops_the_oldest_turns_but_saves_them(terminal):
     screens = [terminal.send(question) for question in asked]
     notes = [re.findall(r"The context of 400 tokens is full: (.*)", screen) for screen in screens]
     assert notes == [[], [], [], ["dropped the oldest turn."], ["dropped the oldest 2 turns."]]
+    assert re.search(r"e\nThe context [^\n]*\nok\ncpu", screens[-1])  # no bar, nor a line where it would be
     assert prompt_length(screens[-1]) == TURN_TOKENS + 70 + PROMPT_TOKENS + 170
     assert questions(terminal) == asked
 

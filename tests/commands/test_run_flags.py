@@ -62,10 +62,10 @@ def test_think_reaches_the_template(tmp_path):
 
 def test_with_a_schema_only_json_is_printed(tmp_path):
     path = Scripted(tmp_path, ["\n", "<think>", "a", "</think>", "b"], THINKING).save()
-    schema = json.dumps({"enum": [[1]]})
+    schema = json.dumps({"enum": ["yes"]})
     (tmp_path / "schema.json").write_text(schema, encoding="utf-8-sig")
     for given in (schema, tmp_path / "schema.json"):
-        assert json.loads(run(path, "--prompt", "?", "--schema", given)) == [1]
+        assert json.loads(run(path, "--prompt", "?", "--schema", given)) == "yes"
 
 
 def test_piped_lines_are_turns_even_past_the_context(tmp_path):

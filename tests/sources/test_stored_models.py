@@ -206,6 +206,18 @@ def test_a_short_name(path, name):
     assert short_name(Path(path)) == name
 
 
+def test_a_converted_model_answers_to_its_short_name_while_that_is_its_own(folder, tmp_path):
+    converted = pull(f"{folder}:F16")
+    assert find_gguf("Mine-f16") == converted
+    twin = shutil.copytree(folder, tmp_path / "other" / folder.name)
+    pull(f"{twin}:F16")
+    with pytest.raises(SpillwayError, match="is the name of several models"):
+        find_gguf("mine-F16")
+    command("rm", twin)
+    command("rm", "mine-F16")
+    assert listed() == []
+
+
 def test_a_title_has_the_model_s_name(folder):
     assert command("plan", folder, "--gpu-memory", "8G").startswith("mine-Q8_0: ")
 

@@ -10,7 +10,7 @@ from ..events import Event, Progress, Reasoning, Text
 from .notes import harmless
 
 if TYPE_CHECKING:
-    import rich.progress
+    from .prompt_bar import PromptBar
 
 _LONG_PROMPT = 128  # tokens still to run
 
@@ -42,7 +42,7 @@ class TerminalDisplay:
     """Text never passes through rich, so nothing in it counts as markup."""
 
     def __init__(self) -> None:
-        self._bar: rich.progress.Progress | None = None
+        self._bar: PromptBar | None = None
         self._was_reasoning = False
 
     def show(self, event: Event) -> None:
@@ -64,29 +64,14 @@ class TerminalDisplay:
 
     def _advance(self, progress: Progress) -> None:
         if not self._bar and progress.total - progress.done >= _LONG_PROMPT:
-            self._bar = _new_bar()
-            self._bar.add_task("Reading the prompt", total=progress.total, completed=progress.done)
+            from .prompt_bar import PromptBar  # slow to import
+
+            self._bar = PromptBar(progress.total)
             self._bar.start()
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=progress.done, refresh=True)
+            self._bar.update(self._bar.task_ids[0], completed=progress.done)
 
     def _remove_bar(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
-
-
-def _new_bar() -> "rich.progress.Progress":
-    from rich import progress
-
-    return progress.Progress(
-        "{task.description}",
-        progress.BarColumn(bar_width=24),
-        progress.MofNCompleteColumn(),
-        "tokens",
-        progress.TimeElapsedColumn(),
-        refresh_per_second=2,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )

@@ -20,6 +20,7 @@ from .checks import blaming, require
 from .file_names import choose_gguf, description_names, gguf_models, shard_name, shortest_choice
 from .listings import recorded_names
 from .locate import split_local
+from .naming import find_by_short_name
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,12 @@ class Inventory:
             if path.is_file():
                 return self._holding(path)
             chosen = self._of_origin(os.path.realpath(path), quant)
-            if not chosen and not path.exists() and (on_hub := read_hub_name(given)):
-                chosen = self._of_origin(*on_hub)
+            if (
+                not chosen
+                and not path.exists()
+                and (named := read_hub_name(given) or find_by_short_name(given))
+            ):
+                chosen = self._of_origin(*named)
             require(chosen, "is not in the caches; `spillway list` shows what is")
             ggufs = [model.name for model in chosen if model.kind == "gguf"]
             require(len(ggufs) < 2, f"stands for several models; name those to remove: {' '.join(ggufs)}")

@@ -14,6 +14,7 @@ from .checks import Fields, blaming, require
 from .file_names import EXPORT_CONFIG as EXPORT_CONFIG
 from .file_names import choose_gguf, names_in
 from .json_files import read_json
+from .naming import find_by_short_name
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,12 @@ def locate(
         if path.is_dir():
             return _in_folder(path, quant)
         on_hub = read_hub_name(given) if isinstance(source, str) else None
-        if not on_hub:
-            raise SpillwayError("no such file or folder")
-    return _on_hub(*on_hub, check_config, or_converted)
+        named = None if on_hub or "/" in given else find_by_short_name(given)
+    if on_hub:
+        return _on_hub(*on_hub, check_config, or_converted)
+    if not named:
+        raise SpillwayError(f"{given}: no such file or folder")
+    origin, quant = named
+    # The default type is left out, as a GGUF file of that type beside the source would win.
+    whole_name = origin if quant == DEFAULT_TYPE else f"{origin}:{quant}"
+    return locate(whole_name, check_config, or_converted=or_converted)

@@ -4,7 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from .cache import CONVERTED_NAME
+from .cache import CONVERTED_NAME, converted_files, read_stamp
+from .checks import require
 from .file_names import SHARD_SUFFIX
 
 # In the hub's cache: models--OWNER--REPO/snapshots/REVISION/...
@@ -26,3 +27,13 @@ def short_name(path: Path) -> str:
         elif _ANONYMOUS.fullmatch(name):
             name = "-".join(filter(None, [downloaded["repo"] if downloaded else path.parent.name, name]))
     return "".join(filter(str.isprintable, os.fsencode(name).decode(errors="replace"))) or "model"
+
+
+def find_by_short_name(name: str) -> tuple[str, str] | None:
+    """The origin and the type of the converted model that has this name."""
+    found = set()
+    for path in converted_files():
+        if short_name(path).lower() == name.lower() and (stamp := read_stamp(path)):
+            found.add((stamp.origin, short_name(path).rpartition("-")[2]))
+    require(len(found) < 2, f"is the name of several models: {', '.join(map(':'.join, sorted(found)))}")
+    return found.pop() if found else None
