@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._drafting import open_engine
-from ._opening import model_name, open_tokenizer, read_model
+from ._opening import open_tokenizer, read_model
 from ._reply import Reply
 from .engine.perplexity import measure_perplexity
 from .engine.requests import Generation
@@ -25,6 +25,7 @@ from .events import Events, Load, Usage
 from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
+from .sources.naming import short_name
 from .text.chat import Message
 from .text.grammar import Grammars
 from .text.lark import SPACE, Lark
@@ -72,7 +73,7 @@ class Model:
     ) -> None:
         self.device, limits = choose_device(device), Limits(sequences, cache_tokens, host_cache_bytes)
         header = read_model(source, context)
-        self.name = model_name(source, header)
+        self.name = short_name(header.path)
         self.context, self._tokenizer = header.context, open_tokenizer(header)
         with blaming(header.path):
             self.chat_template = choose_template(header.metadata, chat_template)

@@ -21,7 +21,8 @@ Tokens = NDArray[np.int64]
 Logits = NDArray[np.float32]
 
 _ROUNDING = 1e-4  # more than FP32 changes a weight by
-_MOST_RIVALS = 8192  # allowed tokens whose luck is quicker to work out than all logits are to fetch
+_MOST_ALLOWED = 8192  # allowed tokens whose luck is quicker to work out than all logits are to fetch
+_NO_SHORTLIST = np.zeros(0, np.float32), np.zeros(0, np.int64), math.inf
 
 # As arrays, which NumPy need not convert at each use.
 _STRIDE, _SPARE_BITS = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(12, np.uint64)
@@ -185,14 +186,18 @@ class Sampler:
 
     def choose_allowed(self, scores: Scores, position: int, constraint: Constraint) -> int:
         """As if the tokens that the constraint rules out had no chance, before any other setting applies."""
-        logits, tokens, ceiling = self._allowed_in_shortlist(scores, constraint)
+        logits, tokens, ceiling = self._shortlist(scores) or _NO_SHORTLIST
+        if self._leaves_one(logits, ceiling) and constraint.allows(int(tokens[0])):
+            return int(tokens[0])
+        kept = self._allowed_among(tokens[logits >= ceiling], constraint)
+        logits, tokens = logits[kept], tokens[kept]
         if len(tokens) and (len(tokens) == self._top_k or self._cuts_off_the_rest(logits, ceiling)):
             return self._race(logits, tokens, position)
         allowed = constraint.allowed()
         require(len(allowed), "the vocabulary has no token with which the reply could keep to its grammar")
         if len(allowed) == 1:
             return int(allowed[0])
-        if len(tokens) and self._settings.top_p == 1 and len(allowed) <= _MOST_RIVALS:
+        if len(tokens) and self._settings.top_p == 1 and len(allowed) <= _MOST_ALLOWED:
             winner = self._race(logits, tokens, position)
             if self._outruns(winner, logits[tokens == winner][0] - ceiling, allowed, tokens, position):
                 return winner
@@ -245,21 +250,31 @@ class Sampler:
             return (logits, tokens) if below_min_p else None
         return None
 
-    def _allowed_in_shortlist(self, scores: Scores, constraint: Constraint) -> tuple[Logits, Tokens, float]:
-        """Those that are surely the best allowed tokens, top-k at most, and the others' ceiling."""
-        logits, tokens, ceiling = self._shortlist(scores) or (
-            np.zeros(0, np.float32),
-            np.zeros(0, np.int64),
-            0,
+    def _leaves_one(self, logits: Logits, ceiling: float) -> bool:
+        """Whether the settings keep only the best token, whichever of the others are ruled out."""
+        if len(logits) < 2 or logits[0] < ceiling:
+            return False
+        if self._top_k == 1:
+            return True
+        second = self._heaviest(max(float(logits[1]), ceiling) - float(logits[0]))
+        others = second * ((self._top_k or self._vocabulary) - 1)
+        return second < self._settings.min_p or self._settings.top_p * (1 + others) < 1
+
+    def _heaviest(self, difference: float) -> float:
+        """A bound for the weight of a token whose logit differs by this from one of weight 1."""
+        return math.exp(difference / self._temperature) * (1 + _ROUNDING)
+
+    def _allowed_among(self, tokens: Tokens, constraint: Constraint) -> list[int]:
+        """The places of the first that are allowed, top-k at most."""
+        allows = constraint.allows
+        return list(
+            islice((n for n, token in enumerate(tokens.tolist()) if allows(token)), self._top_k or None)
         )
-        sure, allows = tokens[logits >= ceiling].tolist(), constraint.allows
-        kept = list(islice((n for n, token in enumerate(sure) if allows(token)), self._top_k or None))
-        return logits[kept], tokens[kept], ceiling
 
     def _cuts_off_the_rest(self, logits: Logits, ceiling: float) -> bool:
         """Whether top-p or min-p keeps the same of these tokens and no other, whatever the others weigh."""
         settings = self._settings
-        heaviest = math.exp((ceiling - float(logits[0])) / self._temperature) * (1 + _ROUNDING)
+        heaviest = self._heaviest(ceiling - float(logits[0]))
         if settings.top_p == 1:
             return heaviest < settings.min_p
         weights = np.exp((logits - logits[0]) / self._temperature)
@@ -273,7 +288,7 @@ class Sampler:
         times = self._luck(allowed, position)
         own = times[allowed.searchsorted(winner)]
         times[allowed.searchsorted(seen)] = math.inf
-        return bool(math.exp(-float(lead) / self._temperature) * (1 + _ROUNDING) * own < times.min())
+        return bool(self._heaviest(-float(lead)) * own < times.min())
 
     def _from_all(self, scores: Scores, allowed: Tokens | None = None) -> tuple[Logits, Tokens]:
         """The candidates, which are falling if they are few. A draft model's padding may differ."""
