@@ -25,6 +25,8 @@ CPU_KERNELS = "test_formats or test_packed_ or test_planar_ or test_cpu_attentio
 BLIND_TO_THE_RUNTIME = "test_convert or test_tokenizer or test_fuzz or test_cpu_instruction_sets"
 GPU_KERNELS = "test_packed_experts or test_planar_ or test_paged_ or test_causal_conv or test_norms"
 
+AGENTS = ["@openai/codex@0.169.0", "@anthropic-ai/claude-code@2.1.328"]
+
 RELEASE, NEEDS_GPU = ["release"], ["release", "cuda"]
 
 
@@ -105,6 +107,20 @@ def tests(session: nox.Session) -> None:
     """Builds and installs the project with warnings as errors, then runs pytest. GPU tests need a GPU."""
     install_source(session, "cpu", SPILLWAY_WERROR="ON")
     pytest(session)
+
+
+@nox.session(default=False, tags=RELEASE)
+def agents(session: nox.Session) -> None:
+    """Coding agents from npm edit a file through the server, with no network but the loopback."""
+    install_source(session, "cpu")
+    folder = session.cache_dir.absolute() / "agents"
+    session.run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", *AGENTS, external=True)
+    session.run(
+        *("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
+        *("pytest", "tests/server/test_agents.py", *session.posargs),
+        env={"SPILLWAY_TEST_AGENTS": str(folder / "node_modules" / ".bin")},
+        external=True,
+    )
 
 
 @nox.session(default=False, tags=RELEASE, python=False)

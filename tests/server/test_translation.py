@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from onnxruntime_ep_spillway import ToolCall
 from onnxruntime_ep_spillway.server.apis import chat_completions, messages, responses
 from onnxruntime_ep_spillway.server.bodies import decode
 from support.scripted import assistant, user
@@ -139,3 +140,20 @@ def test_the_model_sees_a_custom_tools_grammar():
         each["function"] for each in read(responses, {"input": "", "tools": [tool]}).options["tools"]
     ]
     assert function["parameters"]["properties"]["input"]["description"].endswith("lark grammar:\na: b")
+
+
+def test_a_tool_in_a_namespace_has_one_name_for_the_model_and_two_for_the_client():
+    body = {
+        "tools": [{"type": "namespace", "name": "files", "tools": [{"type": "function", **FUNCTION}]}],
+        "input": [{"type": "function_call", "namespace": "files", **CALL["function"]}],
+    }
+    query, writer = responses.read(body, "model")
+    assert query.options["tools"][0]["function"]["name"] == "files__read"
+    assert query.messages[0]["tool_calls"][0]["function"]["name"] == "files__read"
+    writer.write(ToolCall("c2", "files__read", {}))
+    assert [(item["namespace"], item["name"]) for item in writer.whole()["output"]] == [("files", "read")]
+
+
+def test_a_reference_to_a_tool_becomes_its_name():
+    result = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "read"}]}
+    assert read(messages, {"messages": [user([result])]}).messages[0]["content"] == "read"

@@ -25,12 +25,14 @@ class _Block(Struct):
     text: str = ""
     thinking: str = ""
     signature: str | None = None
+    caller: Json | None = None
     id: str = ""
     name: str = ""
     input: Json = field(default_factory=dict)
     tool_use_id: str = ""
     content: "str | list[_Block] | None" = None
     is_error: bool | None = None
+    tool_name: str = ""
 
 
 class _Message(Struct):
@@ -85,10 +87,11 @@ def _blocks(content: str | list[_Block] | None) -> list[_Block]:
 
 
 def _text(blocks: list[_Block]) -> str:
+    """A search for tools answers with references. The model has all the definitions from the start."""
     for block in blocks:
-        if block.type != "text":
+        if block.type not in ("text", "tool_reference"):
             refuse_content(block.type)
-    return BETWEEN_PARTS.join(block.text for block in blocks)
+    return BETWEEN_PARTS.join(block.text or block.tool_name for block in blocks)
 
 
 def _add_reply(conversation: Conversation, blocks: list[_Block]) -> None:

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses, without state: each request brings its whole conversation."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct, field, to_builtins
@@ -10,7 +11,7 @@ from ..bodies import parse, refuse_parameters
 from ..conversation import Conversation, function_tool, think_for
 from ..query import Json, Query, Writer
 from .common import Part, Sampled, text_of
-from .responses_writer import FREE_TEXT, ResponseWriter
+from .responses_writer import FREE_TEXT, Callee, ResponseWriter
 
 
 class _Item(Struct):
@@ -24,6 +25,7 @@ class _Item(Struct):
     summary: list[Part] | None = None
     call_id: str = ""
     name: str | None = None
+    namespace: str | None = None
     arguments: str = ""
     input: str = ""
     output: str | list[Part] | None = None
@@ -42,6 +44,7 @@ class _Tool(Struct):
     parameters: Json | None = None
     strict: bool | None = None
     format: _Grammar | None = None
+    tools: "list[_Tool] | None" = None  # of a namespace
 
 
 class _ToolChoice(Struct):
@@ -78,6 +81,11 @@ class _Request(Sampled, kw_only=True):
     metadata: Json = field(default_factory=dict)
 
 
+def _flat_name(namespace: str | None, name: str) -> str:
+    """Open models know no namespaces, in which Codex sends the tools of each MCP server."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 def _add_item(conversation: Conversation, item: _Item) -> None:
     match item.type:
         case "message" if item.role == "assistant":
@@ -89,9 +97,11 @@ def _add_item(conversation: Conversation, item: _Item) -> None:
             if text := text_of(item.content or item.summary):
                 conversation.add_to_reply("reasoning_content", text)
         case "function_call":
-            conversation.add_call(item.call_id, item.name or "", item.arguments)
+            conversation.add_call(item.call_id, _flat_name(item.namespace, item.name or ""), item.arguments)
         case "custom_tool_call":
-            conversation.add_call(item.call_id, item.name or "", {FREE_TEXT: item.input})
+            conversation.add_call(
+                item.call_id, _flat_name(item.namespace, item.name or ""), {FREE_TEXT: item.input}
+            )
         case "function_call_output" | "custom_tool_call_output":
             conversation.add_result(item.call_id, text_of(item.output))
         case _:
@@ -107,25 +117,34 @@ def _read_messages(request: _Request) -> list[Json]:
     return conversation.finish()
 
 
-def _free_text_tool(tool: _Tool) -> Json:
-    """Open models know only tools with named arguments, so this one gets a single string."""
+def _free_text_parameters(tool: _Tool) -> Json:
+    """Open models know only tools with named arguments, so a custom one gets a single string."""
     argument = {"type": "string", "description": "The tool's whole input, as plain text."}
     if tool.format and tool.format.definition:
         argument["description"] += f" It follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
-    parameters = {"type": "object", "properties": {FREE_TEXT: argument}, "required": [FREE_TEXT]}
-    return function_tool(tool.name, tool.description, parameters, None)
+    return {"type": "object", "properties": {FREE_TEXT: argument}, "required": [FREE_TEXT]}
 
 
-def _read_tools(request: _Request, ignored: list[str]) -> list[Json]:
-    tools = []
-    for tool in request.tools:
-        if tool.type == "function":
-            tools.append(function_tool(tool.name, tool.description, tool.parameters, tool.strict))
-        elif tool.type == "custom":
-            tools.append(_free_text_tool(tool))
+def _each_tool(tools: list[_Tool]) -> Iterator[tuple[str | None, _Tool]]:
+    for tool in tools:
+        if tool.type == "namespace":
+            yield from ((tool.name, member) for member in tool.tools or ())
         else:
+            yield None, tool
+
+
+def _read_tools(request: _Request, ignored: list[str]) -> tuple[list[Json], dict[str, Callee]]:
+    """As the model sees them, and for each of those names, how the client knows the tool."""
+    tools, callees = [], {}
+    for namespace, tool in _each_tool(request.tools):
+        if tool.type not in ("function", "custom"):
             ignored.append(f"tools.{tool.type}")
-    return tools
+            continue
+        name, custom = _flat_name(namespace, tool.name), tool.type == "custom"
+        parameters = _free_text_parameters(tool) if custom else tool.parameters
+        tools.append(function_tool(name, tool.description, parameters, tool.strict))
+        callees[name] = Callee(tool.name, namespace, custom)
+    return tools, callees
 
 
 def _read_schema(form: _Format) -> Json | None:
@@ -163,10 +182,11 @@ def _echo(request: _Request, body: Json, model: str) -> Json:
 def read(body: Json, model: str) -> tuple[Query, Writer]:
     refuse_parameters(body, previous_response_id=None, conversation=None, prompt=None, background=False)
     request, ignored = parse(body, _Request)
+    tools, callees = _read_tools(request, ignored)
     choice = request.tool_choice
     options = request.sampling() | {
         "max_tokens": request.max_output_tokens,
-        "tools": _read_tools(request, ignored),
+        "tools": tools,
         "tool_choice": choice if isinstance(choice, str) else {"name": choice.name},
         "parallel_tool_calls": request.parallel_tool_calls,
         "schema": _read_schema(request.text.format or _Format()),
@@ -175,5 +195,4 @@ def read(body: Json, model: str) -> tuple[Query, Writer]:
         "template_arguments": request.chat_template_kwargs,
     }
     query = Query(messages=_read_messages(request), options=options, stream=request.stream, ignored=ignored)
-    custom_tools = {tool.name for tool in request.tools if tool.type == "custom"}
-    return query, ResponseWriter(_echo(request, body, model), custom_tools)
+    return query, ResponseWriter(_echo(request, body, model), callees)

@@ -2,7 +2,7 @@
 
 import time
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...events import Done, Event, Reasoning, Text, ToolCall
 from ..failures import Failure
@@ -12,9 +12,17 @@ from .common import prompt_tokens, was_cut_off
 FREE_TEXT = "input"  # the one argument of a custom tool, as the model sees it
 
 
+class Callee(NamedTuple):
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
 class ResponseWriter(Writer):
-    def __init__(self, settings: Json, custom_tools: set[str]) -> None:
-        self._custom_tools, self._numbers = custom_tools, count()
+    def __init__(self, settings: Json, callees: dict[str, Callee]) -> None:
+        self._callees, self._numbers = callees, count()
         self._items: list[Json] = []
         self._part: Json | None = None  # the text of the last item, while that can grow
         self._response = settings | {
@@ -99,16 +107,18 @@ class ResponseWriter(Writer):
 
     def _call(self, call: ToolCall) -> bytes:
         kind, id_prefix, field, text = "function_call", "fc_", "arguments", json_text(call.arguments)
-        if call.name in self._custom_tools:
+        callee = self._callees.get(call.name, Callee(call.name))
+        if callee.custom:
             given = call.arguments.get(FREE_TEXT)
             kind, id_prefix, field = "custom_tool_call", "ctc_", "input"
             text = given if isinstance(given, str) else text
-        added = self._add_item(kind, id_prefix, call_id=call.id, name=call.name, **{field: ""})
+        names = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+        added = self._add_item(kind, id_prefix, call_id=call.id, **names, **{field: ""})
         self._items[-1][field] = text
         return (
             added
             + self._item_event(f"{kind}_{field}.delta", delta=text)
-            + self._item_event(f"{kind}_{field}.done", name=call.name, **{field: text})
+            + self._item_event(f"{kind}_{field}.done", name=callee.name, **{field: text})
             + self._close_item()
         )
 
