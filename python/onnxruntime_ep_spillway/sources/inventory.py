@@ -70,7 +70,7 @@ def _is_in_blobs(file: CachedFileInfo, repo: CachedRepoInfo) -> bool:
 
 def _models_in(repo: CachedRepoInfo) -> Iterator[Stored]:
     (files, published), origin = _downloads(repo), digest(repo.repo_id)
-    shards = defaultdict(list)
+    shards: dict[str, list[Path]] = defaultdict(list)
     for name in files:
         shards[shard_name(name, 1)] += files[name]
     for first in gguf_models(published):
