@@ -45,11 +45,12 @@ class Reply:
                     yield event.text
 
     def open(self) -> Events:
-        return Events(self._events, partial(self._engine.cancel, self._request))
+        cancel = partial(self._engine.cancel, self._request)
+        return Events(self._events(), cancel, partial(setattr, self._request, "interval"))
 
-    def _events(self, interval: float) -> Generator[Event, None, None]:
+    def _events(self) -> Generator[Event, None, None]:
         """A token's Logprob comes before any text that it adds. A stop string counts in the answer alone."""
-        with closing(self._engine.generate(self._request, interval)) as answers:
+        with closing(self._engine.generate(self._request)) as answers:
             while isinstance(first := next(answers, None), Progress):
                 yield first
             tokens = self._tokens(chain([first] if first else [], answers))

@@ -89,17 +89,28 @@ class Events:
     """
 
     def __init__(
-        self, start: Callable[[float], Generator[Event, None, None]], cancel: Callable[[], None]
+        self,
+        events: Generator[Event, None, None],
+        cancel: Callable[[], None],
+        set_interval: Callable[[float], None],
     ) -> None:
-        self.interval = 0.0
-        self._start, self._cancel, self._cancelled = start, cancel, False
-        self._events: Generator[Event, None, None] | None = None
+        self._events, self._cancel, self._set_interval = events, cancel, set_interval
+        self._cancelled, self._interval = False, 0.0
+
+    @property
+    def interval(self) -> float:
+        """Any thread may change it at any time."""
+        return self._interval
+
+    @interval.setter
+    def interval(self, seconds: float) -> None:
+        self._interval = seconds
+        self._set_interval(seconds)
 
     def __iter__(self) -> "Events":
         return self
 
     def __next__(self) -> Event:
-        self._events = self._events or self._start(self.interval)
         if not self._cancelled:
             event = next(self._events)
             if not self._cancelled:

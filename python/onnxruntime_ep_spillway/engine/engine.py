@@ -171,16 +171,16 @@ class Engine:
         finally:
             self.cancel(request)
 
-    def generate(self, request: Generation, interval: float = 0.0) -> Generator[Drawn | Progress, None, None]:
-        """A reply that nobody reads pauses, and gives up its place to others. `interval` is Events'."""
+    def generate(self, request: Generation) -> Generator[Drawn | Progress, None, None]:
+        """A reply that nobody reads pauses, and gives up its place to others."""
         request.allowed = request.prompt + _AHEAD
         for answer in self.answers(self.submit(request)):
             request.allowed += isinstance(answer, Drawn)
             if len(request.tokens) >= request.allowed - 1:
                 self._worker.wake()
             yield answer
-            if interval and request.outbox.empty():
-                time.sleep(interval)
+            if request.interval and request.outbox.empty():
+                time.sleep(request.interval)
 
     def logits(self, tokens: list[int], rows: int = 1) -> NDArray[np.float32]:
         """[rows, vocabulary]: what follows each of the last `rows` tokens."""

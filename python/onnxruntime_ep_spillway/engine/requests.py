@@ -128,6 +128,7 @@ class Generation(Request):
             self.outbox.put(Progress(0, self.prompt))
         self.wanted_from = len(tokens) - 1
         self.allowed = end  # it pauses when the text is so long; its client may change this
+        self.interval = 0.0  # seconds that its client sleeps when it has caught up
 
     @property
     def paused(self) -> bool:
