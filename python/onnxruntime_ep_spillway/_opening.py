@@ -12,7 +12,6 @@ from .sources.checks import blaming
 from .sources.convert import Conversion, convert_cached
 from .sources.exports import Export, read_export
 from .sources.locate import Located, find_export, locate
-from .sources.naming import short_name
 from .text.tokenizer import Tokenizer, padded_vocabulary
 from .text.vocabulary import read_vocabulary
 
@@ -50,11 +49,6 @@ def read_model(source: str | os.PathLike[str], context: int | None = None) -> He
         return read_header(source, context)
     with blaming(source):
         return read_export(folder, partial(choose_context, context), read_vocabulary)
-
-
-def model_name(source: str | os.PathLike[str], model: Header | Export) -> str:
-    """A short name, without the folders, hashes and shard numbers of its file."""
-    return short_name(model.path)
 
 
 def open_tokenizer(model: Header | Export) -> Tokenizer:
