@@ -102,11 +102,13 @@ def test_a_stream_that_waits_is_kept_alive(narrow, monkeypatch, route):
 
 
 def test_a_client_that_stops_reading_stalls_nobody_and_loses_nothing(narrow):
-    with occupied(narrow, CHAT, "flood", stream=True, max_tokens=7000, logprobs=True) as stalled:
+    with occupied(
+        narrow, CHAT, "flood", stream=True, max_tokens=3000, logprobs=True, top_logprobs=1
+    ) as stalled:
         assert GREETING in narrow.ask(CHAT, body_for(CHAT, "hi")).data.decode()
         assert sum(narrow.load()) == 1
         choices = [event["choices"][0] for event in events_in(stalled.getresponse().read())]
-    assert sum(len(choice["delta"].get("content", "")) for choice in choices) == 7000 * 900
+    assert sum(len(choice["delta"].get("content", "")) for choice in choices) == 3000 * 900
 
 
 def test_a_client_that_never_reads_on_is_dropped(narrow, monkeypatch):
@@ -121,9 +123,9 @@ def test_a_body_that_never_comes(narrow, monkeypatch):
 
 
 def test_sigterm_lets_replies_finish(scripted):
-    with serving(scripted) as served, occupied(served, max_tokens=4000) as connection:
+    with serving(scripted) as served, occupied(served, max_tokens=2000) as connection:
         served.process.terminate()
-        assert json.loads(connection.getresponse().read())["choices"][0]["message"]["content"] == "~" * 4000
+        assert json.loads(connection.getresponse().read())["choices"][0]["message"]["content"] == "~" * 2000
         assert served.process.wait(10) == 0
         assert served.log().index("Stopping") < served.log().index(f"{CHAT} 200")
 

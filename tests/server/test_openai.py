@@ -1,6 +1,7 @@
 """Chat completions, completions and models, through OpenAI's own client."""
 
 import json
+import time
 
 import openai
 import pytest
@@ -131,9 +132,11 @@ def test_a_completion(client, prompt):
 
 def test_a_streamed_completion(client):
     options = {"max_tokens": 500, "logprobs": 0, "stream_options": {"include_usage": True}}
+    started = time.monotonic()
     *chunks, last = client.completions.create(model="any", prompt="~", stream=True, **options)
     choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(choice.text for choice in choices) == "~" * 500
+    assert len(chunks) < 5 + 80 * (time.monotonic() - started)  # tokens that come fast share a chunk
     assert [at for each in choices if each.logprobs for at in each.logprobs.text_offset] == list(range(500))
     assert (choices[-1].finish_reason, last.usage.completion_tokens) == ("length", 500)
 

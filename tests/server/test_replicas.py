@@ -38,7 +38,7 @@ def example(model, router, replicas):
     ) as script:
         try:
             pids = [int(re.search(r"process (\d+)", script.stdout.readline())[1]) for _ in range(3)]
-            wait_until(lambda: all(map(is_up, [*replicas, router])), 120)
+            wait_until(lambda: script.poll() is not None or all(map(is_up, [*replicas, router])), 120)
             yield pids
         finally:
             script.terminate()

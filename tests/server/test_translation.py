@@ -36,7 +36,7 @@ CHAT = {
         {"role": "developer", "content": "Late."},
         user("Next"),
     ],
-    "tools": [{"type": "function", "function": FUNCTION}],
+    "tools": [{"type": "function", "function": FUNCTION | {"strict": True}}],
     "tool_choice": {"type": "function", "function": {"name": "read"}},
     "parallel_tool_calls": False,
     "reasoning_effort": "high",
@@ -99,7 +99,7 @@ def read(api, body):
 @pytest.mark.parametrize(
     ("api", "body", "ignored"),
     [
-        (chat_completions, CHAT, ["messages.name", "store"]),
+        (chat_completions, CHAT, ["messages.name", "tools.function.strict", "store"]),
         (responses, RESPONSES, ["input.encrypted_content", "reasoning.summary", "tools.web_search"]),
         (messages, MESSAGES, ["messages.content.cache_control", "tools.web_search_1"]),
     ],

@@ -6,10 +6,10 @@ BETWEEN_PARTS = "\n"
 _BETWEEN_MESSAGES = "\n\n"
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
-    function: Json = {"name": name, "description": description or ""}
-    function["parameters"] = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    parameters = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def think_for(effort: str | None) -> bool | str | None:

@@ -15,8 +15,7 @@ from ..events import Done, Event, Events, Logprob, Reasoning, Text
 from .failures import Failure, refusal
 from .log import internal_failure
 
-_INTERVAL = 0.025  # seconds for which a reader that has caught up leaves the tokens to gather
-_MOST_UNSENT = 1024  # events; then the reader waits for the client, and the engine pauses the reply
+_MOST_UNSENT = 256  # events; then the reader waits for the client, and the engine pauses the reply
 
 
 def coalesce(events: list[Event]) -> list[Event]:
@@ -36,19 +35,26 @@ class Job:
     def __init__(self, stream: bool) -> None:
         self._stream, self._loop = stream, asyncio.get_running_loop()
         self._news = asyncio.Event()
-        self._changed = threading.Condition(threading.Lock())  # guards the next three
+        self._changed = threading.Condition(threading.Lock())  # guards what follows
         self._events: Events | None = None
         self._unsent: list[Event] = []
         self._failure: Failure | None = None
+        self._interval = 0.0
 
     def run(self, begin: Callable[[], Events]) -> None:
         try:
-            if events := self._accept(begin):
-                events.interval = _INTERVAL
+            if not self._failure and (events := self._accept(begin)):
                 for event in events:
                     self._put(event)
         except BaseException as error:  # a panic in a Rust library is no Exception
             self.stop(internal_failure(error))
+
+    def pace(self, interval: float) -> None:
+        """For so many seconds, a reader that has caught up leaves the tokens to gather."""
+        with self._changed:
+            self._interval = interval
+            if self._events:
+                self._events.interval = interval
 
     def stop(self, failure: Failure) -> None:
         """Frees the reply's sequence. Whoever waits for its events gets this failure."""
@@ -85,7 +91,7 @@ class Job:
         with self._changed:
             if self._failure:
                 events.cancel()
-            self._events = events
+            self._events, events.interval = events, self._interval
         self._wake()
         return events
 

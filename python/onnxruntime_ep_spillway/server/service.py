@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .._model import Model
 
 _SHAPING_THE_PROMPT = ("tools", "tool_choice", "think", "template_arguments")
+# A chunk costs the same however many tokens it has, so with more replies each one's chunks get rarer.
+_CHUNKS_A_SECOND, _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 160, 0.025, 0.1
 
 
 def _ending() -> Failure:
@@ -50,13 +52,14 @@ class Service:
         if self._aborted:
             raise _ending()
         job = Job(query.stream)
-        work = self._threads.submit(job.run, partial(self._begin, query))
         self._jobs.add(job)
         try:
+            self._pace()
+            self._threads.submit(job.run, partial(self._begin, query))
             yield job
         finally:
             self._jobs.remove(job)
-            work.cancel()
+            self._pace()
             job.stop(HungUp())
 
     async def count_tokens(self, query: Query) -> int:
@@ -69,6 +72,11 @@ class Service:
         self._aborted = True
         for job in self._jobs:
             job.stop(_ending())
+
+    def _pace(self) -> None:
+        interval = min(max(len(self._jobs) / _CHUNKS_A_SECOND, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        for job in self._jobs:
+            job.pace(interval)
 
     def _begin(self, query: Query) -> Events:
         if query.messages is None:

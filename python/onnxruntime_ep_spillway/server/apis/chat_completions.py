@@ -36,7 +36,6 @@ class _Function(Struct):
     name: str
     description: str | None = None
     parameters: Json | None = None
-    strict: bool | None = None
 
 
 class _Tool(Struct):
@@ -113,9 +112,7 @@ def read(body: Json, model: str) -> tuple[Query, Writer]:
     require(request.logprobs or not request.top_logprobs, "top_logprobs needs logprobs to be true")
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
     options = request.settings() | {
-        "tools": [
-            function_tool(each.name, each.description, each.parameters, each.strict) for each in functions
-        ],
+        "tools": [function_tool(each.name, each.description, each.parameters) for each in functions],
         "tool_choice": choice if isinstance(choice, str) else {"name": choice.function.name},
         "parallel_tool_calls": request.parallel_tool_calls,
         "schema": _read_schema(request.response_format),
@@ -168,7 +165,7 @@ class _Writer(ChunkWriter):
 
     def whole(self) -> Json:
         text = "".join(self._text) or (None if self._calls else "")
-        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        message: Json = {"role": "assistant", "content": text, "refusal": None, "annotations": []}
         if self._reasoning:
             message["reasoning_content"] = "".join(self._reasoning)
         if self._calls:

@@ -45,7 +45,6 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
-    strict: bool | None = None
 
 
 class _ToolChoice(Struct):
@@ -139,7 +138,7 @@ def read_for_counting(body: Json, model: str) -> tuple[Query, Writer]:
     tools, choice = [], request.tool_choice
     for tool in request.tools:
         if tool.type in (None, "custom"):
-            tools.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+            tools.append(function_tool(tool.name, tool.description, tool.input_schema))
         else:
             ignored.append(f"tools.{tool.type}")
     form = request.output_config.format or request.output_format

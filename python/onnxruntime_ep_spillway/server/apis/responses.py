@@ -42,7 +42,6 @@ class _Tool(Struct):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
-    strict: bool | None = None
     format: _Grammar | None = None
     tools: "list[_Tool] | None" = None  # of a namespace
 
@@ -142,7 +141,7 @@ def _read_tools(request: _Request, ignored: list[str]) -> tuple[list[Json], dict
             continue
         name, custom = _flat_name(namespace, tool.name), tool.type == "custom"
         parameters = _free_text_parameters(tool) if custom else tool.parameters
-        tools.append(function_tool(name, tool.description, parameters, tool.strict))
+        tools.append(function_tool(name, tool.description, parameters))
         callees[name] = Callee(tool.name, namespace, custom)
     return tools, callees
 
