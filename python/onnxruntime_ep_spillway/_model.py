@@ -20,13 +20,21 @@ from .engine.requests import Generation
 from .engine.sampling import MOST_ALTERNATIVES, Sampler, Sampling
 from .engine.sampling_defaults import read_sampling
 from .engine.sizes import Limits
-from .events import Event, Usage
+from .errors import ContextError
+from .events import Events, Load, Usage
 from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
-from .text.chat import Message, encode_chat
+from .sources.naming import short_name
+from .text.chat import Message
+from .text.grammar import Grammars
+from .text.lark import SPACE, Lark
 from .text.markers import read_stops
-from .text.templates import choose_template
+from .text.schemas import read_schema
+from .text.steering import Steering
+from .text.templates import choose_template, choose_tool_template
+from .text.tools import Tools, read_tools
+from .text.turn import Turn
 
 _log = logging.getLogger(__name__)
 
@@ -65,9 +73,12 @@ class Model:
     ) -> None:
         self.device, limits = choose_device(device), Limits(sequences, cache_tokens, host_cache_bytes)
         header = read_model(source, context)
+        self.name = short_name(header.path)
         self.context, self._tokenizer = header.context, open_tokenizer(header)
         with blaming(header.path):
-            self._template = choose_template(header.metadata, chat_template)
+            self.chat_template = choose_template(header.metadata, chat_template)
+            self._tool_template = choose_tool_template(header.metadata, chat_template)
+        self._grammars = Grammars(self._tokenizer)
         self._sampling = read_sampling(header.metadata)
         self._engine = open_engine(
             header, self._tokenizer, draft, self.device, offload or OffloadOptions(), dtype, limits
@@ -99,6 +110,7 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
+        think: bool | str | None = None,
         raw: bool = False,
     ) -> Iterator[str]:
         """Yields the reply in pieces, and updates `usage`. A temperature of 0 is greedy.
@@ -107,13 +119,16 @@ class Model:
         without a chat template, the model continues the text instead. Whatever begins like an earlier call
         comes from the cache. A sampling setting that is not given is the model's own.
         """
-        raw = raw or (isinstance(prompt, str) and not self._template and system is None)
+        raw = raw or (isinstance(prompt, str) and not self.chat_template and system is None and not think)
         require(
             not raw or (isinstance(prompt, str) and system is None), "raw text has no messages, and no system"
         )
+        require(not (raw and think), "raw text has no template, so it cannot be asked to think")
+        turn = None if raw else self._turn(prompt, system, Tools(), think)
         return self._reply(
-            self._encode_text(str(prompt)) if raw else self._encode_chat(prompt, system),
-            raw,
+            turn.prompt if turn else self._encode_text(str(prompt)),
+            turn,
+            turn.steer(self._grammars, None, None) if turn else None,
             max_tokens=max_tokens,
             stop=stop,
             seed=seed,
@@ -128,19 +143,71 @@ class Model:
         ).text()
 
     def chat(
-        self, messages: str | Sequence[Message], *, system: str | None = None, **settings: Any
-    ) -> Iterator[Event]:
-        """Answers a conversation in events: Reasoning and Text, and last Done.
+        self,
+        messages: str | Sequence[Message],
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        schema: Mapping[str, Any] | None = None,
+        think: bool | str | None = None,
+        reasoning_budget: int | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        progress: bool = False,
+        **settings: Any,
+    ) -> Events:
+        """Answers a conversation in events: Reasoning, Text and ToolCall, and last Done.
+
+        `messages` and `tools` have the form of OpenAI's API. `tool_choice` is "auto", "none", "required" or
+        {"name": ...}. The answer keeps to `schema`, a JSON schema. `think` turns reasoning on or off, or
+        names an effort, and after `reasoning_budget` tokens the reasoning is closed. `template_arguments` are
+        variables for the chat template. With `progress`, Progress events tell how far the prompt has run.
 
         It takes the settings of `generate`. With `logprobs`, a number of alternatives, each token is a
         Logprob too.
         """
-        return self._reply(self._encode_chat(messages, system), False, **settings).events()
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        turn = self._turn(messages, system, offered, think, template_arguments)
+        steering = turn.steer(self._grammars, schema, reasoning_budget)
+        reply = self._reply(turn.prompt, turn, steering, progress=progress, **settings)
+        return reply.open()
 
-    def complete(self, prompt: str | Sequence[int], **settings: Any) -> Iterator[Event]:
+    def count_tokens(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        think: bool | str | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> int:
+        """The length of the prompt that `chat` would make of these."""
+        offered = read_tools(tools, tool_choice)
+        return len(self._turn(messages, system, offered, think, template_arguments, whole=True).prompt)
+
+    def load(self) -> Load:
+        """How many requests are running, and how many wait for their turn."""
+        return self._engine.load()
+
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        schema: Mapping[str, Any] | None = None,
+        progress: bool = False,
+        **settings: Any,
+    ) -> Events:
         """Like `chat`, but continues a text or a list of tokens, without a template."""
         tokens = self._encode_text(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
-        return self._reply(tokens, True, **settings).events()
+        steering = None
+        if schema is not None:
+            lark = Lark(self._tokenizer)
+            source = lark.source(f"{SPACE} {lark.answer(read_schema(schema))}")
+            steering = Steering(self._grammars.compile(source, "the schema"))
+        reply = self._reply(tokens, None, steering, progress=progress, **settings)
+        return reply.open()
 
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, after the BOS token if the model uses one."""
@@ -164,14 +231,23 @@ class Model:
         most = self.context + _COUNTED_PAST_CONTEXT
         return (self._tokenizer.start + self._tokenizer.encode(text, most))[:most]
 
-    def _encode_chat(self, prompt: str | Sequence[Message], system: str | None) -> list[int]:
+    def _turn(
+        self,
+        prompt: str | Sequence[Message],
+        system: str | None,
+        tools: Tools,
+        think: bool | str | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        *,
+        whole: bool = False,
+    ) -> Turn:
+        """Unless the `whole` prompt is wanted, one that is far too long is cut."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        require(self._template, "the model has no chat template, so it can only continue a plain prompt")
         require(messages, "the conversation is empty")
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return encode_chat(
-            self._tokenizer, self._template, [*opening, *messages], self.context + _COUNTED_PAST_CONTEXT
-        )
+        template = self._tool_template if tools.definitions and self._tool_template else self.chat_template
+        most = None if whole else self.context + _COUNTED_PAST_CONTEXT
+        return Turn(self._tokenizer, template, [*opening, *messages], tools, think, template_arguments, most)
 
     def _choose_sampling(self, settings: Mapping[str, Any]) -> Sampling:
         given = {name: value for name, value in settings.items() if value is not None}
@@ -184,13 +260,15 @@ class Model:
     def _reply(
         self,
         tokens: list[int],
-        raw: bool,
+        turn: Turn | None,
+        steering: Steering | None,
         /,
         *,
         max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
         logprobs: int | None = None,
+        progress: bool = False,
         **sampling: Any,
     ) -> Reply:
         """All checks come before the first token is asked for."""
@@ -201,12 +279,8 @@ class Model:
             f"logprobs is {logprobs}, but must be 0 to {MOST_ALTERNATIVES}",
         )
         require(tokens, "the prompt is empty")
-        cut_off = len(tokens) == self.context + _COUNTED_PAST_CONTEXT
-        require(
-            len(tokens) < self.context,
-            f"the prompt has {len(tokens)} tokens{' or more' * cut_off}: "
-            f"no room for a reply in the context of {self.context}",
-        )
+        if len(tokens) >= self.context:
+            raise ContextError(len(tokens), self.context, len(tokens) != self.context + _COUNTED_PAST_CONTEXT)
         self._engine.check(tokens)
         full_at = len(tokens) + (max_tokens or self.context)
         request = Generation(
@@ -214,14 +288,16 @@ class Model:
             Sampler(settings, seed, tokens, self._engine.backend.vocabulary),
             min(full_at, self.context),
             self._tokenizer.stops,
-            marks=[len(tokens) - (1 if raw else _REPLY_OPENING)],
+            marks=[len(tokens) - (_REPLY_OPENING if turn else 1)],
             alternatives=logprobs,
+            constraint=steering,
+            progress=progress,
         )
         reply = Reply(
             self._engine,
             self._tokenizer,
             request,
-            raw=raw,
+            turn=turn,
             stops=stops,
             full_at=full_at,
             on_token=partial(setattr, self, "usage"),
