@@ -4,12 +4,13 @@
     python examples/replicas/replicas.py MODEL --gpus 0 1 --context 32768
 
 Flags that this script does not know go to each `spillway serve`. A client names its conversation in the
-header X-Session-ID. docs/server.md says what the router does with keys and web pages.
+header X-Session-ID, and sends the key that SPILLWAY_API_KEY holds or that this script prints.
 """
 
 import argparse
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -55,10 +56,18 @@ def main():
     parser.add_argument("--port", type=int, default=8080, help="the router's, which clients use")
     parser.add_argument("--metrics-port", type=int, default=29000, help="the router's")
     parser.add_argument("--replica-ports", type=int, nargs="+", help="by default, those after --port")
+    parser.add_argument("--no-api-key", action="store_true", help="lets in anyone, web pages too")
     given, flags = parser.parse_known_args()
     ports = given.replica_ports or [given.port + 1 + index for index in range(len(given.gpus))]
     if len(ports) != len(given.gpus):
         parser.error("--replica-ports needs one port for each of --gpus")
+
+    # The router hides a request's Host and Origin from the replicas, so only a key keeps web pages out.
+    if given.no_api_key:
+        flags.append("--no-api-key")
+    elif not os.environ.get("SPILLWAY_API_KEY"):
+        os.environ["SPILLWAY_API_KEY"] = key = secrets.token_urlsafe(24)
+        print(f"The API key is {key}", flush=True)
 
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit())

@@ -300,7 +300,7 @@ RunEntries Provider::take_run_entries(const OrtRunOptions* options) {
     if (const Text value = options ? api(fn::GetRunConfigEntry, options, key) : nullptr)
       accept_run_entry(entries, key, value);
   }
-  dynamic_entries_.new_turn = false;
+  dynamic_entries_.new_turn = dynamic_entries_.prompt = false;
   return entries;
 }
 

@@ -20,11 +20,11 @@ struct View {
 // norm.
 struct ResidualNorm {
   const float *residual, *weight;  // [rows, width] and [width]; the width is a multiple of 8
-  const void *branch, *second;     // [rows, width] of `type`, or null
+  const void *branch, *second;     // [rows, width] of `branch_type`, or null
   const float* second_gate;        // [rows], or null for a factor of 1
   float* sum;
   void* normalized;  // of `type`
-  DType type;
+  DType branch_type, type;
   int rows, width;
   float residual_scale, branch_scale, epsilon;
 };

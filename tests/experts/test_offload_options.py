@@ -151,6 +151,14 @@ def test_a_prompt_fills_the_cache_for_its_reply(even, path, rng, placement):
     check(runner, rng, [50, 1], FLOAT16_BOUND)
 
 
+def test_a_run_that_is_marked_as_a_prompt_is_no_decode_step(even, path, rng):
+    runner = Runner(even, path, 0.25, async_max_tokens=64)
+    for rows, prompt, counted in [(20, 1, False), (20, 0, True), (8, 1, True)]:
+        before, feeds = runner.statistics().misses, even.feeds(rng, rows)
+        assert_close(runner(feeds, **{"ep.spillway.prompt": prompt}), even.reference(feeds), OFFLOAD_BOUND)
+        assert (runner.statistics().misses > before) == counted
+
+
 def test_a_warm_up_leaves_no_trace(even, path, rng):
     runner = Runner(even, path, 0.25, True)
     before = runner.statistics()

@@ -168,14 +168,15 @@ def test_the_comparison_sees_a_dropped_setting(name, key, tmp_path):
     ("name", "nodes"), [("qwen3moe", 7), ("granitemoe", 7), ("qwen3", 8), ("qwen35moe", 14)]
 )
 def test_gpu_graphs_have_few_nodes_and_hold_no_matrix(name, nodes):
-    model = read_header(tiny(name).gguf).build(Target(True, F16)).graph().model
+    model = read_header(tiny(name).gguf).build(Target(True, F16, F16)).graph().model
     assert sum(node.name.startswith("blk.0.") for node in onnx.load_from_string(model).graph.node) == nodes
     assert len(model) < 60_000
 
 
 def test_a_graph_does_not_depend_on_the_context():
     short, long = (
-        read_header(tiny("rope-yarn").gguf, context).build(Target(True, F16)).graph() for context in (2, 512)
+        read_header(tiny("rope-yarn").gguf, context).build(Target(True, F16, F16)).graph()
+        for context in (2, 512)
     )
     assert short == long
 

@@ -12,7 +12,7 @@ import pytest
 
 from onnxruntime_ep_spillway import Attachment, Model, OffloadOptions
 from onnxruntime_ep_spillway._opening import convert, find, find_gguf
-from onnxruntime_ep_spillway.engine.session import choose_dtype
+from onnxruntime_ep_spillway.engine.session import choose_dtypes
 from onnxruntime_ep_spillway.graph.builder import Builder
 from onnxruntime_ep_spillway.graph.interface import Target
 from onnxruntime_ep_spillway.layers.experts import Experts
@@ -120,10 +120,10 @@ def experts_formula(weights, values, scores, used):
     [("cpu", None), *(pytest.param("gpu", b, marks=pytest.mark.gpu) for b in (None, "25%"))],
 )
 def test_a_real_layer_matches_the_formula(source, device, budget):
-    file, dtype = read_gguf(find_gguf(source)), choose_dtype(device)
+    file, dtype = read_gguf(find_gguf(source)), choose_dtypes(device)[0]
     parts = ("norm", "gate_inp", "gate_exps", "up_exps", "down_exps")
     weights = {part: file.tensors[f"blk.0.ffn_{part}.weight"].decode() for part in parts}
-    g = Builder(file.tensors, Target(device == "gpu", dtype))
+    g = Builder(file.tensors, Target(device == "gpu", dtype, dtype))
     x = Normalized(
         g.input("x", dtype, "rows", 1024),
         1024,

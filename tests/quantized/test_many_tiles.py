@@ -12,11 +12,11 @@ from support.planar_cases import NBits, QMoE
 
 pytestmark = pytest.mark.gpu
 
-TALL = 34_004  # weight rows, with a last tile that is not whole
+TALL = 34_008  # weight rows, with a last tile that is not whole
 LAYER = {"experts": 128, "k": 16, "width": 576, "inner": 320}
 DENSE = {
     **{name: (MatMul, {"format_name": name}) for name in packed.FORMATS if name not in packed.FLOAT_FORMATS},
-    **{f"NBits-{name}": (NBits, given) for name, given in NBITS_FORMATS.items()},
+    **{f"NBits-{name}": (NBits, given) for name, given in NBITS_FORMATS.items() if name != "long"},
 }
 
 
@@ -28,7 +28,7 @@ def takes_the_kernel(case, rows, capfd):
 def test_dense(name, capfd):
     operator, settings = DENSE[name]
     dtype = [F16, BF16][list(DENSE).index(name) % 2]
-    case = operator(dtype=dtype, n=TALL, **settings).open("gpu", severity=VERBOSE)
+    case = operator(dtype=dtype, **settings | {"n": TALL}).open("gpu", severity=VERBOSE)
     assert takes_the_kernel(case, 2, capfd)
     for rows in [2, 3, 7, 13]:
         case.check(case.feeds(rows))

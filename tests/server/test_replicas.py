@@ -29,17 +29,27 @@ def is_up(client):
 
 
 @contextlib.contextmanager
-def example(model, router, replicas):
+def example(model, router, replicas, *flags):
+    """Yields the ids of its processes, and the key that it has made."""
     command = [sys.executable, EXAMPLE, model, "--port", router.port, "--metrics-port", free_port()]
-    command += ["--replica-ports", *(each.port for each in replicas), "--device", "cpu", "--cpu-threads", 1]
+    command += [
+        "--replica-ports",
+        *(each.port for each in replicas),
+        "--device",
+        "cpu",
+        "--cpu-threads",
+        1,
+        *flags,
+    ]
     environment = os.environ | {"PATH": PATH}
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, text=True, env=environment
     ) as script:
         try:
+            key = None if flags else script.stdout.readline().split()[-1]
             pids = [int(re.search(r"process (\d+)", script.stdout.readline())[1]) for _ in range(3)]
             wait_until(lambda: script.poll() is not None or all(map(is_up, [*replicas, router])), 120)
-            yield pids
+            yield pids, key
         finally:
             script.terminate()
     assert not any(map(psutil.pid_exists, pids))
@@ -58,7 +68,7 @@ def test_conversations_stay_with_their_cache_and_outlive_a_replica(scripted):
     rng = random.Random(1)
     conversations = [[user("".join(rng.choices(string.ascii_letters, k=500)))] for _ in range(6)]
     router, *replicas = (Client(free_port()) for _ in range(3))
-    with example(scripted, router, replicas) as pids:
+    with example(scripted, router, replicas, "--no-api-key") as (pids, _):
         sockets = [each for pid in pids for each in psutil.Process(pid).net_connections()]
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
 
@@ -77,3 +87,13 @@ def test_conversations_stay_with_their_cache_and_outlive_a_replica(scripted):
         os.kill(pids[0], signal.SIGKILL)
         assert min(take_turn(router, each)[0] for each in conversations) < 100  # some have moved
         assert min(take_turn(router, each)[0] for each in conversations) > 500
+
+
+def test_by_default_a_web_page_cannot_reach_a_replica_through_the_router(scripted):
+    router, *replicas = (Client(free_port()) for _ in range(3))
+    with example(scripted, router, replicas) as (_, key):
+        for route in ROUTES:
+            body = body_for(route, "~", model="any", max_tokens=1)
+            assert router.ask(route, body, {"Origin": "https://example.com"}).status == 401
+        body = body_for(CHAT, "~", model="any", max_tokens=1)
+        assert router.ask(CHAT, body, {"Authorization": f"Bearer {key}"}).status == 200

@@ -10,7 +10,7 @@ from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
 from onnxruntime_ep_spillway._opening import convert, read_header
 from onnxruntime_ep_spillway.graph.interface import Target
 from support import packed
-from support.harness import BF16, DEVICES, assert_close
+from support.harness import BF16, DEVICES, F16, assert_close
 from support.tiny_models import (
     VOCABULARY,
     as_published,
@@ -97,7 +97,7 @@ def test_merged_quantized_matrices_cost_what_separate_ones_do(name, tmp_path):
     paths = [tmp_path / "apart.gguf", save_gguf(tmp_path / "merged.gguf", metadata, merge(tensors))]
 
     def operators(path):
-        graph = onnx.load_from_string(read_header(path).build(Target(True, BF16)).graph().model).graph
+        graph = onnx.load_from_string(read_header(path).build(Target(True, BF16, F16)).graph().model).graph
         return [node.op_type for node in graph.node]
 
     np.testing.assert_array_equal(*map(logits, paths))

@@ -185,43 +185,55 @@ __global__ void choose_kernel(const __grid_constant__ ExpertLayer layer, const E
     workspace.chosen[route] = choice.expert, workspace.weights[route] = choice.value;
 }
 
-// A block calls `body` with each route and its expert. A thread waits for several loads at once.
+// A block calls `body` with each route of [begin, end) and its expert. A thread waits for several loads at
+// once.
 template <class Body>
-__device__ void each_route(const Workspace& workspace, int routes, Body body) {
+__device__ void each_route(const Workspace& workspace, int begin, int end, Body body) {
   constexpr int kBatch = 8;
-  for (int first = threadIdx.x; first < routes; first += kBatch * kMaxExperts) {
+  for (int first = begin + threadIdx.x; first < end; first += kBatch * kMaxExperts) {
     int chosen[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) chosen[i] = workspace.chosen[min(first + i * kMaxExperts, routes - 1)];
+    for (int i = 0; i < kBatch; ++i) chosen[i] = workspace.chosen[min(first + i * kMaxExperts, end - 1)];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kMaxExperts < routes) body(first + i * kMaxExperts, chosen[i]);
+      if (first + i * kMaxExperts < end) body(first + i * kMaxExperts, chosen[i]);
     }
   }
 }
 
-// One block, with a thread an expert. The order within an expert varies, and changes no route's result.
-// Without `counts_for_host` it also makes the tasks of a resident layer.
+constexpr int kRoutesABlock = 2048;
+
+// A block has a thread an expert. It counts all routes, which is quick, and then puts its own in their
+// places. The order within an expert varies, and changes no route's result. The first block also writes the
+// record and, without `counts_for_host`, the tasks of a resident layer.
 __global__ void __launch_bounds__(kMaxExperts)
     sort_kernel(const __grid_constant__ PlacedLayer placed, const Workspace workspace, int routes,
                 int capacity, int task_slots, int* counts_for_host) {
   using Scan = cub::BlockScan<int, kMaxExperts, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;
-  __shared__ int counts[kMaxExperts], next[kMaxExperts];
-  const int expert = threadIdx.x;
-  counts[expert] = 0;
+  __shared__ int earlier[kMaxExperts], others[kMaxExperts], next[kMaxExperts];
+  const int expert = threadIdx.x, begin = blockIdx.x * kRoutesABlock,
+            end = min(begin + kRoutesABlock, routes);
+  earlier[expert] = others[expert] = 0;
   await_previous();
   __syncthreads();
-  each_route(workspace, routes, [&](int, int chosen) { atomicAdd(&counts[chosen], 1); });
-  for (int slot = threadIdx.x; slot < task_slots; slot += blockDim.x) workspace.tasks[slot] = {};
+  each_route(workspace, 0, routes, [&](int route, int chosen) {
+    atomicAdd(route < begin ? &earlier[chosen] : &others[chosen], 1);
+  });
   __syncthreads();
 
-  const int count = counts[expert];
+  const int count = earlier[expert] + others[expert];
   int first, task;
   Scan(scan).ExclusiveSum(count, first);
-  __syncthreads();
+  next[expert] = first + earlier[expert];
+  const int distinct = __syncthreads_count(count > 0);
+  each_route(workspace, begin, end,
+             [&](int route, int chosen) { workspace.sorted_routes[atomicAdd(&next[chosen], 1)] = route; });
+  if (blockIdx.x > 0) return;
+
+  for (int slot = threadIdx.x; slot < task_slots; slot += blockDim.x) workspace.tasks[slot] = {};
   Scan(scan).ExclusiveSum(ceil_div(count, capacity), task);
-  next[expert] = first;
+  __syncthreads();
   if (counts_for_host) {
     if (expert < placed.layer.experts) counts_for_host[expert] = count;
   } else {
@@ -230,9 +242,6 @@ __global__ void __launch_bounds__(kMaxExperts)
                                  min(capacity, count - done)};
     }
   }
-  const int distinct = __syncthreads_count(count > 0);
-  each_route(workspace, routes,
-             [&](int route, int chosen) { workspace.sorted_routes[atomicAdd(&next[chosen], 1)] = route; });
   if (threadIdx.x == 0) {
     const uint64_t sequence = ++placed.device_journal->current.sequence;
     Record& record = *placed.record;
@@ -259,9 +268,9 @@ void route_batch(const PlacedLayer& placed, const ExpertCall& call, const Worksp
     launch(choose_kernel<kKeys>, {dim3(ceil_div(call.rows, kRowsABlock)), dim3(kRowsABlock * kWarp)}, stream,
            layer, call, workspace);
   });
-  launch(sort_kernel, {dim3(1), dim3(kMaxExperts)}, stream, placed, workspace,
-         call.rows * layer.routing.top_k, task_capacity(layer, call.rows, call.type),
-         most_tasks(layer, call.rows, call.type), counts);
+  const int routes = call.rows * layer.routing.top_k;
+  launch(sort_kernel, {dim3(ceil_div(routes, kRoutesABlock)), dim3(kMaxExperts)}, stream, placed, workspace,
+         routes, task_capacity(layer, call.rows, call.type), most_tasks(layer, call.rows, call.type), counts);
 }
 
 }  // namespace spillway::cuda

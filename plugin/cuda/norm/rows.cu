@@ -10,7 +10,7 @@ namespace {
 constexpr int kPiece = 8;  // columns that a thread takes at once
 
 // Each thread keeps its first piece in registers, so most rows are read once.
-template <class T>
+template <class Branch, class T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
   using Floats = Vector<float, kPiece>;
@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const float gate = p.second_gate ? p.second_gate[row] : INFINITY;
   const auto load_sum = [&](unsigned column) {
     const auto load = [&](const void* data) {
-      return data ? Loaded<T, kPiece>(static_cast<const T*>(data) + start + column) : Loaded<T, kPiece>{};
+      return data ? Loaded<Branch, kPiece>(static_cast<const Branch*>(data) + start + column)
+                  : Loaded<Branch, kPiece>{};
     };
     const auto branch = load(p.branch), second = load(p.second);
     Floats sum = load_vector<kPiece>(p.residual + start + column);
@@ -113,8 +114,10 @@ __global__ void rotations_kernel(const Rotations p) {
 void run(const ResidualNorm& p, Stream stream) {
   require(vector_aligned(p.residual, p.weight, p.branch, p.second, p.sum, p.normalized),
           "every tensor must be aligned to ", kVectorBytes, " bytes");
-  visit_half(p.type, [&]<class T>(T) {
-    launch(residual_norm_kernel<T>, threads_per_row(p.rows, p.width / kPiece), stream, p);
+  visit_half(p.branch_type, [&]<class Branch>(Branch) {
+    visit_half(p.type, [&]<class T>(T) {
+      launch(residual_norm_kernel<Branch, T>, threads_per_row(p.rows, p.width / kPiece), stream, p);
+    });
   });
 }
 

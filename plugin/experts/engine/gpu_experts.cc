@@ -172,7 +172,8 @@ void GpuExperts::run(int layer, const ExpertCall& call, const cuda::Scratch& scr
                      cuda::Fault* fault) {
   const cuda::PlacedLayer& placed = placement_->layers[layer];
   std::optional<Offloader>& offloader = placement_->offloader;
-  const bool decode = call.rows <= session_.options.async_max_tokens;
+  const bool decode =
+      call.rows <= session_.options.async_max_tokens && !(prompt_ && call.rows > cuda::kFewRows);
   const bool step = decode || (!offloader && call.rows <= cuda::kFewRows);
   const int most = offloader ? (step ? offloader->step_rows(layer) : offloader->batch_rows(layer, call.type))
                    : step    ? cuda::most_step_rows(placed.layer)
@@ -213,6 +214,7 @@ void GpuExperts::prepare_record(int layer, cuda::Stream stream) {
 
 void GpuExperts::begin_run(cuda::Stream stream, RunEntries entries) {
   warm_up_ = entries.warm_up;
+  prompt_ = entries.prompt;
   if (placement_ && placement_->offloader) placement_->offloader->begin_run(stream, entries);
 }
 

@@ -50,7 +50,7 @@ class GpuExperts {
   std::vector<ExpertSource> sources_;
   std::unique_ptr<Placement> placement_;
   std::set<std::pair<int, int>> unchecked_;  // layers and experts that the steps of this run have used
-  bool warm_up_ = false;
+  bool warm_up_ = false, prompt_ = false;    // of this run
 };
 
 }  // namespace spillway::offload

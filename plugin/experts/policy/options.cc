@@ -439,9 +439,13 @@ Options parse_options(const std::map<std::string, std::string>& entries, const s
 }
 
 bool RunEntries::set(const std::string& key, const std::string& value) {
-  if (key != kKeys[0] && key != kKeys[1]) return false;
+  bool* const entry = key == kKeys[0]   ? &warm_up
+                      : key == kKeys[1] ? &new_turn
+                      : key == kKeys[2] ? &prompt
+                                        : nullptr;
+  if (!entry) return false;
   require(value == "0" || value == "1", key, " is '", value, "'; it takes 0, 1");
-  (key == kKeys[0] ? warm_up : new_turn) = value == "1";
+  *entry = value == "1";
   return true;
 }
 

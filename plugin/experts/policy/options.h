@@ -88,8 +88,10 @@ struct Options {
 struct RunEntries {
   bool warm_up = false;   // it feeds neither the statistics nor the cache policy
   bool new_turn = false;  // it starts a turn of a conversation
+  bool prompt = false;    // its rows follow each other, so that more than a few are no decode step
 
-  static constexpr const char* kKeys[] = {"ep.cuda.qmoe_in_warmup", "ep.cuda.qmoe_prefill_new_turn"};
+  static constexpr const char* kKeys[] = {"ep.cuda.qmoe_in_warmup", "ep.cuda.qmoe_prefill_new_turn",
+                                          "ep.spillway.prompt"};
 
   // Says whether the key is one of those. Throws an error naming it if the value is bad.
   bool set(const std::string& key, const std::string& value);

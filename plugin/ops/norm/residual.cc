@@ -14,7 +14,9 @@ class ResidualNorm : public Kernel {
   ResidualNorm(const Node& node, const Session& session) : device_(session.device()) {
     fixed_.type = activation_type(type_attribute(node, "to"), session);
     require_type(node, DType::f32, {kResidual, kWeight, kSecondGate});
-    require_type(node, fixed_.type, {kBranch, kSecond});
+    const Value& branch = node.input(kBranch);
+    fixed_.branch_type = branch ? activation_type(branch.type, session) : fixed_.type;
+    require_type(node, fixed_.branch_type, {kSecond});
     fixed_.residual_scale = node.float_attribute("residual_scale").value_or(1);
     fixed_.branch_scale = node.float_attribute("branch_scale").value_or(1);
     fixed_.epsilon = node.float_attribute("epsilon").value_or(1e-5f);

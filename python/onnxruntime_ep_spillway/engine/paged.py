@@ -10,7 +10,7 @@ from ..provider import Device
 from .batch import Piece, Results
 from .cache import Cache
 from .runner import Runner
-from .session import choose_dtype
+from .session import choose_dtypes
 from .sizes import Limits, choose_sizes, gpu_options, spare_on
 
 
@@ -33,7 +33,7 @@ class PagedBackend(Cache):
         modest: bool = False,
     ) -> None:
         on_gpu = device.kind == "gpu"
-        built = header.build(Target(on_gpu, choose_dtype(device.kind, dtype), speculative, routers))
+        built = header.build(Target(on_gpu, *choose_dtypes(device.kind, dtype), speculative, routers))
         free = _binding.memory(device.index if on_gpu else _binding.DEVICE_CPU).free_bytes
         spare = 0 if modest else spare_on(device.kind, built.footprint, offload, free)
         self.sizes = choose_sizes(built.footprint, header.context, limits, device.kind, free, spare)

@@ -62,10 +62,10 @@ class Node:
 
     def adopt(self, child: "Node") -> None:
         """Leaves that the child begins with are then of no more use."""
-        for size in range(1, len(child.tokens) + 1):
-            if shorter := self.children.get(child.tokens[:size]):
-                child.inherit(shorter)
-                shorter.remove()
+        for tokens, other in list(self.children.items()):
+            if child.tokens[: len(tokens)] == tokens:
+                child.inherit(other)
+                other.remove()
         self.children[child.tokens] = child
 
     def remove(self) -> None:

@@ -85,13 +85,14 @@ class Runner:
         self.step_rows = step_rows(offload)
 
     def run(self, pieces: Sequence[Piece], new_turn: bool = False) -> Outputs:
-        """A step, which gives logits after each of a few tokens, is prepared once; on the GPU, as a CUDA
-        graph.
+        """A step gives logits after each of a few tokens.
+
+        It is prepared once: on the GPU, as a CUDA graph.
         """
         tokens, rows = sum(len(piece.tokens) for piece in pieces), sum(piece.rows for piece in pieces)
-        is_step = rows == tokens <= min(self.step_rows, self._outputs.rows) and not (
-            new_turn or self._graph.router_width
-        )
+        has_prompt = any(len(piece.tokens) > MOST_TENTATIVE for piece in pieces)
+        fits_a_step = rows == tokens <= min(self.step_rows, self._outputs.rows)
+        is_step = fits_a_step and not (has_prompt or new_turn or self._graph.router_width)
         sequences = len(pieces)
         if is_step and tokens > sequences:  # drafts come in many combinations, which then share few graphs
             sequences = min(1 << (sequences - 1).bit_length(), self._most_sequences)
@@ -115,7 +116,7 @@ class Runner:
                     graph.shortlist,
                     (tokens, graph.router_width),
                 )
-            call = self._prepare(inputs, outputs, UNCAPTURED, new_turn)
+            call = self._prepare(inputs, outputs, UNCAPTURED, new_turn, has_prompt)
         assert call
         self.session.run(call)
         return outputs.renew(is_new_step and self.session.captures)
@@ -129,7 +130,12 @@ class Runner:
         self._shown[row] = place, place.version
 
     def _prepare(
-        self, inputs: dict[str, list[int]], outputs: Outputs, graph_id: int, new_turn: bool = False
+        self,
+        inputs: dict[str, list[int]],
+        outputs: Outputs,
+        graph_id: int,
+        new_turn: bool = False,
+        prompt: bool = False,
     ) -> Call:
         bound = {
             name: Bound(buffer.address, buffer.shape, buffer.dtype) for name, buffer in self._fixed.items()
@@ -139,4 +145,4 @@ class Runner:
             if name in self._graph.inputs:
                 bound[name] = Bound(address, (len(values),), _INT32)
             address += len(values) * _INT32.itemsize
-        return self.session.prepare(bound, outputs.bound(len(inputs["rows"])), graph_id, new_turn)
+        return self.session.prepare(bound, outputs.bound(len(inputs["rows"])), graph_id, new_turn, prompt)

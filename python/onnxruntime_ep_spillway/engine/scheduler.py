@@ -12,6 +12,7 @@ from .requests import Generation, Request
 from .speculation import Speculator
 
 _MOST_ROWS = 256  # of logits, after which a step takes no more prompts
+_NOT_FINITE = "the logits are not finite: damaged weights, or an overflow that the dtype bf16 may avoid"
 
 Plan = dict[Request, Piece]
 
@@ -198,7 +199,7 @@ class Scheduler:
         for request, piece in plan.items():
             try:
                 if not (all_finite or results.finite(row, piece.rows)):
-                    raise SpillwayError("the logits are not finite: damaged weights, or an overflow")
+                    raise SpillwayError(_NOT_FINITE)
                 count, finished = request.deliver(piece, results, row, times)
             except Exception as error:
                 self._finish(request, error, damaged=True)

@@ -22,17 +22,20 @@ DTYPES: dict[str, dict[str, type[np.generic]]] = {
     "gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16},
     "cpu": {"fp32": np.float32},
 }
+# Attention needs FP16's precision. Feed-forward layers need BF16's range: some values pass 10,000.
+_AUTOMATIC = {"gpu": ("bf16", "fp16"), "cpu": ("fp32", "fp32")}
 UNCAPTURED = -1
 
 _CAN_CAPTURE = tuple(int(part) for part in ort.__version__.split(".")[:2]) >= (1, 26)
 _NVIDIA = 0x10DE
 
 
-def choose_dtype(kind: str, dtype: str = "auto") -> np.dtype[Any]:
+def choose_dtypes(kind: str, dtype: str = "auto") -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """That of activations, and that within attention layers."""
     choices = DTYPES[kind]
-    name = next(iter(choices)) if dtype.lower() == "auto" else dtype.lower()
-    require(name in choices, f"dtype is '{dtype}', but the {kind.upper()} runs {' or '.join(choices)}")
-    return np.dtype(choices[name])
+    general, attention = _AUTOMATIC[kind] if dtype.lower() == "auto" else (dtype.lower(),) * 2
+    require(general in choices, f"dtype is '{dtype}', but the {kind.upper()} runs {' or '.join(choices)}")
+    return np.dtype(choices[general]), np.dtype(choices[attention])
 
 
 def failure(doing: str, error: Exception) -> SpillwayError:
@@ -87,10 +90,11 @@ class Session:
         outputs: Mapping[str, Bound],
         graph_id: int = UNCAPTURED,
         new_turn: bool = False,
+        prompt: bool = False,
     ) -> Call:
         """With a `graph_id`, the first run captures a CUDA graph that the later ones replay.
 
-        After a `new_turn`, the expert cache counts earlier use for less.
+        After a `new_turn`, the expert cache counts earlier use for less. A `prompt` streams its experts.
         """
         binding, options, on_gpu = self._session.io_binding(), ort.RunOptions(), self.device.kind == "gpu"
         # Through the inner object, since the outer one of an older runtime cannot name a GPU's vendor.
@@ -106,6 +110,8 @@ class Session:
         options.add_run_config_entry("gpu_graph_id", str(graph_id))
         if new_turn and on_gpu:
             options.add_run_config_entry("ep.cuda.qmoe_prefill_new_turn", "1")
+        if prompt and on_gpu:
+            options.add_run_config_entry("ep.spillway.prompt", "1")
         options.log_severity_level = 4  # a failure is raised, and need not be logged too
         return Call(binding, options)
 

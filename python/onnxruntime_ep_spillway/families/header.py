@@ -17,7 +17,7 @@ from . import registry
 
 DEFAULT_CONTEXT = 4096
 LONGEST_CONTEXT = 2**20
-ANY_TARGET = Target(on_gpu=False, dtype=np.dtype(np.float32))  # for a build that only checks
+ANY_TARGET = Target(False, np.dtype(np.float32), np.dtype(np.float32))  # for a build that only checks
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..sources.checks import require
 from ..sources.gguf_file import Shape, Tensor
 from .footprint import ExpertLayers, Footprint
 from .interface import MOST_TENTATIVE, Graph, PagePool, Target
-from .nodes import Nodes, onnx_type
+from .nodes import Nodes
 from .values import Value
 from .weights import Weights
 
@@ -41,7 +41,7 @@ class Builder(Nodes):
     def __init__(self, tensors: Mapping[str, Tensor], target: Target) -> None:
         super().__init__()
         self.weights, self.target, self.footprint = Weights(tensors), target, Footprint()
-        self.dtype, self.element_type = target.dtype, onnx_type(target.dtype)  # of activations
+        self.dtype = target.dtype
         self._pools: dict[tuple[int, int, int], PagePool] = {}
         self._routers: list[Value] = []
         self._expert_bytes = self._shortlist = 0
@@ -166,10 +166,12 @@ class Builder(Nodes):
         Returns the inputs that locate them, and its place in the pool.
         """
         key = kv_heads, head_size, window
-        pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key, self.dtype)
+        pool = self._pools.get(key) or PagePool(
+            f"pages{len(self._pools)}", 0, *key, self.target.attention_dtype
+        )
         self._pools[key] = grown = replace(pool, layers=pool.layers + 1)
         inputs = [
-            self.input(pool.name, self.dtype, *grown.shape(f"{pool.name}.count")),
+            self.input(pool.name, pool.dtype, *grown.shape(f"{pool.name}.count")),
             self.input(f"{pool.name}.table", np.int32, "table rows", "table width"),
             self.input("starts", np.int32, "sequences + 1"),
             self.input("pasts", np.int32, "sequences"),

@@ -34,7 +34,8 @@ class Target:
     """What a graph is built for."""
 
     on_gpu: bool
-    dtype: np.dtype[Any]  # of activations, keys and values
+    dtype: np.dtype[Any]  # of activations
+    attention_dtype: np.dtype[Any]  # of those within attention layers, and of keys and values
     speculative: bool = False  # recurrent layers take `tentative` and `replays`
     routers: bool = False
 

@@ -68,6 +68,10 @@ class Nodes:
         self._nodes.append(_Node(operator, given, [name, *more_outputs], attributes))
         return name
 
+    def change(self, name: str, **attributes: Any) -> None:
+        """Of a recent node."""
+        next(node for node in reversed(self._nodes) if node.outputs[0] == name).attributes.update(attributes)
+
     def input(self, name: str, dtype: DTypeLike, *shape: int | str) -> str:
         self.inputs[name] = dtype, shape
         return name

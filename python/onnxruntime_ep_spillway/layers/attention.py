@@ -8,7 +8,7 @@ from ..graph.values import Value
 from ..sources.checks import Fields, require
 from .gates import gate, norm
 from .rotary import Rotary
-from .stream import read_epsilon
+from .stream import Normalized, read_epsilon
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ class Attention:
         self._qk_norm, self._gated, self._sinks = qk_norm, gated, sinks
         self._rotations = rotary.add_rotations(g)
 
-    def __call__(self, block: str, x: Value, window: int = 0) -> Value:
+    def __call__(self, block: str, x: Normalized, window: int = 0) -> Value:
         """`window` is the most tokens that a query sees, its own included; 0 for all."""
         g, heads = self._g, self._heads
+        x.take_as(g, g.target.attention_dtype)
         width, kv_width = heads.count * heads.size, heads.kv_count * heads.size
         parts = {"attn_q": width * (1 + self._gated), "attn_k": kv_width, "attn_v": kv_width}
         query, key, value = g.linears(x, block, parts)
@@ -70,11 +71,11 @@ class Attention:
         return g.linear(mixed, f"{block}.attn_output", x.width)
 
     def _attend(self, block: str, query: Value, key: Value, value: Value, window: int) -> Value:
-        g, norms = self._g, ["", ""]
+        g, dtype, norms = self._g, self._g.target.attention_dtype, ["", ""]
         cache, layer = g.pages(key.groups, key.size, window)
         if self._qk_norm == "head":
-            norms = [g.vector(f"{block}.attn_{part}_norm.weight", key.size, g.dtype) for part in "qk"]
-        sinks = g.vector(f"{block}.attn_sinks.weight", query.groups, g.dtype) if self._sinks else ""
+            norms = [g.vector(f"{block}.attn_{part}_norm.weight", key.size, dtype) for part in "qk"]
+        sinks = g.vector(f"{block}.attn_sinks.weight", query.groups, dtype) if self._sinks else ""
         g.footprint.query_width += query.width
         name = g.add(
             "ai.spillway::CachedAttention",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph.builder import Builder
+from ..graph.nodes import onnx_type
 from ..sources.checks import Fields, require
 
 
@@ -40,7 +41,11 @@ class Rotary:
             g.computed("frequencies", frequencies, self.frequencies.shape, np.float64),
         ]
         return g.add(
-            "ai.spillway::Rotations", "rotations", inputs, to=g.element_type, magnitude=self.magnitude
+            "ai.spillway::Rotations",
+            "rotations",
+            inputs,
+            to=onnx_type(g.target.attention_dtype),
+            magnitude=self.magnitude,
         )
 
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import TensorProto
 
 from ..graph.builder import Builder, Matrix
+from ..graph.nodes import onnx_type
 from ..graph.values import Value
 from ..sources.checks import Fields, require
 from ..sources.gguf_file import MOST_ENTRIES
@@ -21,6 +23,10 @@ class Normalized(Value):
     residual: str = ""
     weight: str = ""
     epsilon: float = 0.0
+
+    def take_as(self, g: Builder, dtype: DTypeLike) -> None:
+        """For a layer that works in a type of its own. No other may read this norm."""
+        g.change(self.name, to=onnx_type(dtype))
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Stream:
             name,
             [self._residual, weight, *(value.name if value else "" for value in self._added)],
             total,
-            to=g.element_type,
+            to=onnx_type(g.dtype),
             epsilon=self._epsilon,
             residual_scale=self._scale,
             branch_scale=self._branch_scale,

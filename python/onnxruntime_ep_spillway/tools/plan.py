@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._binding import Forecast
-from ..engine.session import choose_dtype
+from ..engine.session import choose_dtypes
 from ..engine.sizes import CHUNK, KEY, Limits, Sizes, choose_sizes, gpu_options, spare_on
 from ..families.header import Header
 from ..graph.footprint import ExpertLayers, Footprint
@@ -150,7 +150,7 @@ def forecast_session(
     limits: Limits | None = None,
 ) -> Session:
     """For `Model` on a GPU with this much free."""
-    model = header.build(Target(on_gpu=True, dtype=choose_dtype("gpu"))).footprint
+    model = header.build(Target(True, *choose_dtypes("gpu"))).footprint
     spare = spare_on("gpu", model, offload, free_bytes)
     sizes = choose_sizes(model, header.context, limits or Limits(), "gpu", free_bytes, spare)
     dense, cache = model.dense_bytes, sizes.page_bytes + sizes.state_bytes
