@@ -153,13 +153,13 @@ class Cache:
 
     def commit(self, piece: Piece, count: int) -> None:
         place: PagedPlace = piece.place
-        tokens = piece.tokens[:count]
         place.replays = count if piece.tentative else 0
-        while tokens:
-            room = PAGE_TOKENS - len(place.tail.tokens)
-            place.tail.tokens += tuple(tokens[:room])
-            place.length += len(tokens[:room])
-            tokens = tokens[room:]
+        done = 0
+        while done < count:
+            more = min(PAGE_TOKENS - len(place.tail.tokens), count - done)
+            place.tail.tokens += tuple(piece.tokens[done : done + more])
+            place.length += more
+            done += more
             if len(place.tail.tokens) == PAGE_TOKENS:
                 self._finish_page(place)
         for pool, pages in zip(self.pools, place.pages, strict=True):

@@ -1,6 +1,7 @@
 """Runs a ragged batch through a graph. It holds no sequence: the pieces say where theirs are."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -97,7 +98,7 @@ class Runner:
         if is_step and tokens > sequences:  # drafts come in many combinations, which then share few graphs
             sequences = min(1 << (sequences - 1).bit_length(), self._most_sequences)
         inputs = _pack(pieces, sequences)
-        self._small_inputs.write(np.array([value for values in inputs.values() for value in values], _INT32))
+        self._small_inputs.write(np.fromiter(chain.from_iterable(inputs.values()), _INT32))
         for row, piece in enumerate(pieces):
             if self._shown[row] != (piece.place, piece.place.version):
                 self._show(row, piece.place)
