@@ -20,7 +20,10 @@ from support.tiny_models import MODELS, as_tensor, load_gguf, random_tokens, sav
 
 TOKENS, PROMPT = random_tokens(60), 37
 BOUNDS = {"cpu": 1e-4, "gpu": 0.03}  # FP32 and BF16
-WITH_EXPERTS = ["granitemoe", "mixtral", "qwen3moe", "qwen2moe", "qwen3next", "qwen35moe", "olmoe", "gpt-oss"]
+WITH_EXPERTS = [
+    *("granitemoe", "mixtral", "qwen3moe", "qwen2moe", "qwen3next", "qwen35moe", "olmoe", "gpt-oss"),
+    *("minimax-m2", "glm4moe"),
+]
 
 
 def check(name, bound, path=None, **settings):

@@ -66,6 +66,13 @@ _HYBRID_EXPERTS = _HYBRID | {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 96,
 }
+_GLM = {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 64,
+    "head_dim": 128,
+}
 
 
 # Under a sharp router, an expert that rounding swaps for the next one has little weight.
@@ -98,6 +105,16 @@ MODELS = {
         _EXPERTS
         | {"sliding_window": 9}
         | _rope("yarn", original_max_position_embeddings=128, truncate=False),
+    ),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "minimax-m2": ("minimax_m2", _EXPERTS | {"head_dim": 128, "rotary_dim": 64}),
+    "glm4moe": (
+        "glm4_moe",
+        _GLM | {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5},
+    ),
+    "glm4moe-plain": (
+        "glm4_moe",
+        _GLM | {"norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0},
     ),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral-window": ("mistral", {"sliding_window": 9}),
@@ -183,6 +200,9 @@ def save_model(folder, name):
                 gain = next((gain for part, gain in _GAINS.items() if part in key), 1)
                 by_columns = kind == "gpt_oss" and values.ndim == 3
                 values.normal_(0, gain / values.shape[-2 if by_columns else -1] ** 0.5)
+        for key, values in model.named_buffers():
+            if key.endswith("e_score_correction_bias"):
+                values.normal_(0, 0.2)
     model.save_pretrained(folder, max_shard_size="2MB")
     save_tokenizer(folder)
     return model

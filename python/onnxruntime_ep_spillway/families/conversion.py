@@ -45,6 +45,14 @@ def _patterns(family: Family) -> dict[str, re.Pattern[str]]:
     return {name: re.compile(rf"{pattern}(\.weight|(?P<bias>[._]bias))?") for name, pattern in names.items()}
 
 
+def _without_prediction_layers(stored: Tensors, config: Settings) -> Tensors:
+    """Some checkpoints number their layers for multi-token prediction after the model's own."""
+    first = config.count("num_hidden_layers")
+    count = config.count("num_nextn_predict_layers", 0, least=0, most=64)
+    prefixes = tuple(f"model.layers.{layer}." for layer in range(first, first + count))
+    return {name: source for name, source in stored.items() if not name.startswith(prefixes)}
+
+
 def _renamed(stored: Tensors, family: Family) -> Tensors:
     """Experts that are stored one by one become one tensor."""
     patterns = _patterns(family)
@@ -82,7 +90,8 @@ def _with_gate_and_up_apart(tensors: Tensors) -> Tensors:
 def describe_checkpoint(folder: Path) -> Checkpoint:
     """All but the tokenizer. The result has passed the checks of a GGUF file."""
     family, config, keys = read_settings(folder)
-    tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored_tensors(folder), family), Fields(keys)))
+    stored = _without_prediction_layers(stored_tensors(folder), config)
+    tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored, family), Fields(keys)))
     tied = config.get("tie_word_embeddings", bool, False)
     require(
         tied or "output.weight" in tensors, "tensor lm_head.weight is missing, and embeddings are not tied"

@@ -64,9 +64,16 @@ def _yarn_metadata(config: Fields, rope: Fields) -> dict[str, Any]:
     return values
 
 
+def rotary_share(config: Fields, usual: float) -> float:
+    """How much of a head rotates."""
+    key = "partial_rotary_factor"
+    return rope_parameters(config)[0].positive(key, config.positive(key, usual))
+
+
 def _rope_metadata(config: Fields, head_size: int, usual_share: float, other_keys: tuple[str, ...]) -> Keys:
     rope, kind, base = rope_parameters(config)
-    share = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", usual_share))
+    share = rotary_share(config, usual_share)
+    rope.skip("partial_rotary_factor")
     partial = share < 1 and usual_share < 1
     require(share == 1 or partial, f"a partial_rotary_factor of {share} is not supported")
     require(kind in ("default", "llama3", "linear", "yarn"), f"rope scaling '{kind:.80}' is not supported")
@@ -106,13 +113,16 @@ def _refuse_other_mathematics(config: Settings) -> None:
             require(ordinary, f"{name:.80} is defined by the model's own code (auto_map), which is not run")
 
 
-def describe_decoder(config: Settings, rotary_share: float = 1.0, rope_keys: tuple[str, ...] = ()) -> Keys:
-    """Sizes, attention and rotary positions. The family itself reads `rope_keys` of the rotary settings."""
+def describe_decoder(config: Settings, usual_share: float = 1.0, rope_keys: tuple[str, ...] = ()) -> Keys:
+    """Sizes, attention and rotary positions. The family itself reads `rope_keys` of the rotary settings.
+
+    Only a family whose `usual_share` of a head is below 1 may rotate a part.
+    """
     _refuse_other_mathematics(config)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", hidden // heads, most=512)
     # The rotary keys must stay first: `writers` knows our files by that.
-    return _rope_metadata(config, head_size, rotary_share, rope_keys) | {
+    return _rope_metadata(config, head_size, usual_share, rope_keys) | {
         "vocab_size": config.count("vocab_size"),
         "block_count": config.count("num_hidden_layers"),
         "context_length": config.count("max_position_embeddings"),

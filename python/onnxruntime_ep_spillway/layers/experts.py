@@ -8,21 +8,30 @@ import numpy as np
 
 from ..graph.builder import Builder, Matrix
 from ..graph.values import Value
-from ..sources.checks import Fields
+from ..sources.checks import Fields, require
 from .feed_forward import feed_forward
+from .routing import Routes, softmax_router
 from .stream import Normalized, Sum
+
+_Node = tuple[str, list[str], dict[str, Any]]  # an operator, its inputs after the scores, and its attributes
 
 
 class Experts:
-    """Softmax routing. The chosen experts' weights sum to 1 if `normalizes`, unless the file says.
+    """The chosen experts' weights sum to 1 if `normalizes`, unless the file says.
 
     `swiglu` holds the activation's constants, as attributes of BlockQuantizedMoE.
     """
 
     def __init__(
-        self, g: Builder, keys: Fields, *, normalizes: bool = True, swiglu: Mapping[str, float] | None = None
+        self,
+        g: Builder,
+        keys: Fields,
+        *,
+        router: Callable[[Builder, str, Normalized, int], Routes] = softmax_router,
+        normalizes: bool = True,
+        swiglu: Mapping[str, float] | None = None,
     ) -> None:
-        self._g, self._swiglu = g, swiglu or {}
+        self._g, self._router, self._swiglu = g, router, swiglu or {}
         self._count = keys.count("expert_count")
         self._used = keys.count("expert_used_count", 0, most=self._count)
         dense = keys.count("feed_forward_length", 0, least=0)
@@ -32,7 +41,8 @@ class Experts:
         self._normalizes = keys.get("expert_weights_norm", bool, normalizes)
 
     def __call__(self, block: str, x: Normalized) -> Value:
-        g, name, scores = self._g, f"{block}.experts", self._score(block, x)
+        g, name = self._g, f"{block}.experts"
+        routes = self._router(g, block, x, self._count)
         down = g.matrix(f"{block}.ffn_down_exps", (self._count, x.width, self._size))
         if f"{block}.ffn_gate_up_exps.weight" in g.weights:
             gate = up = g.matrix(f"{block}.ffn_gate_up_exps", (self._count, 2 * self._size, x.width))
@@ -41,38 +51,28 @@ class Experts:
                 g.matrix(f"{block}.ffn_{part}_exps", (self._count, self._size, x.width))
                 for part in ("gate", "up")
             )
-        g.experts(name, scores, self._used, [gate.weight, up.weight, down.weight])
+        g.experts(name, routes.scores, self._used, [gate.weight, up.weight, down.weight])
 
         plain = (
             gate is not up
             and not self._swiglu
             and not any(each.bias or each.scale for each in (gate, up, down))
         )
-        operator, inputs, attributes = (self._plain if plain else self._general)(gate, up, down)
+        operator, inputs, attributes = (self._plain if plain else self._general)(gate, up, down, routes)
         routing = {"k": self._used, "normalize_routing_weights": int(self._normalizes)}
-        return Value(g.add(operator, name, [x.name, scores.name, *inputs], **routing, **attributes), x.width)
-
-    def _score(self, block: str, x: Normalized) -> Value:
-        g, name = self._g, f"{block}.ffn_gate_inp"
-        weight = g.weights.matrix(f"{name}.weight", (self._count, x.width))
-        bias = g.decoded(g.weights.optional(f"{name}.bias", (self._count,)), np.float32)
-        inputs = [x.name, g.packed(weight), bias, "", x.residual, x.weight]
-        g.add(
-            "ai.spillway::Router",
-            name,
-            inputs,
-            float_output=1,
-            epsilon=x.epsilon,
-            **g.shape_attributes(weight),
+        return Value(
+            g.add(operator, name, [x.name, routes.scores.name, *inputs], **routing, **attributes), x.width
         )
-        return Value(name, self._count)
 
-    def _plain(self, gate: Matrix, up: Matrix, down: Matrix) -> tuple[str, list[str], dict[str, Any]]:
+    def _plain(self, gate: Matrix, up: Matrix, down: Matrix, routes: Routes) -> _Node:
         banks = {"gate": gate.weight, "up": up.weight, "down": down.weight}
-        types = {f"{part}_type": bank.type.id for part, bank in banks.items()}
-        return "ai.spillway::MoEPacked", [self._g.packed(bank) for bank in banks.values()], types
+        attributes: dict[str, Any] = {f"{part}_type": bank.type.id for part, bank in banks.items()}
+        if routes.scale != 1:
+            attributes["routed_scaling_factor"] = routes.scale
+        inputs = [self._g.packed(bank) for bank in banks.values()]
+        return "ai.spillway::MoEPacked", [*inputs, routes.weights], attributes
 
-    def _general(self, gate: Matrix, up: Matrix, down: Matrix) -> tuple[str, list[str], dict[str, Any]]:
+    def _general(self, gate: Matrix, up: Matrix, down: Matrix, routes: Routes) -> _Node:
         g, inputs = self._g, []
         attributes: dict[str, Any] = {
             "activation_type": "swiglu",
@@ -84,9 +84,19 @@ class Experts:
             blocks = (*bank.shape[:2], bank.shape[2] // kind.block_elements, kind.block_bytes)
             inputs += [g.packed(bank, blocks), g.decoded(matrix.bias, g.dtype)]
             attributes[f"fc{index}_format"] = kind.name.lower()
-            if matrix.scale:
-                attributes[f"fc{index}_expert_scales"] = lambda scale=matrix.scale: scale.decode().tolist()
-        return "pkg.nxrt::BlockQuantizedMoE", inputs, attributes
+            factor = routes.scale if matrix is down else 1.0  # this operator has no factor for the weights
+            require(
+                factor == 1 or not matrix.bias,
+                f"tensor {matrix.name}.bias is not supported with expert_weights_scale",
+            )
+            if matrix.scale or factor != 1:
+                attributes[f"fc{index}_expert_scales"] = partial(self._scales, matrix, factor)
+        absent_up = ["", ""] if gate is up else []
+        return "pkg.nxrt::BlockQuantizedMoE", [*inputs, *absent_up, routes.weights], attributes
+
+    def _scales(self, matrix: Matrix, factor: float) -> list[float]:
+        stored = matrix.scale.decode() if matrix.scale else np.ones(self._count)
+        return [factor * float(scale) for scale in stored]
 
 
 class WithSharedExpert:
