@@ -13,6 +13,24 @@ HARMONY_MARKS = [
 ]
 THINK = dict.fromkeys(("<think>", "</think>"), USER_DEFINED)
 TOOL_CALL = dict.fromkeys(("<tool_call>", "</tool_call>"), USER_DEFINED)
+GLM = dict.fromkeys(("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"), USER_DEFINED)
+MINIMAX = dict.fromkeys(("<minimax:tool_call>", "</minimax:tool_call>"), USER_DEFINED)
+GEMMA = dict.fromkeys(
+    ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<tool_response|>"), USER_DEFINED
+)
+KIMI = [
+    f"<|tool_{words}|>"
+    for words in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
+]
+DEEPSEEK = [
+    f"<\uff5ctool▁{words}\uff5c>" for words in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+]
+
+
+def section(marks, calls, gap=""):
+    """In Kimi's or DeepSeek's marks. A call is what stands before and after the middle one."""
+    opening, begin, middle, end, closing = marks
+    return opening + gap.join(begin + before + middle + after + end for before, after in calls) + closing
 
 
 def _template(hint):
@@ -25,18 +43,24 @@ def _template(hint):
     )
 
 
-def _mistral(*marks):
-    return _template(" ".join(marks)), dict.fromkeys(marks, CONTROL)
+def _marked(*marks, hint=""):
+    return _template(" ".join([*marks, hint])), dict.fromkeys(marks, CONTROL)
 
 
 FAMILIES = {
     "hermes": (_template("<tool_call>"), TOOL_CALL | THINK),
     "xml": (_template("<tool_call><function=<parameter="), TOOL_CALL | THINK),
     "granite": (_template("<|tool_call|> <|start_of_role|>"), {"<|tool_call|>": CONTROL}),
-    "mistral-list": _mistral("[TOOL_CALLS]"),
-    "mistral": _mistral("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    "mistral-list": _marked("[TOOL_CALLS]"),
+    "mistral": _marked("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     "llama": (_template('ipython "parameters": '), {"<|python_tag|>": CONTROL}),
     "harmony": (_template("reasoning_effort"), dict.fromkeys(HARMONY_MARKS, CONTROL)),
+    "glm": (_template("<tool_call><arg_key>"), TOOL_CALL | GLM | THINK),
+    "minimax": (_template("<minimax:tool_call>"), MINIMAX | THINK),
+    "gemma": (_template("<|tool_call> <|channel>thought"), GEMMA),
+    "kimi": _marked(*KIMI),
+    "deepseek": _marked(*DEEPSEEK),
+    "deepseek-fenced": _marked(*DEEPSEEK, hint="```json"),
     "plain": (CHATML, {}),
 }
 

@@ -19,7 +19,7 @@ from onnxruntime_ep_spillway.text.tokenizer import Tokenizer
 from onnxruntime_ep_spillway.text.tools import read_tools
 from support.scripted import calls_in, joined
 
-from .families import FAMILIES, TOOLS, family, tool
+from .families import DEEPSEEK, FAMILIES, KIMI, TOOLS, family, section, tool
 
 
 @cache
@@ -55,6 +55,10 @@ def bare(text):
     return json.dumps({"text": text}).replace("<", "\\u003c")
 
 
+def invoke(text):
+    return f'<invoke name="write">\n<parameter name="text">{text}</parameter>\n</invoke>\n'
+
+
 WRITERS = {
     "hermes": lambda texts: "\n".join(f"<tool_call>\n{whole(text)}\n</tool_call>" for text in texts),
     "xml": lambda texts: "\n".join(xml("write", text=text) for text in texts),
@@ -65,8 +69,21 @@ WRITERS = {
     "harmony": lambda texts: "<|end|><|start|>assistant".join(
         f"<|channel|>commentary to=functions.write <|constrain|>json<|message|>{bare(text)}" for text in texts
     ),
+    "glm": lambda texts: "".join(
+        f"<tool_call>write<arg_key>text</arg_key><arg_value>{text}</arg_value></tool_call>" for text in texts
+    ),
+    "minimax": lambda texts: f"<minimax:tool_call>\n{''.join(map(invoke, texts))}</minimax:tool_call>",
+    "gemma": lambda texts: "".join(
+        f'<|tool_call>call:write{{text:<|"|>{text}<|"|>}}<tool_call|>' for text in texts
+    ),
+    "kimi": lambda texts: section(KIMI, [("functions.write:7", bare(text)) for text in texts]),
+    "deepseek": lambda texts: section(DEEPSEEK, [("write", bare(text)) for text in texts]),
+    "deepseek-fenced": lambda texts: section(
+        DEEPSEEK, [("function", f"write\n```json\n{bare(text)}\n```") for text in texts], "\n"
+    ),
 }
 BITS = [*'a \n\t"\\{}[]溢', "<tool_call>", "</tool_call>", "</parameter>!", "[TOOL_CALLS]", "</think>", "12"]
+BITS += ["</arg_value>!", "</invoke>", "<tool_call|>", "<"]
 texts = st.lists(st.sampled_from(BITS), max_size=8).map("".join)
 places = st.lists(st.integers(0, 400), max_size=12)
 
@@ -91,7 +108,7 @@ def test_a_call_that_is_cut_off_comes_back_as_text(name):
         assert parse(name, list(reply[:end]), was_cut=True) == ("", reply[:end], [])
 
 
-@pytest.mark.parametrize("name", ["hermes", "xml", "granite", "mistral", "llama"])
+@pytest.mark.parametrize("name", sorted(WRITERS.keys() - {"harmony", "mistral-list"}))
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(texts, st.integers(0, 200), places)
 def test_a_damaged_call_is_a_call_or_all_of_its_text(name, damage, at, places):
@@ -186,12 +203,19 @@ PUBLISHED = {
     "mistral": "mistral",
     "llama": "llama",
     "gpt-oss": "harmony",
+    "glm": "glm",
+    "gemma4": "gemma",
+    "kimi": "kimi",
+    "deepseek": "deepseek",
 }
+NOT_OURS = ("Llama-4", "Kimi-K3", "DeepSeek-V3.2", "DeepSeek-V4")  # they have other syntaxes
 # These want a cut-off call, or one of a tool that was not offered, dropped. It comes back as text.
 KEPT_AS_TEXT = (
     *("q38-truncated-at-tool-call-open", "truncated-second-parallel-call", "v13think-stop-at-open-marker"),
     *("harmony-truncated-in-header", "llamacpp-builtin-python-recipient"),
 )
+# These want a section without calls, or stray words in one, dropped.
+KEPT_AS_TEXT += ("k2i-vllm-empty-tool-section", "k2i-vllm-noise-between-markers")
 # These go on after <|call|>, where a reply ends.
 PAST_THE_END = ("vllm-sequential-calls", "vllm-call-then-final")
 # In these a mark's spelling is text, which only the model's own vocabulary can tell.
@@ -207,7 +231,7 @@ def test_the_fixtures_of_canitoolcall(theirs):
     assert len(cases) > 30
     for case in cases:
         label = case["id"].partition("/")[2]
-        if label.startswith("l4-") or label in PAST_THE_END + NEED_TOKENS:  # Llama 4 is no family of ours
+        if any(name in case["models"][0] for name in NOT_OURS) or label in PAST_THE_END + NEED_TOKENS:
             continue
         reply = left_open(case.get("generation_prompt") or prompts[case["models"][0]]) + case["raw_output"]
         given = case["tools"], "truncated" in case["tags"]

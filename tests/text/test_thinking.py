@@ -7,7 +7,7 @@ import pytest
 from onnxruntime_ep_spillway import Reasoning, Text
 from support.scripted import CHATML, Scripted, assert_prompt, intend, joined
 
-from .families import HARMONY_MARKS, THINK, family
+from .families import GEMMA, HARMONY_MARKS, THINK, family
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 
@@ -16,12 +16,15 @@ def thinker(tmp_path, kind):
     """The script, and what opens and closes its reasoning."""
     if kind == "harmony":
         return family("harmony", tmp_path), ANALYSIS, FINAL
+    if kind == "gemma":
+        script = Scripted(tmp_path, (), GEMMA, CHATML + "{# <|channel>thought #}")
+        return script, "<|channel>thought", "\n<channel|>"
     marked = {} if kind == "spelled" else THINK
     template = CHATML + ("<think>" if kind == "opened" else "{# <think> #}")
     return Scripted(tmp_path, (), marked, template), "<think>" * (kind != "opened"), "\n</think>"
 
 
-KINDS = ["tags", "spelled", "opened", "harmony"]
+KINDS = ["tags", "spelled", "opened", "harmony", "gemma"]
 
 
 @pytest.mark.parametrize("schema", [None, {"type": "integer"}])
@@ -79,6 +82,12 @@ def test_what_the_template_is_told(tmp_path, options, harmony, variables):
     )
     model = Scripted(tmp_path, (), dict.fromkeys(HARMONY_MARKS, 3) if harmony else THINK, template).open()
     assert_prompt(model, "?", list(f"?{json.dumps(variables)}".encode()), **options)
+
+
+def test_the_line_break_after_reasoning_that_the_prompt_closed_is_no_text(tmp_path, monkeypatch):
+    script = Scripted(tmp_path, (), THINK, CHATML + "<think></think>")
+    intend(monkeypatch, script.encode("\n42<|im_end|>"))
+    assert joined(script.open().chat("?", think=False), Text) == "42"
 
 
 def test_asking_a_model_that_cannot_reason_is_logged(tmp_path, caplog):

@@ -19,8 +19,10 @@ from onnxruntime_ep_spillway.sources.pre_tokenizers import PRE_TOKENIZERS
 from onnxruntime_ep_spillway.text.chat import encode_chat
 from onnxruntime_ep_spillway.text.tokenizer import Tokenizer
 from onnxruntime_ep_spillway.text.vocabulary import read_vocabulary
-from support.scripted import BYTES, Scripted, assert_prompt, open_model
+from support.scripted import BYTES, CONTROL, Scripted, assert_prompt, open_model
 from support.tiny_models import TEMPLATE, TEXT, TOKENIZERS, VOCABULARY, save_gguf, save_tokenizer, tiny
+
+from .families import GEMMA
 
 TEXTS = st.lists(st.sampled_from([*TEXT.split(" "), " ", "  ", "\n", "<think>"]) | st.text(max_size=4)).map(
     "".join
@@ -79,6 +81,7 @@ def joined_pairs(folder, name):
         ("deepseek-coder", "It|'|s| |1|2|3|4|5|  $|(|x|)|\n| |溢洪|+`|é"),
         ("deepseek-llm", "It|'|s| |12345| | $(|x|)|\n| |溢洪|+`|é"),
         ("falcon3", "It|'s| |123|45| | $(|x|)\n| 溢洪|+`|é"),
+        ("kimi-k2", "It's| |123|45| | $(|x|)\n| |溢洪|+`|é"),
         ("viking", "It's| |1|2|3|4|5| | $|(|x|)\n| 溢洪+`é"),
     ],
 )
@@ -106,6 +109,7 @@ def test_encodes_like_llama_cpp(name, tmp_path):
     )
     ours, chance = Tokenizer(metadata), random.Random(0)
     for text in ("".join(chance.choices(PIECES, k=8)) for _ in range(300)):
+        text = text.lower() if name == "kimi-k2" else text  # llama.cpp does not cut its words at capitals
         assert ours.start + ours.encode(text) == theirs.tokenize(text.encode()), text
 
 
@@ -172,6 +176,42 @@ def test_conversion_keeps_the_ids_of_tokenizer_json(tmp_path, kind, change, flag
 def test_conversion_refuses_what_it_would_change(tmp_path, kind, change, cause):
     with pytest.raises(SpillwayError, match=f"tokenizer.json: {cause}"):
         convert_changed(tmp_path, kind, change)
+
+
+def gemma(folder):
+    """The original, which transformers' class for Gemma builds, and its metadata."""
+    import transformers
+
+    model = json.loads(trained("sentencepiece")[0].to_str())["model"]
+    original = transformers.GemmaTokenizer(model["vocab"], list(map(tuple, model["merges"])))
+    original.add_tokens([*GEMMA, "<|tool_response>", "<turn|>"], special_tokens=True)
+    original.save_pretrained(folder)
+    return original.backend_tokenizer, read_vocabulary(folder, len(original))
+
+
+def test_gemma_has_the_ids_of_its_tokenizer_json_and_always_a_bos(tmp_path):
+    original, metadata = gemma(tmp_path)
+    ours = Tokenizer(metadata)
+    assert (metadata["tokenizer.ggml.model"], ours.start) == ("gemma4", [original.token_to_id("<bos>")])
+    assert {ours.tokens[n] for n in ours.stops} == {"<eos>", "<turn|>", "<|tool_response>"}
+    assert ours.encode(TEXT) == original.encode(TEXT).ids and decode(ours, ours.encode(TEXT)) == TEXT
+
+
+@pytest.mark.llama_cpp
+def test_gemma_encodes_like_llama_cpp(tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    fields = {key: value for key, value in gemma(tmp_path)[1].items() if ".ggml." in key}
+    path = save_gguf(tmp_path / "model.gguf", Scripted(tmp_path).metadata | fields, {})
+    theirs, ours = llama_cpp.Llama(str(path), vocab_only=True, verbose=False), Tokenizer(fields)
+    chance, pieces = random.Random(0), [*PIECES, *TEXT.split(" ")[:20], *GEMMA]
+    for text in ("".join(chance.choices(pieces, k=8)) for _ in range(300)):
+        assert ours.start + ours.encode_prompt(text) == theirs.tokenize(text.encode(), special=True), text
+
+
+@pytest.mark.parametrize(("others", "ends"), [(["[gMASK]"], ["<|user|>", "<|observation|>"]), ([], [])])
+def test_only_glm_ends_a_reply_by_opening_the_next_turn(others, ends):
+    script = Scripted(None, marked=dict.fromkeys(["<|user|>", "<|observation|>", *others], CONTROL))
+    assert Tokenizer(script.metadata).stops == {script.ids[token] for token in ["<|im_end|>", *ends]}
 
 
 def test_a_converted_chat_has_the_ids_of_its_tokenizer_json(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from support.scripted import (
 )
 from support.tiny_models import tiny
 
-from .families import FAMILIES, TOOLS, family, tool
+from .families import DEEPSEEK, FAMILIES, KIMI, TOOLS, family, section, tool
 
 
 def call(number, **arguments):
@@ -55,7 +55,8 @@ def prompt_of(model, messages, **options):
     )
     list(model.chat(messages, max_tokens=1, **options))
     del model._engine.submit
-    return "".join(chr(n) if n < 256 else f"«{model._tokenizer.tokens[n]}»" for n in asked[0])
+    tokens = model._tokenizer.tokens
+    return b"".join(bytes([n]) if n < 256 else f"«{tokens[n]}»".encode() for n in asked[0]).decode()
 
 
 def test_tools_render_as_in_transformers(tmp_path, monkeypatch):
@@ -114,6 +115,11 @@ def test_spellings_stay_text_in_tools_arguments_and_results(tmp_path, name):
             r'assistant:«<\|tool_call\|>»\[{"name": "write", "arguments": {"n": 1}}, {.*}\]#tool_response',
         ),
         (
+            "kimi",
+            r'\(functions.write:0 {"n": 1}\)\(functions.write:1 {"n": 2}\)'
+            "#toolfunctions.write:1:two#toolfunctions.write:0:one",
+        ),
+        (
             "plain",
             r'assistant\n<tool_call>\n{"name": "write", "arguments": {"n": 1}}\n</tool_call>'
             r"\n.*#user\n<tool_response>\ntwo\n",
@@ -123,6 +129,17 @@ def test_spellings_stay_text_in_tools_arguments_and_results(tmp_path, name):
 def test_earlier_calls_take_the_form_of_the_family(tmp_path, name, rendered):
     prompt = prompt_of(family(name, tmp_path).open(context=1024), ROUND, tools=[tool("write")])
     assert re.search(rendered, prompt.replace("«<|im_start|>»", "#"), re.DOTALL), prompt
+
+
+@pytest.mark.parametrize("has_tokens", [True, False])
+def test_deepseek_is_told_of_its_tools_and_a_distilled_model_of_the_usual_syntax(tmp_path, has_tokens):
+    template = f"{{# {DEEPSEEK[0]} #}}{CHATML}"
+    model = Scripted(tmp_path, (), FAMILIES["deepseek"][1] if has_tokens else {}, template).open()
+    messages = [user("Q"), assistant("So.", tool_calls=[call(1, text="</think>")]), result(1, "R")]
+    prompt = prompt_of(model, messages, tools=TOOLS[:1])
+    written = section([f"«{mark}»" for mark in DEEPSEEK], [("write", r'{"text": "<\/think>"}')])
+    assert json.dumps(TOOLS[0]["function"]) in prompt
+    assert (f"So.{written}" in prompt, "<tool_call>" in prompt) == (has_tokens, not has_tokens)
 
 
 @pytest.mark.parametrize("condition", ["", " if m.role != 'system'"])
@@ -199,6 +216,26 @@ AS_TRAINED = {
     "harmony": (
         "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>commentary to=functions.open "
         f"<|constrain|>json<|message|>{json.dumps(ARGUMENTS)}"
+    ),
+    "glm": (
+        "\n<think>So.</think>\n<tool_call>open\n<arg_key>gate</arg_key>\n<arg_value>7</arg_value>\n"
+        '<arg_key>at</arg_key>\n<arg_value>{"hours": [1, 2]}</arg_value>\n<arg_key>side</arg_key>\n'
+        "<arg_value>left</arg_value>\n</tool_call>"
+        "<tool_call>open<arg_key>gate</arg_key><arg_value>7</arg_value><arg_key>at</arg_key>"
+        '<arg_value>{"hours": [1, 2]}</arg_value><arg_key>side</arg_key><arg_value>left</arg_value>'
+        "</tool_call>"
+    ),
+    "minimax": (
+        '<minimax:tool_call>\n<invoke name="open">\n<parameter name="gate">7</parameter>\n'
+        '<parameter name="at">{"hours": [1, 2]}</parameter>\n<parameter name="side">left</parameter>\n'
+        "</invoke>\n</minimax:tool_call>"
+    ),
+    "gemma": "<|channel>thought\nSo.\n<channel|>"
+    + '<|tool_call>call:open{at:{hours:[1,2]},gate:7,side:<|"|>left<|"|>}<tool_call|>' * 2,
+    "kimi": section(KIMI, [(f"functions.open:{number}", json.dumps(ARGUMENTS)) for number in (9, 10)]),
+    "deepseek": section(DEEPSEEK, [("open", json.dumps(ARGUMENTS))] * 2),
+    "deepseek-fenced": section(
+        DEEPSEEK, [("function", f"open\n```json\n{json.dumps(ARGUMENTS)}\n```")] * 2, "\n"
     ),
 }
 

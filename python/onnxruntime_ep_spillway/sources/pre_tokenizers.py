@@ -33,6 +33,9 @@ _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN35 = rf"{_MARKED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _O200K = rf"(?:{_CASED_WORDS})(?i:{_CONTRACTIONS})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_NOT_HAN_UPPER, _NOT_HAN_LOWER = (rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+_KIMI_WORDS = _CASED_WORDS.replace(_UPPER, _NOT_HAN_UPPER).replace(_LOWER, _NOT_HAN_LOWER)
+_KIMI = rf"\p{{Han}}+|(?:{_KIMI_WORDS})(?i:{_CONTRACTIONS})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _SEED = rf"{_WORDS}|\p{{N}}|{_SYMBOLS}|{_SPACES}"
 _MINICPM5 = (r"\p{N}{1,3}", rf"{_WORDS}|\p{{N}}+|{_SYMBOLS}[\r\n]*|{_SPACES}")
@@ -82,6 +85,7 @@ _RULES = {
     "tekken pixtral": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     "gpt-4o": PreTokenizer((_O200K,), whole_words=True),
     "llama4 kanana2 talkie minimax-m2": PreTokenizer((_O200K,)),
+    "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
     "seed-coder": PreTokenizer((_SEED,)),
     "minicpm5": PreTokenizer(_MINICPM5, whole_words=True),
     "ufakzeka": PreTokenizer((_UFAKZEKA,)),

@@ -13,6 +13,8 @@ from gguf import TokenType
 from .checks import Fields, require
 
 HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+# Special in Gemma 4's own tokenizer. GGUF files give them the type of ordinary added tokens.
+GEMMA_MARKS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 _BAR, _SPACE = "\uff5c", "\u2581"  # as DeepSeek and SentencePiece write them
 
 # The tokens that a template knows by name, and their keys.
@@ -24,7 +26,7 @@ NAMED_KEYS = {
     ).items()
 }
 TEMPLATE_TOKENS_KEY = "tokenizer.spillway.template_tokens"
-_USUAL_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+_USUAL_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}, "gemma4": {}}
 
 _TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
@@ -46,8 +48,9 @@ _INFILL_ENDS = ("pad", "rep", "sep")
 # Control tokens that only fill the vocabulary, or say where a text or a turn begins and whose it is.
 _FRAMING = re.compile(
     r"^</?s>$|^\W*(bos|unk|sep|cls|start|message)\W*$|\bpad|pad\b|mask|unused|reserved|place.?holder|special_\d"
-    r"|control_\d|dummy|im_start|im_sep|inst\]|header|role|turn|of.?(text|sentence)"
-    r"|user|system|assistant|developer|observation|tool.?(result|response|output)|available_tools",
+    r"|control_\d|dummy|im_start|im_sep|im_middle|inst\]|header|role|turn|of.?(text|sentence)"
+    r"|user|system|assistant|developer|observation|tool.?(result|response|output)|available_tools"
+    r"|^\]~!?b[\[\]]$|^<sop>$",
     re.IGNORECASE,
 )
 
@@ -83,6 +86,7 @@ class SpecialTokens:
         special = {n for n, kind in enumerate(types) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
         special |= {n for found in infill.values() for n in found}
         special |= {n for n in framing if types[n] != TokenType.NORMAL or _looks_like_tag(tokens[n])}
+        special.update(self._spelled(*GEMMA_MARKS) if self._has(*GEMMA_MARKS) else ())
         self.spellings = {tokens[n]: n for n in sorted(special) if tokens[n]}
 
         # The rest, such as [THINK] and [TOOL_CALLS], are part of what the model says.
@@ -110,6 +114,8 @@ class SpecialTokens:
             stops.difference_update(self._spelled("<|end|>"))
         if self._has("<|tool_response>"):  # in Gemma's vocabulary, </s> is the HTML tag
             stops.difference_update(self._spelled("</s>"))
+        if self._has("[gMASK]", "<|observation|>"):  # GLM ends its turn by opening the next
+            stops.update(self._spelled("<|user|>", "<|observation|>"))
         return stops
 
 

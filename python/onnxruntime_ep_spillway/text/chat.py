@@ -246,5 +246,7 @@ def encode_chat(
             _render, template, tokenizer.special.variables | given | {"tools": listed}
         )
         text = _render_checked(renderer, template, messages)
+    if messages[-1:] and messages[-1]["role"] == "tool":
+        text = choose_syntax(tokenizer, template).finish(text)
     ids = tokenizer.encode_prompt(text, most, disguise.reveal)
     return (ids if ids[:1] == tokenizer.start else tokenizer.start + ids)[:most]

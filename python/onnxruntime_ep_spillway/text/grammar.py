@@ -16,7 +16,8 @@ LONGEST_GRAMMAR = 2**22  # in characters
 _LONGEST_TOKEN = 255  # bytes; the library fails on very long ones, whose text shorter tokens can spell
 
 _log = logging.getLogger(__name__)
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # which would quote the reply
+# Verbose errors would quote the reply. Each of an object's 1,000 optional properties takes four items.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=8000)
 # What an error says of the grammar's source, which the user did not write.
 _PLACE = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|(\n +\d+ \| |<backtrace>|<non-verbose).*", re.DOTALL

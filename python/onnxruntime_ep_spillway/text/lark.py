@@ -29,9 +29,19 @@ class Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._rules: dict[str, str] = {}  # names, by what follows them
+        self._declared: dict[str, str] = {}  # expressions, by their names
 
     def rule(self, expression: str, attributes: str = "") -> str:
         return self._rules.setdefault(f"{attributes}: {expression}", f"rule_{len(self._rules)}")
+
+    def declare(self) -> str:
+        """The name of a rule that is defined later, and so can refer to itself."""
+        name = f"declared_{len(self._declared)}"
+        self._declared[name] = ""
+        return name
+
+    def define(self, name: str, expression: str) -> None:
+        self._declared[name] = expression
 
     def tag(self, spelling: str) -> str:
         """The model's own token for this, where it has one."""
@@ -63,4 +73,5 @@ class Lark:
     def source(self, start: str) -> str:
         # With forcing, a mask would allow only one way to cut a fixed text, but a test of one token any.
         head = ['%llguidance {"no_forcing": true}', f"start: {start}"]
-        return "\n".join([*head, *(name + body for body, name in self._rules.items())])
+        declared = (f"{name}: {expression}" for name, expression in self._declared.items())
+        return "\n".join([*head, *declared, *(name + body for body, name in self._rules.items())])

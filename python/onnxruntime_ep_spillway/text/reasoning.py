@@ -16,6 +16,7 @@ TAGS = {
     "<seed:think>": "</seed:think>",
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel>thought": "<channel|>",
 }
 _ANY_TAG = "|".join(map(re.escape, TAGS))
 _OPENING, _LEFT_OPEN = re.compile(rf"\s*({_ANY_TAG})"), re.compile(rf"({_ANY_TAG})\s*\Z")
@@ -30,9 +31,12 @@ def left_open(prompt_end: str) -> str:
     return match[0] if match else ""
 
 
-def separate(pieces: Iterable[str]) -> Iterator[Reasoning | Text]:
-    """Reasoning opens a reply. Its tags, and the line breaks beside them, belong to neither part."""
-    pieces, text, reasoned = iter(pieces), "", False
+def separate(pieces: Iterable[str], reasoned: bool = False) -> Iterator[Reasoning | Text]:
+    """Reasoning opens a reply. Its tags, and the line breaks beside them, belong to neither part.
+
+    With `reasoned`, the prompt ends with a closing tag.
+    """
+    pieces, text = iter(pieces), ""
     while True:
         while any(tag.startswith(text.lstrip()) and tag != text.lstrip() for tag in TAGS):
             if (piece := next(pieces, None)) is None:

@@ -8,6 +8,8 @@ from .markers import MarkerFinder
 from .reasoning import TAGS
 from .tokenizer import Tokenizer
 
+_CLOSED_ON_A_NEW_LINE = ("<think>", "<|channel>thought")
+
 
 class Thinking:
     """Reasoning between tags. `opened` is the tag with which the prompt has begun it, if it has."""
@@ -42,7 +44,7 @@ class Thinking:
 
     def closing(self) -> list[list[int]]:
         """The choices at each place of a text that ends the reasoning."""
-        return self._spell("\n" * (self._tag == "<think>")) + self._spell(TAGS[self._tag])
+        return self._spell("\n" * (self._tag in _CLOSED_ON_A_NEW_LINE)) + self._spell(TAGS[self._tag])
 
     def skipping(self) -> list[list[int]]:
         """Likewise, of a text that starts a reply without reasoning."""

@@ -26,6 +26,7 @@ LONGEST_TOKEN = 4096  # in characters
 SPACE_MARK = "\u2581"
 ADDED_TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
+_KINDS = ("gpt2", "llama", "gemma4")  # the last is SentencePiece with its merges listed
 # A SentencePiece vocabulary is searched for its merges. The largest published ones need a quarter of these.
 _MOST_SEARCH, _MOST_MERGES = 2**26, 2**21
 # Cutting a text changes its last word, and so its last few tokens. Those this far before the cut are right.
@@ -91,15 +92,15 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         fields, ours = Fields(metadata, "tokenizer.ggml."), Fields(metadata, "tokenizer.spillway.")
         kind = fields.get("model", str)
-        require(kind in ("gpt2", "llama"), f"tokenizer '{kind:.80}' is not supported; gpt2 and llama are")
-        self._byte_level = kind == "gpt2"
+        require(kind in _KINDS, f"tokenizer '{kind:.80}' is not supported; {', '.join(_KINDS)} are")
+        self._byte_level, self._gemma = kind == "gpt2", kind == "gemma4"
         self.tokens = tokens = fields.items("tokens", str)
         self._types = types = fields.items("token_type", int, [1] * len(tokens))[: len(tokens)]
         self._check_tokens()
         self.special = SpecialTokens(metadata, tokens, types)
         self.stops = self.special.stops
 
-        self.adds_space = not self._byte_level and fields.get("add_space_prefix", bool, True)
+        self.adds_space = kind == "llama" and fields.get("add_space_prefix", bool, True)
         # SentencePiece puts a space before each stretch of text between added tokens. Metaspace does so
         # only where there is none yet, and in its scheme "first" only at the very start.
         scheme = fields.get("metaspace.prepend_scheme", str, "never")
@@ -114,7 +115,10 @@ class Tokenizer:
             build = self._build_byte_level if self._byte_level else self._build_sentencepiece
             self._bpe, adds_bos = build(fields, ours, vocabulary)
         self._pieces = PieceCache(partial(_encode_plain, self._bpe))
-        adds_bos = fields.get("add_bos_token", bool, adds_bos) and "bos" in self.special.named
+        # Gemma 4 needs the token, though its first files deny that.
+        adds_bos = (
+            self._gemma or fields.get("add_bos_token", bool, adds_bos)
+        ) and "bos" in self.special.named
         self.start = [self.special.named["bos"]] if adds_bos else []  # what every sequence begins with
 
         flagged = {flag: set(ours.items(f"{flag}_token_ids", int, [])) for flag in ADDED_TOKEN_FLAGS}
@@ -151,8 +155,8 @@ class Tokenizer:
         self, fields: Fields, ours: Fields, vocabulary: dict[str, int]
     ) -> tuple[tokenizers.Tokenizer, bool]:
         tokens, types = self.tokens, self._types
-        if "merges" in ours:
-            merges = _listed_merges(ours.items("merges", str), vocabulary)
+        if self._gemma or "merges" in ours:
+            merges = _listed_merges((fields if self._gemma else ours).items("merges", str), vocabulary)
         else:
             merges = _scored_merges(fields, tokens, types)
         unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None

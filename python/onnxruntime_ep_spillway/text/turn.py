@@ -149,7 +149,7 @@ class Turn:
     def events(self, tokens: Iterator[int], was_cut: Callable[[], bool]) -> Iterator[Part]:
         if self._harmony:
             return harmony_events(read_messages(self._tokenizer, tokens), self.tools)
-        parts = separate(self.text(tokens))
+        parts = separate(self.text(tokens), self._prompt_end.endswith(tuple(TAGS.values())))
         if not self.tools.parameters:
             return parts
         syntax = choose_syntax(self._tokenizer, self._template)

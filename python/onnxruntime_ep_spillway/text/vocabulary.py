@@ -17,7 +17,7 @@ from ..sources.checks import Fields, blaming, require
 from ..sources.json_files import read_json
 from ..sources.pre_tokenizers import PRE_TOKENIZERS
 from ..sources.sampling_keys import describe_sampling
-from ..sources.special_tokens import NAMED_KEYS, TEMPLATE_TOKENS_KEY
+from ..sources.special_tokens import GEMMA_MARKS, NAMED_KEYS, TEMPLATE_TOKENS_KEY
 from .templates import KEY as TEMPLATE_KEY
 from .tokenizer import ADDED_TOKEN_FLAGS, SPACE_MARK, Tokenizer, require_short
 
@@ -111,11 +111,13 @@ def _describe(original: tokenizers.Tokenizer, size: int) -> dict[str, Any]:
     merges = [" ".join(pair) for pair in model["merges"]]
     if not model["byte_fallback"]:
         return values | _describe_byte_level(original) | {_GGML + "merges": merges}
+    values |= _describe_sentencepiece(original, described)
+    if not values[_GGML + "add_space_prefix"] and None not in map(original.token_to_id, GEMMA_MARKS):
+        return values | {_GGML + "model": "gemma4", _GGML + "merges": merges}
     # For llama.cpp, a piece scores by the first merge that makes it.
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-    values |= {_GGML + "scores": scores, _OURS + "merges": merges}
-    return values | _describe_sentencepiece(original, described)
+    return values | {_GGML + "scores": scores, _OURS + "merges": merges}
 
 
 def _verify(original: tokenizers.Tokenizer, ours: Tokenizer) -> None:

@@ -43,7 +43,7 @@ class Hermes(Syntax):
 
     @staticmethod
     def is_in(template: str) -> bool:
-        return OPEN in template and "arguments" in template and "<arg_key>" not in template
+        return OPEN in template and "arguments" in template
 
     def read(self, reader: Reader, tools: Mapping[str, Schema]) -> Iterator[Call]:
         reader.expect(OPEN)

@@ -10,7 +10,7 @@ from ..tools import Schema, Tools
 from .hermes import CLOSE, OPEN
 from .reader import MalformedError, Reader
 from .syntax import Call, Syntax, repeated
-from .typed_text import read_value, value_grammar
+from .typed_text import parameters_grammar, read_value
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
@@ -47,12 +47,10 @@ def _read_text(reader: Reader, keys_left: Collection[str]) -> str:
 
 
 def _function_grammar(lark: Lark, name: str, parameters: Schema) -> str:
-    parts = [literal(f"{name}>\n")]
-    for key in parameters.get("properties", {}):
-        opening = literal(f"{_PARAMETER}{key}>\n")
-        value = value_grammar(lark, key, parameters, f"\n{_END_PARAMETER}\n")
-        parts.append(f"({opening} {value}){'' if key in parameters.get('required', ()) else '?'}")
-    return lark.rule(" ".join(parts))
+    arguments = parameters_grammar(
+        lark, parameters, lambda key: literal(f"{_PARAMETER}{key}>\n"), f"\n{_END_PARAMETER}\n"
+    )
+    return lark.rule(" ".join([literal(f"{name}>\n"), arguments]))
 
 
 class QwenXml(Syntax):

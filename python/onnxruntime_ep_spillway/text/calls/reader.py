@@ -50,6 +50,10 @@ class Reader:
     def sees(self, text: str) -> bool:
         return all(self.peek(offset) == character for offset, character in enumerate(text))
 
+    def ends_with(self, text: str) -> bool:
+        """Whether this is all that is left of a reply that the model ended."""
+        return self.sees(text) and not self.peek(len(text)) and not self._was_cut()
+
     def advance(self) -> str:
         if not self.peek():
             raise MalformedError

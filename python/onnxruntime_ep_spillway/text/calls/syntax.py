@@ -1,6 +1,7 @@
 """What a syntax for tool calls provides, and the parts that several share."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Syntax:
 
     def __init__(self, template: str) -> None:
         self.template = template
+        self.shows_tools = bool(re.search(r"\btools\b", template))
 
     @staticmethod
     def is_in(template: str) -> bool:
@@ -41,6 +43,10 @@ class Syntax:
     def adapt(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         """The conversation in the form that this family's templates want."""
         return messages
+
+    def finish(self, prompt: str) -> str:
+        """The rendered conversation, with what this family's templates leave out at its end."""
+        return prompt
 
 
 def read_json_call(reader: Reader) -> Call:
@@ -89,10 +95,10 @@ def functions_as_json(message: Message) -> list[str]:
     return [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
 
 
-def with_calls_as_text(message: Message, calls: str) -> Message:
+def with_calls_as_text(message: Message, calls: str, separator: str = "\n") -> Message:
     """For a template that shows only a message's content."""
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
+    return rest | {"content": separator.join(filter(None, [message["content"], calls]))}
 
 
 def with_instruction(messages: list[Message], instruction: str, role: str = "system") -> list[Message]:

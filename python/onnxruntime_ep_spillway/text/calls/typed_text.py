@@ -1,11 +1,12 @@
 """For the syntaxes that write each argument as bare text, whose type only the schema can tell."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from ..lark import Lark, either, literal
 from ..tools import Schema
-from .reader import MalformedError, parse_json
+from .reader import MalformedError, Reader, parse_json
 
 _TYPES = {
     str: "string",
@@ -16,7 +17,7 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 
 
 def _follow(reference: str, root: Schema) -> Any:
@@ -26,7 +27,7 @@ def _follow(reference: str, root: Schema) -> Any:
     return found
 
 
-def _alternatives(schema: Any, root: Schema) -> list[Schema]:
+def alternatives_of(schema: Any, root: Schema) -> list[Schema]:
     """The schemas that say what type a value has, behind any unions and references."""
     found, waiting, seen = [], [schema], set()
     while waiting:
@@ -42,25 +43,44 @@ def _alternatives(schema: Any, root: Schema) -> list[Schema]:
     return found
 
 
-def _choices(schema: Schema) -> list[Any]:
+def choices_of(schema: Schema) -> list[Any]:
     listed = [schema["const"]] if "const" in schema else schema.get("enum")
     return listed if isinstance(listed, list) else []
 
 
-def _types(schema: Schema) -> set[str]:
-    named = schema.get("type") or [_TYPES[type(value)] for value in _choices(schema)]
+def types_of(schema: Schema) -> set[str]:
+    named = schema.get("type") or [_TYPES[type(value)] for value in choices_of(schema)]
     types = set(map(str, named if isinstance(named, list) else [named]))
     return types | {"null"} if schema.get("nullable") else types
 
 
+def read_text(reader: Reader, closing: str, next_argument: str, call_closing: str) -> str:
+    """A `closing` tag is a part of the value unless the call goes on after it.
+
+    A model may forget the last.
+    """
+    parts: list[str] = []
+    while True:
+        parts.append(reader.take_while("<".__ne__))
+        if reader.take(closing):
+            space = reader.skip_space()
+            if reader.sees(next_argument) or reader.sees(call_closing) or not reader.peek():
+                return "".join(parts)
+            parts.append(closing + space)
+        elif reader.ends_with(call_closing):
+            return "".join(parts)
+        else:
+            parts.append(reader.advance())
+
+
 def read_value(text: str, key: str, parameters: Schema) -> Any:
     """Text that is not of its type stays a string, for the tool to complain about."""
-    alternatives = _alternatives(parameters.get("properties", {}).get(key), parameters)
-    types = {name for each in alternatives for name in _types(each)}
-    if types == {"string"} or any(text in _choices(each) for each in alternatives):
+    alternatives = alternatives_of(parameters.get("properties", {}).get(key), parameters)
+    types = {name for each in alternatives for name in types_of(each)}
+    if types == {"string"} or any(text in choices_of(each) for each in alternatives):
         return text
     with contextlib.suppress(MalformedError):
-        value = parse_json(_PYTHON_WORDS.get(text.strip(), text) if types else text)
+        value = parse_json(PYTHON_WORDS.get(text.strip(), text) if types else text)
         kind = _TYPES[type(value)]
         if kind != "string" and (
             "string" not in types or kind in types or (kind == "integer" and "number" in types)
@@ -69,17 +89,26 @@ def read_value(text: str, key: str, parameters: Schema) -> Any:
     return text
 
 
-def value_grammar(lark: Lark, key: str, parameters: Schema, ending: str) -> str:
+def _value_grammar(lark: Lark, key: str, parameters: Schema, ending: str) -> str:
     """Of an argument, and the `ending` that follows it."""
     schema = parameters["properties"][key]
-    alternatives = _alternatives(schema, parameters)
-    strings = [each for each in alternatives if "string" in _types(each)]
-    if not alternatives or not all(map(_choices, strings)):
+    alternatives = alternatives_of(schema, parameters)
+    strings = [each for each in alternatives if "string" in types_of(each)]
+    if not alternatives or not all(map(choices_of, strings)):
         return lark.text_through(ending)
     shared = {name: parameters[name] for name in ("$defs", "definitions") if name in parameters}
     if not strings:
         return f"{lark.argument(shared | schema)} {literal(ending)}"
-    words = [value for each in strings for value in _choices(each)]
+    words = [value for each in strings for value in choices_of(each)]
     options = [literal(word) if isinstance(word, str) else lark.argument({"const": word}) for word in words]
     options += [lark.argument(shared | each) for each in alternatives if each not in strings]
     return f"{either(options)} {literal(ending)}"
+
+
+def parameters_grammar(lark: Lark, parameters: Schema, opening: Callable[[str], str], ending: str) -> str:
+    """Of all arguments. `opening` gives the grammar of what stands before the value of a key."""
+    required = parameters.get("required", ())
+    return " ".join(
+        f"({opening(key)} {_value_grammar(lark, key, parameters, ending)}){'' if key in required else '?'}"
+        for key in parameters.get("properties", {})
+    )
