@@ -11,7 +11,7 @@ from onnxruntime_ep_spillway._opening import convert
 from support.harness import assert_close, relative_error
 from support.tiny_models import teacher_forced
 
-NAMES = ["glm4moe", "gpt-oss", "minimax-m2", "qwen2", "qwen35moe", "qwen3moe"]
+NAMES = ["gemma4", "glm4moe", "gpt-oss", "minimax-m2", "qwen2", "qwen35moe", "qwen3moe"]
 
 
 @pytest.fixture(scope="module")

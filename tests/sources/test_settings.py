@@ -111,7 +111,7 @@ ODD = [
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("name", ["granitemoe-shared", "gpt-oss", "qwen35moe", "rope-llama3"])
+@pytest.mark.parametrize("name", ["granitemoe-shared", "gpt-oss", "qwen35moe", "rope-llama3", "gemma4"])
 def test_an_odd_value_anywhere_runs_or_gives_our_error(name, tmp_path):
     folder, chance, refusals = edited(tmp_path, name, {}), random.Random(name), 0
     config = json.loads((folder / "config.json").read_text())

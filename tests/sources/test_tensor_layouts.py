@@ -146,7 +146,10 @@ def test_scaled_dense_matrices(name, form, device, tmp_path, rng):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "fused"), [("gpt-oss", False), ("qwen2moe", False), ("qwen35moe", True)])
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [("gpt-oss", False), ("qwen2moe", False), ("qwen35moe", True), ("glm4moe", True), ("glm4moe", False)],
+)
 def test_scaled_experts(name, fused, device, tmp_path, rng):
     metadata, tensors = as_published(name)
     tensors = with_scales(merge(tensors, ["ffn_gate_up_exps"]) if fused else tensors, rng)

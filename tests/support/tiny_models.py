@@ -73,6 +73,16 @@ _GLM = {
     "moe_intermediate_size": 64,
     "head_dim": 128,
 }
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 9,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 0,
+    "tie_word_embeddings": False,
+}
+_GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 64}
 
 
 # Under a sharp router, an expert that rounding swaps for the next one has little weight.
@@ -116,6 +126,13 @@ MODELS = {
         "glm4_moe",
         _GLM | {"norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0},
     ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA
+        | _GEMMA_EXPERTS
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 20.0},
+    ),
+    "gemma4-dense": ("gemma4_text", _GEMMA),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral-window": ("mistral", {"sliding_window": 9}),
     "rope-linear": ("llama", _rope("linear")),
@@ -193,6 +210,12 @@ def save_model(folder, name):
         for key, values in model.named_parameters():
             if key.endswith("A_log"):
                 values.copy_(torch.linspace(-5, 0, len(values)))  # from long memories to short ones
+            elif kind == "gemma4_text" and "embed" in key:
+                values.normal_(0, 1 / values.shape[-1] ** 0.5)  # it scales them up
+            elif kind == "gemma4_text" and "q_norm" in key:
+                values.normal_(0.125, 0.025)  # its scores have no scale of their own
+            elif key.endswith("scale"):
+                values.normal_(16 if "router.scale" in key else 1, 0.2)
             elif values.ndim == 1 or key.endswith("_bias"):
                 around_zero = "linear_num_key_heads" in settings and "linear_attn" not in key
                 values.normal_(int("norm" in key and not around_zero), 2 if "sinks" in key else 0.2)
@@ -203,6 +226,8 @@ def save_model(folder, name):
         for key, values in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 values.normal_(0, 0.2)
+            elif key.endswith("layer_scalar"):
+                values.uniform_(0.5, 0.9)
     model.save_pretrained(folder, max_shard_size="2MB")
     save_tokenizer(folder)
     return model

@@ -52,16 +52,16 @@ Activation read_activation(const Node& node, Fusion fusion) {
   const std::string name = node.string_attribute("activation_type").value_or("relu");
   const Activation gated = read_constants(node);
   const bool has_fc3 = bool(node.input(kFc3));
-  if (name == "swiglu") {
-    require(has_fc3 == (fusion == Fusion::separate), "swiglu with swiglu_fusion=", int(fusion),
+  if (name == "swiglu" || name == "geglu") {
+    require(has_fc3 == (fusion == Fusion::separate), name, " with swiglu_fusion=", int(fusion),
             has_fc3 ? " takes no" : " needs", " fc3_experts_weights");
-    return gated;
+    return name == "swiglu" ? gated : Activation{Activation::Kind::gelu};
   }
-  const Activation plain{activation_kind(name, {"relu", "gelu", "silu", "swiglu", "identity"})};
+  const Activation plain{activation_kind(name, {"relu", "gelu", "silu", "swiglu", "geglu", "identity"})};
   require(fusion == Fusion::separate, "swiglu_fusion=", int(fusion),
-          " needs the activation_type swiglu, not ", name);
+          " needs the activation_type swiglu or geglu, not ", name);
   if (name == "silu") return has_fc3 ? gated : plain;
-  require(!has_fc3, "fc3_experts_weights needs the activation_type swiglu or silu, not ", name);
+  require(!has_fc3, "fc3_experts_weights needs the activation_type swiglu, geglu or silu, not ", name);
   return plain;
 }
 
@@ -110,10 +110,11 @@ void check(const Node& node, Session&) {
 
 std::unique_ptr<Kernel> create(const Node& node, Session& session) {
   const ExpertContract contract = read_contract(node);
-  if (!contract.layer.gated() && has_swiglu_constants(node)) {
+  const ExpertLayer& layer = contract.layer;
+  if (!(layer.gated() && layer.activation.kind == Activation::Kind::silu) && has_swiglu_constants(node)) {
     session.log()(Severity::warning,
                   concat(node.name, ": activation_alpha, activation_beta and swiglu_limit ",
-                         "have no effect on an activation without a gate"));
+                         "have no effect except on a gated SiLU"));
   }
   return create_expert_kernel(node, contract, session);
 }

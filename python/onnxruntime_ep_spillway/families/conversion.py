@@ -14,7 +14,9 @@ from .settings import Keys, Settings, llama3_divisors, rope_parameters
 
 _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")  # of a model that also sees, beside its text's
 _OUTSIDE_BLOCKS = {"token_embd": r"model\.embed_tokens", "output_norm": r"model\.norm", "output": r"lm_head"}
-_UNNEEDED = re.compile(r"(model\.visual|mtp)\..*|.*rotary_emb\.inv_freq")  # for images and drafts, or derived
+_UNNEEDED = re.compile(  # for images, sound and drafts, or derived
+    r"(model\.(visual|vision_tower|audio_tower|embed_vision|embed_audio)|mtp)\..*|.*rotary_emb\.inv_freq"
+)
 
 
 def read_settings(folder: Path) -> tuple[Family, Settings, Keys]:
@@ -92,6 +94,7 @@ def describe_checkpoint(folder: Path) -> Checkpoint:
     family, config, keys = read_settings(folder)
     stored = _without_prediction_layers(stored_tensors(folder), config)
     tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored, family), Fields(keys)))
+    tensors |= family.derive(config)
     tied = config.get("tie_word_embeddings", bool, False)
     require(
         tied or "output.weight" in tensors, "tensor lm_head.weight is missing, and embeddings are not tied"

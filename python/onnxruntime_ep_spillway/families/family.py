@@ -51,6 +51,8 @@ class Family:
     names: Mapping[str, str] = field(default_factory=dict)
     # From transformers' layout of the renamed tensors to llama.cpp's. It is given the keys.
     arrange: Callable[[Tensors, Fields], Tensors] = lambda tensors, _: tensors
+    # Tensors that GGUF has in place of settings.
+    derive: Callable[[Settings], Tensors] = lambda _: {}
     # By `model_type`: what transformers takes for a setting that is absent, where that is not the usual.
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Wildcards for keys that llama.cpp reads for this family, though it skips them for most.

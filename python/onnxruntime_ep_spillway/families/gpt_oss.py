@@ -22,7 +22,7 @@ def build(g: Builder, keys: Fields) -> None:
     keys.allow("attention.sliding_window_pattern", 2, alternating)
     keys.allow("rope.freq_base_swa", keys.positive("rope.freq_base", 10000.0))
     experts = Experts(
-        g, keys, swiglu={"activation_alpha": _ALPHA, "activation_beta": 1.0, "swiglu_limit": _LIMIT}
+        g, keys, activation={"activation_alpha": _ALPHA, "activation_beta": 1.0, "swiglu_limit": _LIMIT}
     )
     for block, has_window in zip(stream.blocks, alternating, strict=False):
         stream.add(attention(block, stream.norm(f"{block}.attn_norm"), window if has_window else 0))

@@ -7,9 +7,35 @@ from ..graph.builder import Builder
 from ..graph.interface import Target
 from ..sources.checks import Fields
 from ..sources.gguf_file import Tensor
-from . import glm4moe, gpt_oss, granite, llama, minimax_m2, olmoe, qwen2, qwen2moe, qwen3, qwen3next, qwen35
+from . import (
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granite,
+    llama,
+    minimax_m2,
+    olmoe,
+    qwen2,
+    qwen2moe,
+    qwen3,
+    qwen3next,
+    qwen35,
+)
 
-_MODULES = glm4moe, gpt_oss, granite, llama, minimax_m2, olmoe, qwen2, qwen2moe, qwen3, qwen3next, qwen35
+_MODULES = [
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granite,
+    llama,
+    minimax_m2,
+    olmoe,
+    qwen2,
+    qwen2moe,
+    qwen3,
+    qwen3next,
+    qwen35,
+]
 _FAMILIES = [module.FAMILY for module in _MODULES]
 BY_MODEL_TYPE = {kind: family for family in _FAMILIES for kind in family.architectures}
 BY_ARCHITECTURE = {name: family for family in _FAMILIES for name in family.architectures.values()}

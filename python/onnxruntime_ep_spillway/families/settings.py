@@ -99,13 +99,17 @@ def llama3_divisors(config: Fields, rope: Fields, base: float, size: int) -> NDA
 
 def _refuse_other_mathematics(config: Settings) -> None:
     """Transformers ignores a key that it does not know, so only these can matter."""
-    require("quantization_config" not in config, "quantized safetensors models are not supported")
+    refuse_other_kinds_of_model(config)
     require(config.get("hidden_act", str, "silu") in ("silu", "swish"), "only hidden_act 'silu' is supported")
-    require(config.get("is_causal", bool, True), "is_causal = false is not supported")
     for key in ("use_sliding_window", "use_bidirectional_attention"):
         require(not config.get(key, bool, False), f"{key} is not supported")
     require("clip_qkv" not in config, "clip_qkv is not supported")
     require(not config.get("per_layer_config", dict, {}), "per_layer_config is not supported")
+
+
+def refuse_other_kinds_of_model(config: Settings) -> None:
+    require("quantization_config" not in config, "quantized safetensors models are not supported")
+    require(config.get("is_causal", bool, True), "is_causal = false is not supported")
     if "auto_map" in config:  # fine-tunes of ordinary models often inherit one
         family = config.model_type.removesuffix("_text").replace("_", "")
         for name in config.items("architectures", str, []):

@@ -42,7 +42,7 @@ class Builder(Nodes):
         super().__init__()
         self.weights, self.target, self.footprint = Weights(tensors), target, Footprint()
         self.dtype = target.dtype
-        self._pools: dict[tuple[int, int, int], PagePool] = {}
+        self._pools: dict[tuple[int, int, int, np.dtype[Any]], PagePool] = {}
         self._routers: list[Value] = []
         self._expert_bytes = self._shortlist = 0
 
@@ -160,15 +160,15 @@ class Builder(Nodes):
 
     # Caches
 
-    def pages(self, kv_heads: int, head_size: int, window: int) -> tuple[list[str], int]:
+    def pages(
+        self, kv_heads: int, head_size: int, window: int, dtype: np.dtype[Any]
+    ) -> tuple[list[str], int]:
         """Room for a layer's keys and values.
 
         Returns the inputs that locate them, and its place in the pool.
         """
-        key = kv_heads, head_size, window
-        pool = self._pools.get(key) or PagePool(
-            f"pages{len(self._pools)}", 0, *key, self.target.attention_dtype
-        )
+        key = kv_heads, head_size, window, dtype
+        pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key)
         self._pools[key] = grown = replace(pool, layers=pool.layers + 1)
         inputs = [
             self.input(pool.name, pool.dtype, *grown.shape(f"{pool.name}.count")),

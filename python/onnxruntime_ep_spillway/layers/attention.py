@@ -6,7 +6,7 @@ from typing import Literal
 from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
-from .gates import gate, norm
+from .gates import gate, norm, unweighted_norm
 from .rotary import Rotary
 from .stream import Normalized, read_epsilon
 
@@ -17,15 +17,22 @@ class Heads:
     kv_count: int
     size: int
 
+    def __post_init__(self) -> None:
+        count, kv_count, size = self.count, self.kv_count, self.size
+        require(count % kv_count == 0, f"{count} heads cannot share {kv_count} key and value heads")
+        require(size % 16 == 0, f"the head size is {size}, but must be a multiple of 16")
+
+
+def read_head_size(keys: Fields, suffix: str = "") -> int:
+    usual = keys.count("embedding_length") // keys.count("attention.head_count")
+    size = keys.count(f"attention.key_length{suffix}", usual, most=512)
+    require(keys.count(f"attention.value_length{suffix}", size) == size, "key and value lengths differ")
+    return size
+
 
 def read_heads(keys: Fields) -> Heads:
     count = keys.count("attention.head_count")
-    kv_count = keys.count("attention.head_count_kv", count)
-    require(count % kv_count == 0, f"{count} heads cannot share {kv_count} key and value heads")
-    size = keys.count("attention.key_length", keys.count("embedding_length") // count, most=512)
-    require(size % 16 == 0, f"the head size is {size}, but must be a multiple of 16")
-    require(keys.count("attention.value_length", size) == size, "key and value lengths differ")
-    return Heads(count, kv_count, size)
+    return Heads(count, keys.count("attention.head_count_kv", count), read_head_size(keys))
 
 
 class Attention:
@@ -33,6 +40,8 @@ class Attention:
 
     If `gated`, the queries' matrix has after each head a sigmoid gate for that head's result.
     `sinks` adds a learned score for each head, which takes weight from the keys.
+    With `value_norm`, each head of the values has a norm without weights, and a layer without a matrix for
+    them takes the keys' product. `wide_range` is for a model that can pass FP16's limit in these layers too.
     """
 
     def __init__(
@@ -41,23 +50,29 @@ class Attention:
         keys: Fields,
         rotary: Rotary,
         *,
+        heads: Heads | None = None,
         scale: float | None = None,
         qk_norm: Literal["head", "all heads"] | None = None,
         gated: bool = False,
         sinks: bool = False,
+        value_norm: bool = False,
+        wide_range: bool = False,
     ) -> None:
-        self._g, self._heads, self._rotary, self._epsilon = g, read_heads(keys), rotary, read_epsilon(keys)
+        self._g, self._rotary, self._epsilon = g, rotary, read_epsilon(keys)
+        self._heads = heads or read_heads(keys)
         self._scale = scale or self._heads.size**-0.5
         self._qk_norm, self._gated, self._sinks = qk_norm, gated, sinks
-        self._rotations = rotary.add_rotations(g)
+        self._value_norm = value_norm
+        self._dtype = g.dtype if wide_range else g.target.attention_dtype
+        self._rotations = rotary.add_rotations(g, self._dtype)
 
     def __call__(self, block: str, x: Normalized, window: int = 0) -> Value:
         """`window` is the most tokens that a query sees, its own included; 0 for all."""
         g, heads = self._g, self._heads
-        x.take_as(g, g.target.attention_dtype)
-        width, kv_width = heads.count * heads.size, heads.kv_count * heads.size
-        parts = {"attn_q": width * (1 + self._gated), "attn_k": kv_width, "attn_v": kv_width}
-        query, key, value = g.linears(x, block, parts)
+        x.take_as(g, self._dtype)
+        query, key, value = self._project(block, x)
+        if self._value_norm:
+            value = unweighted_norm(g, f"{block}.attn_v_norm", value.split(heads.kv_count), self._epsilon)
         if self._qk_norm == "all heads":
             query = norm(g, f"{block}.attn_q_norm", query, self._epsilon)
             key = norm(g, f"{block}.attn_k_norm", key, self._epsilon)
@@ -70,9 +85,20 @@ class Attention:
             mixed = gate(g, f"{block}.attention.gated", mixed.split(heads.count), gates, "sigmoid")
         return g.linear(mixed, f"{block}.attn_output", x.width)
 
+    def _project(self, block: str, x: Value) -> tuple[Value, Value, Value]:
+        g, heads = self._g, self._heads
+        kv_width = heads.kv_count * heads.size
+        parts = {"attn_q": heads.count * heads.size * (1 + self._gated), "attn_k": kv_width}
+        has_values = any(f"{block}.{name}.weight" in g.weights for name in ("attn_v", "attn_qkv"))
+        if self._value_norm and not has_values:
+            query, key = g.linears(x, block, parts)
+            return query, key, key
+        query, key, value = g.linears(x, block, parts | {"attn_v": kv_width})
+        return query, key, value
+
     def _attend(self, block: str, query: Value, key: Value, value: Value, window: int) -> Value:
-        g, dtype, norms = self._g, self._g.target.attention_dtype, ["", ""]
-        cache, layer = g.pages(key.groups, key.size, window)
+        g, dtype, norms = self._g, self._dtype, ["", ""]
+        cache, layer = g.pages(key.groups, key.size, window, dtype)
         if self._qk_norm == "head":
             norms = [g.vector(f"{block}.attn_{part}_norm.weight", key.size, dtype) for part in "qk"]
         sinks = g.vector(f"{block}.attn_sinks.weight", query.groups, dtype) if self._sinks else ""

@@ -19,7 +19,7 @@ _Node = tuple[str, list[str], dict[str, Any]]  # an operator, its inputs after t
 class Experts:
     """The chosen experts' weights sum to 1 if `normalizes`, unless the file says.
 
-    `swiglu` holds the activation's constants, as attributes of BlockQuantizedMoE.
+    `activation` holds attributes of BlockQuantizedMoE, where the activation is not the plain SwiGLU.
     """
 
     def __init__(
@@ -29,9 +29,9 @@ class Experts:
         *,
         router: Callable[[Builder, str, Normalized, int], Routes] = softmax_router,
         normalizes: bool = True,
-        swiglu: Mapping[str, float] | None = None,
+        activation: Mapping[str, float | str] | None = None,
     ) -> None:
-        self._g, self._router, self._swiglu = g, router, swiglu or {}
+        self._g, self._router, self._activation = g, router, activation or {}
         self._count = keys.count("expert_count")
         self._used = keys.count("expert_used_count", 0, most=self._count)
         dense = keys.count("feed_forward_length", 0, least=0)
@@ -40,9 +40,10 @@ class Experts:
         )
         self._normalizes = keys.get("expert_weights_norm", bool, normalizes)
 
-    def __call__(self, block: str, x: Normalized) -> Value:
+    def __call__(self, block: str, x: Normalized, routed_by: Normalized | None = None) -> Value:
+        """`routed_by` is the router's input, if that has a norm of its own."""
         g, name = self._g, f"{block}.experts"
-        routes = self._router(g, block, x, self._count)
+        routes = self._router(g, block, routed_by or x, self._count)
         down = g.matrix(f"{block}.ffn_down_exps", (self._count, x.width, self._size))
         if f"{block}.ffn_gate_up_exps.weight" in g.weights:
             gate = up = g.matrix(f"{block}.ffn_gate_up_exps", (self._count, 2 * self._size, x.width))
@@ -55,7 +56,7 @@ class Experts:
 
         plain = (
             gate is not up
-            and not self._swiglu
+            and not self._activation
             and not any(each.bias or each.scale for each in (gate, up, down))
         )
         operator, inputs, attributes = (self._plain if plain else self._general)(gate, up, down, routes)
@@ -77,7 +78,7 @@ class Experts:
         attributes: dict[str, Any] = {
             "activation_type": "swiglu",
             "swiglu_fusion": 2 if gate is up else 0,
-            **self._swiglu,
+            **self._activation,
         }
         for index, matrix in enumerate([gate, down] if gate is up else [gate, down, up], 1):
             bank, kind = matrix.weight, matrix.weight.type

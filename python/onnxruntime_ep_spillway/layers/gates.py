@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from ..graph.builder import Builder
 from ..graph.values import Value
 
@@ -24,4 +26,10 @@ def norm(g: Builder, name: str, x: Value, epsilon: float, silu_gate: Value | Non
     inputs = [x.name, g.vector(f"{name}.weight", x.size), silu_gate.name if silu_gate else ""]
     gating = {"gate_columns": silu_gate.columns} if silu_gate else {}
     g.add("ai.spillway::NormGate", name, inputs, input_columns=x.columns, epsilon=epsilon, **gating)
+    return Value(name, x.width)
+
+
+def unweighted_norm(g: Builder, name: str, x: Value, epsilon: float) -> Value:
+    ones = g.constant(f"ones.{x.size}", np.ones(x.size), np.float32)
+    g.add("ai.spillway::NormGate", name, [x.name, ones], input_columns=x.columns, epsilon=epsilon)
     return Value(name, x.width)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..graph.builder import Builder
 from ..graph.nodes import onnx_type
@@ -25,26 +25,28 @@ class Rotary:
     magnitude: float
     longest_context: int
     interleaved: bool  # neighbours rotate together; else element i with element i + half
+    name: str = "rotations"  # a model may have several kinds
+    divisors: str = "rope_freqs.weight"  # the tensor that may have one for each frequency
 
-    def add_rotations(self, g: Builder) -> str:
+    def add_rotations(self, g: Builder, dtype: DTypeLike) -> str:
         """A node that computes the angles of a run's tokens, so that no table grows with the context."""
-        stored = g.weights.optional("rope_freqs.weight", self.frequencies.shape)
+        stored = g.weights.optional(self.divisors, self.frequencies.shape)
 
         def frequencies() -> NDArray[np.float64]:
             divisors = stored.decode() if stored else np.ones(1)
-            require((divisors > 0).all(), "tensor rope_freqs.weight must be positive")
+            require((divisors > 0).all(), f"tensor {self.divisors} must be positive")
             return self.frequencies / divisors
 
         g.footprint.longest_context = min(g.footprint.longest_context, self.longest_context)
         inputs = [
             g.input("positions", np.int32, "tokens"),
-            g.computed("frequencies", frequencies, self.frequencies.shape, np.float64),
+            g.computed(f"{self.name}.frequencies", frequencies, self.frequencies.shape, np.float64),
         ]
         return g.add(
             "ai.spillway::Rotations",
-            "rotations",
+            self.name,
             inputs,
-            to=onnx_type(g.target.attention_dtype),
+            to=onnx_type(dtype),
             magnitude=self.magnitude,
         )
 

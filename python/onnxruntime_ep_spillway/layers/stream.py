@@ -1,6 +1,7 @@
 """The residual stream, from the embedding to the logits. It is float32, whatever the activations are."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,7 +11,7 @@ from ..graph.builder import Builder, Matrix
 from ..graph.nodes import onnx_type
 from ..graph.values import Value
 from ..sources.checks import Fields, require
-from ..sources.gguf_file import MOST_ENTRIES
+from ..sources.gguf_file import MOST_ENTRIES, Tensor
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ def read_epsilon(keys: Fields) -> float:
     return keys.positive("attention.layer_norm_rms_epsilon")
 
 
+def _times(scale: float, factor: Tensor | None) -> float:
+    return scale * float(factor.decode()[0]) if factor else scale
+
+
 class Stream:
     """A family alternates `norm` and `add` for each of `blocks`, and then calls `finish`."""
 
@@ -65,6 +70,7 @@ class Stream:
         # What the next norm has yet to apply.
         self._scale = embedding_scale
         self._added: list[Value | None] = []
+        self._factor: Tensor | None = None
 
     def _read_blocks(self, keys: Fields) -> list[str]:
         """The last ones may be for multi-token prediction, and are not run."""
@@ -79,9 +85,10 @@ class Stream:
         self._g.footprint.layers = layers
         return [f"blk.{layer}" for layer in range(layers)]
 
-    def norm(self, name: str) -> Normalized:
-        g = self._g
-        weight, total = g.vector(f"{name}.weight", self._width), f"{name}.residual"
+    def norm(self, name: str, weight: str = "") -> Normalized:
+        """`weight` names a constant, to take in place of the file's tensor."""
+        g, total = self._g, f"{name}.residual"
+        weight = weight or g.vector(f"{name}.weight", self._width)
         g.add(
             "ai.spillway::ResidualNorm",
             name,
@@ -89,25 +96,35 @@ class Stream:
             total,
             to=onnx_type(g.dtype),
             epsilon=self._epsilon,
-            residual_scale=self._scale,
-            branch_scale=self._branch_scale,
+            residual_scale=partial(_times, self._scale, self._factor),
+            branch_scale=partial(_times, self._branch_scale, self._factor),
         )
-        self._residual, self._scale, self._added = total, 1.0, []
+        self._residual, self._scale, self._added, self._factor = total, 1.0, [], None
         return Normalized(name, self._width, residual=total, weight=weight, epsilon=self._epsilon)
 
     def add(self, branch: Value | Sum) -> None:
         assert not self._added, "each branch needs a norm after it"
         self._added = [branch.first, branch.second, branch.gate] if isinstance(branch, Sum) else [branch]
 
-    def finish(self, logit_divisor: float = 1.0) -> None:
+    def multiply(self, name: str) -> None:
+        """The whole stream, after `add`, by the number that the file may have under this name."""
+        self._factor = self._g.weights.optional(f"{name}.weight", (1,))
+
+    def finish(self, logit_divisor: float = 1.0, cap: float = 0.0) -> None:
+        """With a `cap`, the logits are cap * tanh(logits / cap)."""
         g, last = self._g, self.norm("output_norm")
         wanted = Value(
             g.add("Gather", "wanted", [last.name, g.input("rows", np.int32, "rows")], axis=0), last.size
         )
+        name = "uncapped" if cap else "logits"
         if "output.weight" in g.weights:
             own = g.matrix("output", self._table.shape)
-            head = Matrix("logits", own.weight, own.bias, own.scale)
+            head = Matrix(name, own.weight, own.bias, own.scale)
             g.footprint.looked_up_bytes = self._table.size
         else:  # a tied head is the embedding's own initializer, so that the device holds it once
-            head = Matrix("logits", self._table)
-        g.finish(g.product(wanted, head, 1 / logit_divisor, float_output=True))
+            head = Matrix(name, self._table)
+        logits = g.product(wanted, head, 1 / logit_divisor / (cap or 1), float_output=True)
+        if cap:
+            inputs = [g.add("Tanh", "capped", [logits.name]), g.constant("cap", [cap], np.float32)]
+            logits = Value(g.add("Mul", "logits", inputs), logits.size)
+        g.finish(logits)

@@ -64,6 +64,14 @@ class Fields:
         )
         return value
 
+    def by_layer(self, key: str, layers: int) -> list[int]:
+        """Counts, of which one may stand for all."""
+        if not isinstance(self._values.get(self._prefix + key), list):
+            return [self.count(key)] * layers
+        counts = self.items(key, int)
+        require(len(counts) == layers and min(counts) > 0, f"{self._prefix}{key} must have a count a layer")
+        return counts
+
     def positive(self, key: str, default: float | None = None) -> float:
         """Zero stands for the default, as it does in llama.cpp."""
         value = self.get(key, float, default) or default or 0.0

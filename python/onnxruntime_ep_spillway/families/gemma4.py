@@ -1,0 +1,85 @@
+"""Gemma 4: two kinds of attention, a norm after each branch too, and experts beside a dense layer."""
+
+import numpy as np
+
+from ..graph.builder import Builder
+from ..graph.values import Value
+from ..layers.attention import Attention, Heads, read_head_size
+from ..layers.experts import Experts, has_experts
+from ..layers.feed_forward import gelu_feed_forward
+from ..layers.gates import norm
+from ..layers.rotary import Rotary, plain_frequencies, read_rotary
+from ..layers.stream import Stream, read_epsilon
+from ..sources.checks import Fields, require
+from . import gemma4_checkpoint
+from .family import Family
+
+_USUAL_CAP = 30.0  # what llama.cpp takes for a file that gives none
+
+
+def _attention(g: Builder, keys: Fields, pattern: list[bool], windowed: bool) -> Attention:
+    """For the layers with a window, or for those without."""
+    counts = keys.by_layer("attention.head_count_kv", len(pattern))
+    own = {count for count, each in zip(counts, pattern, strict=True) if each == windowed}
+    require(len(own) == 1, "attention.head_count_kv must be alike in all layers of one kind")
+    heads = Heads(
+        keys.count("attention.head_count"), own.pop(), read_head_size(keys, "_swa" if windowed else "")
+    )
+    if windowed:
+        keys.allow("rope.dimension_count_swa", heads.size)
+        frequencies = plain_frequencies(keys.positive("rope.freq_base_swa", 1e4), heads.size)
+        rotary = Rotary(frequencies, 1.0, 2**31, False, name="window_rotations", divisors="")
+    else:
+        rotary = read_rotary(keys, heads.size)
+    return Attention(
+        g, keys, rotary, heads=heads, scale=1.0, qk_norm="head", value_norm=True, wide_range=True
+    )
+
+
+def _route(g: Builder, stream: Stream, experts: Experts, block: str) -> Value:
+    """The router and the experts each have their own norm of the stream."""
+    x = stream.norm(f"{block}.pre_ffw_norm_2")
+    scale = g.weights.take(f"{block}.ffn_gate_inp.scale", (x.width,))
+    weight = g.computed(scale.name, lambda: scale.decode() * x.width**-0.5, scale.shape, np.float32)
+    return experts(block, x, stream.norm(f"{block}.router_norm", weight))
+
+
+def build(g: Builder, keys: Fields) -> None:
+    for key in ("attention.shared_kv_layers", "embedding_length_per_layer_input"):  # of E2B and E4B
+        keys.allow(key, 0)
+    stream = Stream(g, keys, embedding_scale=keys.count("embedding_length") ** 0.5)
+    epsilon, size = read_epsilon(keys), keys.count("feed_forward_length")
+    pattern, window = (
+        keys.items("attention.sliding_window_pattern", bool),
+        keys.count("attention.sliding_window"),
+    )
+    require(len(pattern) == len(stream.blocks), "attention.sliding_window_pattern must have an entry a layer")
+    require(len(set(pattern)) == 2, "attention.sliding_window_pattern must have layers of both kinds")
+    attentions = {windowed: _attention(g, keys, pattern, windowed) for windowed in (False, True)}
+    experts = Experts(g, keys, activation={"activation_type": "geglu"}) if has_experts(keys) else None
+    keys.skip("expert_used_count", "expert_feed_forward_length")  # where there are none
+
+    for block, windowed in zip(stream.blocks, pattern, strict=True):
+        mixed = attentions[windowed](block, stream.norm(f"{block}.attn_norm"), window if windowed else 0)
+        stream.add(norm(g, f"{block}.post_attention_norm", mixed, epsilon))
+        result = gelu_feed_forward(g, block, stream.norm(f"{block}.ffn_norm"), size)
+        if experts:
+            dense = norm(g, f"{block}.post_ffw_norm_1", result, epsilon)
+            routed = norm(g, f"{block}.post_ffw_norm_2", _route(g, stream, experts, block), epsilon)
+            result = Value(g.add("Add", f"{block}.ffn_sum", [dense.name, routed.name]), dense.width)
+        stream.add(norm(g, f"{block}.post_ffw_norm", result, epsilon))
+        stream.multiply(f"{block}.layer_output_scale")
+    capped = keys.get("final_logit_softcapping", float, _USUAL_CAP) != 0
+    stream.finish(cap=keys.positive("final_logit_softcapping", _USUAL_CAP) if capped else 0)
+
+
+FAMILY = Family(
+    build,
+    {"gemma4_text": "gemma4"},
+    gemma4_checkpoint.describe,
+    gemma4_checkpoint.NAMES,
+    gemma4_checkpoint.arrange,
+    gemma4_checkpoint.derive,
+    defaults={"gemma4_text": gemma4_checkpoint.DEFAULTS},
+    own_keys=("attention.sliding_window*", "*_swa"),
+)
