@@ -1,5 +1,6 @@
 """Tokenizers rebuilt from GGUF metadata, against the originals and llama.cpp."""
 
+import base64
 import functools
 import json
 import random
@@ -20,7 +21,16 @@ from onnxruntime_ep_spillway.text.chat import encode_chat
 from onnxruntime_ep_spillway.text.tokenizer import Tokenizer
 from onnxruntime_ep_spillway.text.vocabulary import read_vocabulary
 from support.scripted import BYTES, CONTROL, Scripted, assert_prompt, open_model
-from support.tiny_models import TEMPLATE, TEXT, TOKENIZERS, VOCABULARY, save_gguf, save_tokenizer, tiny
+from support.tiny_models import (
+    SPECIALS,
+    TEMPLATE,
+    TEXT,
+    TOKENIZERS,
+    VOCABULARY,
+    save_gguf,
+    save_tokenizer,
+    tiny,
+)
 
 from .families import GEMMA
 
@@ -212,6 +222,47 @@ def test_gemma_encodes_like_llama_cpp(tmp_path):
 def test_only_glm_ends_a_reply_by_opening_the_next_turn(others, ends):
     script = Scripted(None, marked=dict.fromkeys(["<|user|>", "<|observation|>", *others], CONTROL))
     assert Tokenizer(script.metadata).stops == {script.ids[token] for token in ["<|im_end|>", *ends]}
+
+
+def save_tiktoken(folder):
+    """The tokens of a trained tokenizer, whose ids are in the order of its merges."""
+    vocabulary = trained("gpt-2")[0].get_vocab(with_added_tokens=False)
+    tokens = [token for token in sorted(vocabulary, key=vocabulary.get) if token not in SPECIALS]
+    spelled = (base64.b64encode(bytes(map(BYTES.index, token))).decode() for token in tokens)
+    (folder / "tiktoken.model").write_text("".join(f"{text} {n}\n" for n, text in enumerate(spelled)))
+    added = {
+        len(tokens): {"content": "[BOS]", "special": True},
+        len(tokens) + 2: {"content": "<|im_end|>", "special": True},
+        len(tokens) + 5: {"content": "<think>", "special": False},
+    }
+    classes = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    settings = {"auto_map": classes, "added_tokens_decoder": added, "bos_token": "[BOS]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return len(tokens)
+
+
+def test_conversion_reads_the_tiktoken_file_of_kimi(tmp_path):
+    size, text = save_tiktoken(tmp_path), " the water that the river brings"
+    metadata = read_vocabulary(tmp_path, VOCABULARY)
+    ours = Tokenizer(metadata)
+    assert (metadata["tokenizer.ggml.pre"], ours.start, ours.stops) == ("kimi-k2", [], {size + 2})
+    assert [ours.tokens[n] for n in ours.encode(text)] == trained("gpt-2")[0].encode(text).tokens
+    assert ours.encode("<think>") == [size + 5] and size not in ours.encode("[BOS]")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("tokenizer_config.json", "{}", "only Kimi's rule"),
+        ("tiktoken.model", "YQ== 1", "counted from 0"),
+        ("tiktoken.model", "?? 0", "base64"),
+    ],
+)
+def test_a_bad_tiktoken_file_is_an_error(tmp_path, name, content, cause):
+    save_tiktoken(tmp_path)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SpillwayError, match=f"tiktoken.model: .*{cause}"):
+        read_vocabulary(tmp_path, VOCABULARY)
 
 
 def test_a_converted_chat_has_the_ids_of_its_tokenizer_json(tmp_path, monkeypatch):

@@ -37,6 +37,11 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_FROM_LATIN1 = {byte: code for code, byte in _TO_LATIN1.items()}
+
+
+def spell_bytes(data: bytes) -> str:
+    return data.decode("latin-1").translate(_FROM_LATIN1)
 
 
 def require_short(token: str) -> None:
@@ -64,13 +69,19 @@ def _scored_merges(fields: Fields, tokens: list[str], types: list[int]) -> list[
     require(set(map(type, scores)) <= {int, float}, "the scores must be numbers")
     require(len(scores) >= len(tokens), f"there are {len(tokens)} tokens but {len(scores)} scores")
     pieces = {token: scores[n] for n, token in enumerate(tokens) if types[n] == TokenType.NORMAL}
+    return find_merges(sorted(pieces, key=pieces.__getitem__, reverse=True))
+
+
+def find_merges(ranked: list[str]) -> list[tuple[str, str]]:
+    """All the ways to make each piece of two others, in the order of the pieces."""
+    pieces = set(ranked)
     require(
         sum(len(piece) ** 2 for piece in pieces) <= _MOST_SEARCH,
         f"the pieces are too long: the squares of their lengths add up to over {_MOST_SEARCH:,}",
     )
     found = (
         (piece[:cut], piece[cut:])
-        for piece in sorted(pieces, key=pieces.__getitem__, reverse=True)
+        for piece in ranked
         for cut in range(1, len(piece))
         if piece[:cut] in pieces and piece[cut:] in pieces
     )

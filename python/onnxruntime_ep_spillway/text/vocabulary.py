@@ -18,6 +18,7 @@ from ..sources.json_files import read_json
 from ..sources.pre_tokenizers import PRE_TOKENIZERS
 from ..sources.sampling_keys import describe_sampling
 from ..sources.special_tokens import GEMMA_MARKS, NAMED_KEYS, TEMPLATE_TOKENS_KEY
+from . import tiktoken_file
 from .templates import KEY as TEMPLATE_KEY
 from .tokenizer import ADDED_TOKEN_FLAGS, SPACE_MARK, Tokenizer, require_short
 
@@ -230,8 +231,11 @@ def read_vocabulary(folder: Path, size: int, config: dict[str, Any] | None = Non
     config = config or _optional(folder / "config.json")
     configs = [generation, config, Fields(config).get("text_config", dict, {})]
 
-    described = read_json(folder / "tokenizer.json")
-    with blaming("tokenizer.json", Exception):
+    if (path := folder / tiktoken_file.NAME).exists() and not (folder / "tokenizer.json").exists():
+        described = tiktoken_file.describe_tiktoken(path, settings, size)
+    else:
+        described = read_json(path := folder / "tokenizer.json")
+    with blaming(path.name, Exception):
         original = _load(described, settings, size)
         metadata = _describe(original, size) | _describe_ids(original, spellings, configs, size)
         ours = Tokenizer(metadata)
