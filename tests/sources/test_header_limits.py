@@ -163,4 +163,4 @@ def test_a_name_in_latin_1(name, device, tmp_path):
 def test_the_plan_of_a_file_named_in_latin_1(tmp_path):
     path = shutil.copy(tiny("mixtral").gguf, tmp_path / os.fsdecode(b"mod\xe8le.gguf"))
     result = spillway_command("plan", path, "--gpu-memory", "8GiB", PYTHONIOENCODING="utf-8")
-    assert result.stdout.startswith("mod\ufffdle.gguf: 2 layers"), result.stderr
+    assert result.stdout.startswith("mod\ufffdle: 2 layers"), result.stderr
