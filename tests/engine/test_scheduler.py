@@ -79,7 +79,10 @@ def test_random_traffic_in_scarce_memory(name, seed, device, monkeypatch, tmp_pa
         Pacer, "choose", lambda _, offers, most: [int(rng.integers(each.tokens + 1)) for each in offers]
     )
     draft = [None, similar(name, tmp_path), None, "ngram"][seed % 4]
-    memory = {"cache_tokens": [256, 320, 512, 256][seed], "host_cache_bytes": [0, 2**20, 2**22, 2**30][seed]}
+    memory = {
+        "cache_tokens": [256, 320, 512, 256][seed % 4],
+        "host_cache_bytes": [0, 2**20, 2**22, 2**30][seed % 4],
+    }
     model = open_model(
         tiny(name).gguf, device, context=256, sequences=4, draft=draft, offload=ONE_THREAD, **memory
     )

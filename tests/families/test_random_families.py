@@ -4,13 +4,12 @@ import pytest
 
 from onnxruntime_ep_spillway import Model
 from support.harness import DEVICES, assert_close
-from support.runtime_models import since
 from support.tiny_models import random_tokens, teacher_forced
 from support.tools import benchmark_script
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [pytest.param("qwen3.5", marks=since(32)), "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
 def test_logits_are_well_scaled_and_decode_agrees_with_prefill(name, device, tmp_path):
     script, path, tokens = benchmark_script("random_gguf"), tmp_path / "small.gguf", random_tokens(40)
     script["write_model"](path, script["SMALL"], script["MODELS"][name][0])
