@@ -2,6 +2,7 @@
 
 import json
 import time
+import timeit
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -190,9 +191,8 @@ def test_text_and_calls_come_as_soon_as_they_are_known():
 @pytest.mark.parametrize("start", ["", "<think>", "<tool_call><function=write><parameter=text>"])
 def test_the_time_is_linear(start, unit):
     def seconds(count):
-        started = time.thread_time()
-        parse("xml", [start, *[unit] * count])
-        return time.thread_time() - started
+        """timeit pauses the garbage collector, whose time follows what other tests have left in memory."""
+        return timeit.timeit(lambda: parse("xml", [start, *[unit] * count]), number=1, timer=time.thread_time)
 
     assert seconds(16_000) < 24 * seconds(2_000) + 0.05
 
