@@ -53,8 +53,7 @@ class Model:
     `draft` speculates: with "ngram" from the text so far, or else with a small model of the same vocabulary.
     `chat_template` replaces the model's. It is a file, a template's text, or the name of a format.
     `sequences` is the most replies that run at once, and `cache_tokens` the size of the KV cache that they
-    share.
-    `host_cache_bytes` bounds what is kept of earlier texts once that is full.
+    share. `host_cache_bytes` bounds what is kept of earlier texts once that is full.
     """
 
     def __init__(

@@ -6,7 +6,7 @@ from typing import Literal
 from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
-from .gates import gate, norm, unweighted_norm
+from .gates import gate, norm
 from .rotary import Rotary
 from .stream import Normalized, read_epsilon
 
@@ -72,7 +72,9 @@ class Attention:
         x.take_as(g, self._dtype)
         query, key, value = self._project(block, x)
         if self._value_norm:
-            value = unweighted_norm(g, f"{block}.attn_v_norm", value.split(heads.kv_count), self._epsilon)
+            value = norm(
+                g, f"{block}.attn_v_norm", value.split(heads.kv_count), self._epsilon, weighted=False
+            )
         if self._qk_norm == "all heads":
             query = norm(g, f"{block}.attn_q_norm", query, self._epsilon)
             key = norm(g, f"{block}.attn_k_norm", key, self._epsilon)

@@ -21,15 +21,15 @@ def gate(g: Builder, name: str, x: Value, by: Value, activation: Literal["silu",
     return Value(name, x.width)
 
 
-def norm(g: Builder, name: str, x: Value, epsilon: float, silu_gate: Value | None = None) -> Value:
-    """An RMS norm of each of x's groups, with the weights of this name."""
-    inputs = [x.name, g.vector(f"{name}.weight", x.size), silu_gate.name if silu_gate else ""]
+def norm(
+    g: Builder, name: str, x: Value, epsilon: float, silu_gate: Value | None = None, *, weighted: bool = True
+) -> Value:
+    """An RMS norm of each of x's groups, with the weights of this name if it is `weighted`."""
+    if weighted:
+        weight = g.vector(f"{name}.weight", x.size)
+    else:
+        weight = g.constant(f"ones.{x.size}", np.ones(x.size), np.float32)
+    inputs = [x.name, weight, silu_gate.name if silu_gate else ""]
     gating = {"gate_columns": silu_gate.columns} if silu_gate else {}
     g.add("ai.spillway::NormGate", name, inputs, input_columns=x.columns, epsilon=epsilon, **gating)
-    return Value(name, x.width)
-
-
-def unweighted_norm(g: Builder, name: str, x: Value, epsilon: float) -> Value:
-    ones = g.constant(f"ones.{x.size}", np.ones(x.size), np.float32)
-    g.add("ai.spillway::NormGate", name, [x.name, ones], input_columns=x.columns, epsilon=epsilon)
     return Value(name, x.width)

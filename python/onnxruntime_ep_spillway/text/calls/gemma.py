@@ -14,10 +14,6 @@ _OPEN, _CLOSE, _CALL = "<|tool_call>", "<tool_call|>", "call:"
 class Gemma(Syntax):
     openers = (_OPEN,)
 
-    @staticmethod
-    def is_in(template: str) -> bool:
-        return _OPEN in template
-
     def read(self, reader: Reader, tools: Mapping[str, Schema]) -> Iterator[Call]:
         reader.expect(_OPEN)
         reader.expect(_CALL)

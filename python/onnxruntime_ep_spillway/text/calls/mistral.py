@@ -1,5 +1,6 @@
-"""Mistral and Mixtral: [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}], or later [TOOL_CALLS]f[ARGS]{"x":
-1}
+"""Mistral and Mixtral: [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]
+
+Later models write [TOOL_CALLS]f[ARGS]{"x": 1}
 """
 
 import hashlib
@@ -29,10 +30,6 @@ def _with_short_ids(message: Message) -> Message:
 
 class Mistral(Syntax):
     openers = (_OPEN,)
-
-    @staticmethod
-    def is_in(template: str) -> bool:
-        return _OPEN in template
 
     def read(self, reader: Reader, tools: Mapping[str, Schema]) -> Iterator[Call]:
         reader.expect(_OPEN)

@@ -12,10 +12,6 @@ class Section(Syntax):
     openers: tuple[str, str]  # of the section, which a model may leave out, and of each call
     closing: str
 
-    @classmethod
-    def is_in(cls, template: str) -> bool:
-        return cls.openers[0] in template
-
     def read_call(self, reader: Reader, tools: Mapping[str, Schema]) -> Call:
         """From what follows the opener of a call."""
         raise NotImplementedError

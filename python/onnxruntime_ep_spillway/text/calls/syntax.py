@@ -27,10 +27,10 @@ class Syntax:
         self.template = template
         self.shows_tools = bool(re.search(r"\btools\b", template))
 
-    @staticmethod
-    def is_in(template: str) -> bool:
+    @classmethod
+    def is_in(cls, template: str) -> bool:
         """Whether a chat template that takes tools has the model call them in this syntax."""
-        raise NotImplementedError
+        return cls.openers[0] in template
 
     def read(self, reader: Reader, tools: Mapping[str, Schema]) -> Iterator[Call]:
         """The calls that begin with the opener in front of the reader. It may raise MalformedError."""
