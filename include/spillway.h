@@ -53,7 +53,7 @@ typedef struct SpillwayStatistics {
   uint64_t resident_bytes;
 } SpillwayStatistics;
 
-/* A GPU session that need not exist: its options, its gated expert layers, and optionally its decode steps.
+/* A GPU session that need not exist: its options, its expert layers, and optionally its decode steps.
  */
 typedef struct SpillwayScenario {
   const char* const* entries; /* key, value, key, value, ..., null */
@@ -65,7 +65,7 @@ typedef struct SpillwayScenario {
   int64_t width;
   int64_t inner;
   const char* const* names; /* [layers], of the nodes */
-  const int32_t* formats;   /* [layers][3]: the GGUF types of gate, up and down */
+  const int32_t* formats;   /* [layers][3]: the GGUF types of gate, up (-1 for none) and down */
   int64_t tokens;
   const uint16_t* routes; /* [tokens][layers][top_k] */
 } SpillwayScenario;

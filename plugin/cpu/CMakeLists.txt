@@ -4,6 +4,7 @@ target_sources(spillway_host PRIVATE
   experts.cc
   isa.cc
   layer.cc
+  mamba2.cc
   packed.cc
   recurrent.cc
   rows.cc

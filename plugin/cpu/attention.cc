@@ -47,13 +47,17 @@ class SharedHead {
     const int32_t* pages =
         p_.pages.table ? p_.pages.table + int64_t{entry.index} * p_.pages.per_entry : nullptr;
     start_ = strides(pages ? 0 : entry.index, head, 0);
-    cache_ = {floats(p_.present.keys) + start_, floats(p_.present.values) + start_, p_.head_size, pages,
+    cache_ = {floats(p_.present.keys) + start_,
+              floats(p_.present.values) + start_,
+              p_.head_size,
+              p_.value_size,
+              pages,
               strides.entry};
   }
 
   void append() const {
     append(p_.key, true, p_.past.keys, p_.present.keys);
-    append(p_.value, false, p_.past.values, p_.present.values);
+    if (!p_.latent.used) append(p_.value, false, p_.past.values, p_.present.values);
   }
 
   void attend(int64_t first, int count, const Kernels& isa) const {
@@ -64,7 +68,7 @@ class SharedHead {
       Query& query = queries[i];
       const auto token = static_cast<int>((first + i) / group);
       const auto head = static_cast<int>(head_ * group + (first + i) % group);
-      read(p_.query, token, head, true, query.values);
+      read_query(token, head, query.values);
       for (int j = 0; j < p_.head_size; ++j) query.values[j] *= scoring.scale;
       query.end = scoring.causal ? std::min(entry_.past + token + 1, entry_.total) : entry_.total;
       query.begin = std::max(query.end - scoring.window, 0);
@@ -84,24 +88,41 @@ class SharedHead {
         std::copy_n(floats(past) + p_.past.strides(entry_.index, head_, 0), entry_.past * size, to);
       std::fill(to + entry_.total * size, to + p_.present.capacity * size, 0.f);
     }
-    for (int place = entry_.past; place < entry_.total; ++place)
-      read(heads, place - entry_.past, head_, rotated, to + cache_.offset(place));
+    for (int token = 0; token < entry_.total - entry_.past; ++token) {
+      float* const row = to + cache_.offset(entry_.past + token);
+      std::copy_n(head_of(heads, token, head_), size, row);
+      normalize(row, p_.head_size, floats(heads.norm_weight), heads.epsilon);
+      normalize(row, p_.value_size, p_.latent.norm_weight, heads.epsilon);
+      if (rotated) rotate(token, row + p_.rotary.offset);
+    }
   }
 
-  // A head of a new token, normalized and perhaps rotated.
-  void read(const Heads& heads, int token, int head, bool rotated, float* to) const {
-    const int size = p_.head_size;
-    std::copy_n(floats(heads.data) + heads.strides(entry_.index, head, entry_.first_token + token), size, to);
-    if (heads.norm_weight) {
-      double squares = 0;
-      for (int i = 0; i < size; ++i) squares += double{to[i]} * to[i];
-      const auto factor = static_cast<float>(1 / std::sqrt(squares / size + heads.epsilon));
-      for (int i = 0; i < size; ++i) to[i] *= factor * floats(heads.norm_weight)[i];
-    }
+  const float* head_of(const Heads& heads, int token, int head) const {
+    return floats(heads.data) + heads.strides(entry_.index, head, entry_.first_token + token);
+  }
+
+  void read_query(int token, int head, float* to) const {
+    const int own = p_.latent.used ? p_.rotary.offset : p_.head_size;
+    std::copy_n(head_of(p_.query, token, head), own, to);
+    if (p_.latent.used) std::copy_n(head_of(p_.latent.rotating, token, head), p_.head_size - own, to + own);
+    normalize(to, p_.head_size, floats(p_.query.norm_weight), p_.query.epsilon);
+    rotate(token, to + p_.rotary.offset);
+  }
+
+  // Without a weight there is no norm.
+  static void normalize(float* values, int size, const float* weight, float epsilon) {
+    if (!weight) return;
+    double squares = 0;
+    for (int i = 0; i < size; ++i) squares += double{values[i]} * values[i];
+    const auto factor = static_cast<float>(1 / std::sqrt(squares / size + epsilon));
+    for (int i = 0; i < size; ++i) values[i] *= factor * weight[i];
+  }
+
+  void rotate(int token, float* to) const {
     // Only padding can lie past the tables.
     const int64_t place = (p_.rotary.by_token ? entry_.first_token : entry_.past) + token,
                   pairs = p_.rotary.pairs;
-    if (!rotated || place >= p_.rotary.length) return;
+    if (place >= p_.rotary.length) return;
     const float *cos = floats(p_.rotary.cos) + place * pairs, *sin = floats(p_.rotary.sin) + place * pairs;
     const auto turn = [&](int64_t i, float& x, float& y) {
       const float a = x, b = y;
@@ -123,9 +144,11 @@ class SharedHead {
 
 }  // namespace
 
-void attend(const Attention& p, Parallel& parallel) {
-  require(p.head_size % kHeadSizeStep == 0, "the head size is ", p.head_size, ", not a multiple of ",
-          kHeadSizeStep);
+void attend(const Attention& problem, Parallel& parallel) {
+  Attention p = problem;
+  if (p.value_size == 0) p.value_size = p.head_size;
+  for (const int size : {p.head_size, p.value_size})
+    require(size % kHeadSizeStep == 0, "the head size is ", size, ", not a multiple of ", kHeadSizeStep);
   std::vector<Entry> entries;
   int64_t written = 0;
   for (int index = 0; index < p.batch; ++index) {

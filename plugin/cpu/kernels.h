@@ -67,7 +67,7 @@ inline constexpr int kBlockQueries = 64;
 
 // One head of one token, normalized, rotated and scaled.
 struct alignas(64) Query {
-  float values[kMaxHeadSize];
+  float values[kMaxLatentSize];
   int begin, end;  // the keys that it sees; neither decreases from one query to the next
   float sink;      // one more score in the softmax, with no value; -infinity for none
   float* output;
@@ -76,7 +76,7 @@ struct alignas(64) Query {
 // The cache of one key-value head.
 struct HeadCache {
   const float *keys, *values;  // [length, size], or so in each page
-  int size;                    // a multiple of 16
+  int size, value_size;        // multiples of 16; a value is the start of its row
   const int32_t* pages;        // for each kPageTokens keys; or null
   int64_t page_step;
 
@@ -106,6 +106,27 @@ inline void delta_rule_for_column(const DeltaToken& token, int size, int column,
   token.output[column] = output;
 }
 
+// to[r] = keep[r] * to[r] + a[r] * b for each of `rows` rows, where `a` is [rows, depth] and `b` [depth,
+// width].
+struct FloatProduct {
+  struct Operand {
+    const float* data;
+    int64_t pitch;  // from row to row
+  };
+
+  Operand a, b;
+  float* to;
+  int64_t to_pitch;
+  int rows, depth, width;
+  const float* keep = nullptr;  // null overwrites
+
+  void compute_element(int row, int column) const {
+    float sum = 0, &result = to[row * to_pitch + column];
+    for (int k = 0; k < depth; ++k) sum += a.data[row * a.pitch + k] * b.data[k * b.pitch + column];
+    result = keep ? keep[row] * result + sum : sum;
+  }
+};
+
 struct Kernels {
   const char* name;
 
@@ -131,6 +152,9 @@ struct Kernels {
 
   // The state is [size, size], with a row for each element of the key.
   void (*delta_rule)(const DeltaToken& token, int size, float* state);
+
+  // For small matrices, which stay in the caches.
+  void (*multiply_add)(const FloatProduct& product);
 
   // Only AMX has these. Quantized weights are rounded to bfloat16; the bands of `tokens` follow each other.
   void (*pack_band)(const float* const* tokens, int columns, BandGroup* to) = nullptr;

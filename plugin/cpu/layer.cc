@@ -10,19 +10,44 @@ namespace {
 
 bool outranks(float a, float b) { return a > b || (std::isnan(b) && !std::isnan(a)); }
 
-void choose_experts(const float* scores, int experts, int top_k, Route* routes) {
-  for (int expert = 0; expert < experts; ++expert) {
-    int place = std::min(expert, top_k);
-    for (; place > 0 && outranks(scores[expert], routes[place - 1].weight); --place) {
-      if (place < top_k) routes[place] = routes[place - 1];
+// The `count` best of the `candidates`, in order. Each has its score as its weight.
+void choose_best(const float* scores, std::span<const int> candidates, int count, Route* best) {
+  int seen = 0;
+  for (const int candidate : candidates) {
+    int place = std::min(seen++, count);
+    for (; place > 0 && outranks(scores[candidate], best[place - 1].weight); --place) {
+      if (place < count) best[place] = best[place - 1];
     }
-    if (place < top_k) routes[place] = {expert, scores[expert]};
+    if (place < count) best[place] = {candidate, scores[candidate]};
   }
+}
+
+// Lists the experts that a row may use, in order.
+std::span<const int> open_experts(const ExpertLayer& layer, const float* scores, int (&ids)[kMaxExperts]) {
+  const Routing& rule = layer.routing;
+  const std::span all(ids, layer.experts);
+  std::iota(all.begin(), all.end(), 0);
+  if (rule.groups == 1) return all;
+
+  const int size = layer.experts / rule.groups;
+  float group_scores[kMaxExpertGroups];
+  for (int group = 0; group < rule.groups; ++group) {
+    Route two[2];
+    choose_best(scores, all.subspan(group * size, size), 2, two);
+    group_scores[group] = two[0].weight + two[1].weight;
+  }
+  Route groups[kMaxExpertGroups];
+  choose_best(group_scores, all.first(rule.groups), rule.open_groups, groups);
+  const std::span open(groups, rule.open_groups);
+  const auto closed = std::ranges::remove_if(
+      all, [&](int expert) { return std::ranges::find(open, expert / size, &Route::expert) == open.end(); });
+  return all.first(all.size() - closed.size());
 }
 
 void route_row(const ExpertLayer& layer, const float* scores, const float* mixing, std::span<Route> routes) {
   const Routing& rule = layer.routing;
-  choose_experts(scores, layer.experts, rule.top_k, routes.data());
+  int ids[kMaxExperts];
+  choose_best(scores, open_experts(layer, scores, ids), rule.top_k, routes.data());
   const float best = routes[0].weight;
   float total = 1;
   // Normalizing with no epsilon cancels the softmax's denominator, and with it the experts left out.
@@ -66,16 +91,24 @@ class Assignment {
 
 }  // namespace
 
-void route(const ExpertLayer& layer, const void* scores, const void* mixing, DType type, int rows,
-           Route* routes, Parallel& parallel) {
+void route(const ExpertLayer& layer, const ExpertCall& call, Route* routes, Parallel& parallel) {
   const size_t top_k = layer.routing.top_k;
-  const int64_t row_bytes = layer.experts * size_of(type);
-  for_each_row(parallel, rows, 32 * layer.experts, [&](int64_t row) {
-    float row_scores[kMaxExperts], row_mixing[kMaxExperts];
-    to_float(static_cast<const uint8_t*>(scores) + row * row_bytes, type, layer.experts, row_scores);
-    if (mixing)
-      to_float(static_cast<const uint8_t*>(mixing) + row * row_bytes, type, layer.experts, row_mixing);
-    route_row(layer, row_scores, mixing ? row_mixing : nullptr, {routes + row * top_k, top_k});
+  const Kernels& isa = kernels();
+  for_each_row(parallel, call.rows, 32 * layer.experts, [&](int64_t row) {
+    float scores[kMaxExperts], mixing[kMaxExperts];
+    const auto read_row = [&](const void* matrix, float* to) {
+      const int64_t start = row * layer.experts * size_of(call.score_type);
+      to_float(static_cast<const uint8_t*>(matrix) + start, call.score_type, layer.experts, to);
+    };
+    read_row(call.scores, scores);
+    if (call.mixing) read_row(call.mixing, mixing);
+    if (layer.routing.sigmoid) {
+      isa.activate({Activation::Kind::sigmoid}, scores, nullptr, layer.experts, mixing);
+      for (int i = 0; i < layer.experts; ++i)
+        scores[i] = mixing[i] + (call.choice_bias ? call.choice_bias[i] : 0);
+    }
+    const bool has_mixing = call.mixing || layer.routing.sigmoid;
+    route_row(layer, scores, has_mixing ? mixing : nullptr, {routes + row * top_k, top_k});
   });
 }
 

@@ -11,9 +11,8 @@ struct Route {
   float weight;
 };
 
-// Applies `layer.routing` to `rows` rows of scores, and of mixing values where those are not null.
-void route(const ExpertLayer& layer, const void* scores, const void* mixing, DType type, int rows,
-           Route* routes, Parallel& parallel);
+// Applies `layer.routing` to the call's scores.
+void route(const ExpertLayer& layer, const ExpertCall& call, Route* routes, Parallel& parallel);
 
 // `input` and `output` are [rows, layer.width()].
 void run_layer(const ExpertLayer& layer, const Route* routes, const void* input, void* output, DType type,

@@ -66,4 +66,31 @@ void matmul(const Bank& weights, const void* input, void* output, DType type, in
   }
 }
 
+void matmul_by_head(const Bank& weights, int heads, const float* input, int input_pitch, float* output,
+                    int rows, Precision precision, Parallel& parallel) {
+  // Each head of each row is a route to that head's expert.
+  ExpertLayer layer{.experts = heads};
+  layer.banks[kGate] = weights;
+
+  thread_local FloatBuffer inputs;
+  const int wave = wave_rows(int64_t{heads} * weights.columns);
+  for (int64_t first = 0; first < rows; first += wave) {
+    const auto count = static_cast<int>(std::min<int64_t>(wave, rows - first));
+    const float* const from = input + first * heads * input_pitch;
+    float* const gapless = inputs.take(int64_t{count} * heads * weights.columns);
+    for_each_row(parallel, count * heads, weights.columns, [&](int64_t route) {
+      std::copy_n(from + route * input_pitch, weights.columns, gapless + route * weights.columns);
+    });
+    std::vector<int> routes(count * heads);
+    std::vector<ExpertTask> tasks;
+    for (int head = 0; head < heads; ++head) {
+      const std::span own = std::span(routes).subspan(head * count, count);
+      for (int row = 0; row < count; ++row) own[row] = row * heads + head;
+      tasks.push_back({head, layer.weights_of(head), own});
+    }
+    expand(layer, tasks, gapless, count * heads, weights.rows, output + first * heads * weights.rows,
+           precision, parallel);
+  }
+}
+
 }  // namespace spillway::cpu

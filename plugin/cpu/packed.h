@@ -15,4 +15,9 @@ void gather(const QuantizedGather& problem, Parallel& parallel);
 void matmul(const Bank& weights, const void* input, void* output, DType type, int rows,
             const Activation& activation, Precision precision, Parallel& parallel);
 
+// Each of `heads` has a matrix, as experts do. `input` is [rows, heads, input_pitch], and `output`
+// [rows, heads, weights.rows].
+void matmul_by_head(const Bank& weights, int heads, const float* input, int input_pitch, float* output,
+                    int rows, Precision precision, Parallel& parallel);
+
 }  // namespace spillway::cpu

@@ -1,7 +1,5 @@
 #include "cpu/recurrent.h"
 
-#include <vector>
-
 #include "base/error.h"
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
@@ -12,32 +10,8 @@ namespace {
 
 const float* floats(const void* data) { return static_cast<const float*>(data); }
 
-struct Sequence {
-  float* slot;
-  int start, length, replays;
-  bool tentative;
-};
-
-// Those that have a slot.
-std::vector<Sequence> read_sequences(const RaggedBatch& batch, const Slots& slots) {
-  std::vector<Sequence> sequences;
-  for (int i = 0; i < batch.sequences; ++i) {
-    const int start = batch.starts[i], end = batch.starts[i + 1], slot = slots.of_sequence[i];
-    require(start >= 0 && start <= end && end <= batch.tokens, "a sequence has the tokens from ", start,
-            " to ", end, " of ", batch.tokens);
-    if (slot == -1 && start == end) continue;
-    require(slot >= 0 && slot < slots.count, "slot ", slot, " is not among the ", slots.count);
-    const bool tentative = slots.tentative && slots.tentative[i] > 0;
-    const int replays = slots.tentative ? slots.replays[i] : 0;
-    require(replays >= 0 && replays <= kMaxSpeculation && (!tentative || end - start <= kMaxSpeculation),
-            "a slot records at most ", kMaxSpeculation, " updates");
-    sequences.push_back({slots.data + slot * slots.stride, start, end - start, replays, tentative});
-  }
-  return sequences;
-}
-
 // The channels [first, first + count) of one sequence.
-void convolve(const SlotConv& p, const Sequence& sequence, int first, int count, const Kernels& isa) {
+void convolve(const SlotConv& p, const SlotSequence& sequence, int first, int count, const Kernels& isa) {
   const int history = p.taps - 1;
   const auto input_at = [&](int64_t position) {
     if (position >= 0) return floats(p.input.data) + p.input(sequence.start + position, 0) + first;
@@ -64,7 +38,7 @@ void convolve(const SlotConv& p, const Sequence& sequence, int first, int count,
 // One key head of one sequence, and the value heads that share it.
 class DeltaHeads {
  public:
-  DeltaHeads(const SlotDeltaNet& problem, const Sequence& sequence, int key_head, const Kernels& isa)
+  DeltaHeads(const SlotDeltaNet& problem, const SlotSequence& sequence, int key_head, const Kernels& isa)
       : p_(problem), sequence_(sequence), key_head_(key_head), isa_(isa) {}
 
   void run() const {
@@ -110,7 +84,7 @@ class DeltaHeads {
       copy.assign(state, state + p_.size * p_.size);
       state = copy.data();
     }
-    float query[kLargestDeltaHead], key[kLargestDeltaHead], delta[kLargestDeltaHead];
+    float query[kMaxRecurrentKeySize], key[kMaxRecurrentKeySize], delta[kMaxRecurrentKeySize];
     const float rate = std::exp(p_.a_log[head]);
     for (int token = 0; token < sequence_.length; ++token) {
       const int64_t row = sequence_.start + token;
@@ -132,16 +106,33 @@ class DeltaHeads {
   }
 
   const SlotDeltaNet& p_;
-  const Sequence& sequence_;
+  const SlotSequence& sequence_;
   const int key_head_;
   const Kernels& isa_;
 };
 
 }  // namespace
 
+std::vector<SlotSequence> read_sequences(const RaggedBatch& batch, const Slots& slots) {
+  std::vector<SlotSequence> sequences;
+  for (int i = 0; i < batch.sequences; ++i) {
+    const int start = batch.starts[i], end = batch.starts[i + 1], slot = slots.of_sequence[i];
+    require(start >= 0 && start <= end && end <= batch.tokens, "a sequence has the tokens from ", start,
+            " to ", end, " of ", batch.tokens);
+    if (slot == -1 && start == end) continue;
+    require(slot >= 0 && slot < slots.count, "slot ", slot, " is not among the ", slots.count);
+    const bool tentative = slots.tentative && slots.tentative[i] > 0;
+    const int replays = slots.tentative ? slots.replays[i] : 0;
+    require(replays >= 0 && replays <= kMaxSpeculation && (!tentative || end - start <= kMaxSpeculation),
+            "a slot records at most ", kMaxSpeculation, " updates");
+    sequences.push_back({slots.data + slot * slots.stride, start, end - start, replays, tentative});
+  }
+  return sequences;
+}
+
 void run(const SlotConv& p, Parallel& parallel) {
   constexpr int kStrip = 256;  // channels
-  const std::vector<Sequence> sequences = read_sequences(p.batch, p.slots);
+  const std::vector<SlotSequence> sequences = read_sequences(p.batch, p.slots);
   const int64_t count = std::ssize(sequences), strips = ceil_div(p.channels, kStrip);
   if (count == 0) return;
   const Kernels& isa = kernels();
@@ -153,7 +144,7 @@ void run(const SlotConv& p, Parallel& parallel) {
 }
 
 void run(const SlotDeltaNet& p, Parallel& parallel) {
-  const std::vector<Sequence> sequences = read_sequences(p.batch, p.slots);
+  const std::vector<SlotSequence> sequences = read_sequences(p.batch, p.slots);
   const int64_t count = std::ssize(sequences);
   if (count == 0) return;
   const Kernels& isa = kernels();

@@ -34,29 +34,38 @@ void run(const ResidualNorm& p, Parallel& parallel) {
     const int64_t start = row * p.width;
     float* const sum = p.sum + start;
     for (int i = 0; i < p.width; ++i) sum[i] = p.residual[start + i] * p.residual_scale;
-    if (p.branch) isa.add_scaled(floats(p.branch) + start, p.branch_scale, p.width, sum);
+    float* const normalized = static_cast<float*>(p.normalized) + start;
+    if (p.branch_weight) normalize(floats(p.branch) + start, p.branch_weight, p.width, p.epsilon, normalized);
+    if (p.branch)
+      isa.add_scaled(p.branch_weight ? normalized : floats(p.branch) + start, p.branch_scale, p.width, sum);
     if (p.second) {
       const float share = p.second_gate ? sigmoid(p.second_gate[row]) : 1;
       isa.add_scaled(floats(p.second) + start, share * p.branch_scale, p.width, sum);
     }
-    normalize(sum, p.weight, p.width, p.epsilon, static_cast<float*>(p.normalized) + start);
+    normalize(sum, p.weight, p.width, p.epsilon, normalized);
   });
 }
 
 void run(const NormGate& p, Parallel& parallel) {
   const Kernels& isa = kernels();
+  const Activation activation{p.activation == NormGate::Gate::silu   ? Activation::Kind::silu
+                              : p.activation == NormGate::Gate::gelu ? Activation::Kind::gelu
+                                                                     : Activation::Kind::sigmoid};
   for_each_row(parallel, int64_t{p.rows} * p.groups, 8 * p.size, [&](int64_t item) {
     const int64_t row = item / p.groups;
     const auto group = static_cast<int>(item % p.groups);
     const float* input = floats(p.input.data) + p.input(row, group);
     float* const output = static_cast<float*>(p.output) + item * p.size;
+    const auto apply_gate = [&] {
+      isa.activate(activation, floats(p.gate.data) + p.gate(row, group), input, p.size, output);
+      input = output;
+    };
+    if (p.gate_first) apply_gate();
     if (p.weight) {
-      normalize(input, p.weight, p.size, p.epsilon, output);
+      normalize(input, p.weight + group * p.weight_step, p.size, p.epsilon, output);
       input = output;
     }
-    if (!p.gate.data) return;
-    const Activation activation{p.silu ? Activation::Kind::silu : Activation::Kind::sigmoid};
-    isa.activate(activation, floats(p.gate.data) + p.gate(row, group), input, p.size, output);
+    if (p.gate.data && !p.gate_first) apply_gate();
   });
 }
 

@@ -128,9 +128,9 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
     for (int64_t key = query.begin; key < query.end; ++key) {
       const double weight = std::exp(score(key) - peak);
       total += weight;
-      for (int i = 0; i < cache.size; ++i) sums[i] += weight * cache.values[cache.offset(key) + i];
+      for (int i = 0; i < cache.value_size; ++i) sums[i] += weight * cache.values[cache.offset(key) + i];
     }
-    for (int i = 0; i < cache.size; ++i) query.output[i] = static_cast<float>(sums[i] / total);
+    for (int i = 0; i < cache.value_size; ++i) query.output[i] = static_cast<float>(sums[i] / total);
   }
 }
 
@@ -138,9 +138,15 @@ void delta_rule(const DeltaToken& token, int size, float* state) {
   for (int column = 0; column < size; ++column) delta_rule_for_column(token, size, column, state);
 }
 
+void multiply_add(const FloatProduct& product) {
+  for (int row = 0; row < product.rows; ++row) {
+    for (int column = 0; column < product.width; ++column) product.compute_element(row, column);
+  }
+}
+
 }  // namespace
 
-const Kernels kScalarKernels = {"scalar",       widen,    shorten,    decode, quantize,  multiply_int16,
-                                multiply_float, activate, add_scaled, attend, delta_rule};
+const Kernels kScalarKernels = {"scalar",       widen,    shorten,    decode, quantize,   multiply_int16,
+                                multiply_float, activate, add_scaled, attend, delta_rule, multiply_add};
 
 }  // namespace spillway::cpu

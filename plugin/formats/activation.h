@@ -16,6 +16,9 @@ SPILLWAY_SHARED float sigmoid(float x) {
 #endif
 }
 
+// GELU in its tanh form is x times the sigmoid of this.
+SPILLWAY_SHARED float gelu_logit(float x) { return 1.5957691216f * (x + 0.044715f * x * x * x); }
+
 struct Activation {
   enum class Kind {
     // What follows a quantized product. GELU is in its tanh form.
@@ -50,7 +53,7 @@ struct Activation {
       case Kind::relu2:
         return x < 0 ? 0 : x * x;
       case Kind::gelu:
-        return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+        return x * sigmoid(gelu_logit(x));
       case Kind::silu:
         return (x < -FLT_MAX ? -FLT_MAX : x) * sigmoid(alpha * x);  // 0 where x has overflowed
       default:

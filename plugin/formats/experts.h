@@ -8,6 +8,7 @@ namespace spillway {
 
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxExpertGroups = 32;
 
 // A row takes the `top_k` experts with the highest scores: ties go to the lower id, and NaN ranks last.
 // Their weights are the entries of a separate mixing input where there is one, else the scores' softmax.
@@ -16,6 +17,11 @@ struct Routing {
   int top_k = 1;
   bool normalize = false;
   float epsilon = 0, scale = 1;
+  // The scores are logits. An expert weighs the sigmoid of its own, and ranks by that plus the call's bias.
+  bool sigmoid = false;
+  // With `sigmoid`, the experts may form equal groups. A row then uses only the `open_groups` whose two best
+  // experts rank highest together.
+  int groups = 1, open_groups = 1;
 };
 
 // Changes to the routing of an offloaded decode step that trade quality for fewer misses. First, a route of
@@ -113,6 +119,7 @@ struct ExpertCall {
   const void* mixing;  // [rows, experts] of the scores' type, or null
   DType score_type;
   int rows;
+  const float* choice_bias;  // [experts], for sigmoid routing; or null
 };
 
 }  // namespace spillway

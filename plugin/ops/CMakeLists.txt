@@ -12,6 +12,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   quantized/dense.cc
   quantized/expert_contract.cc
   quantized/expert_kernel.cc
+  quantized/experts.cc
   quantized/gather_block_quantized.cc
   quantized/gather_packed.cc
   quantized/matmul_nbits.cc

@@ -62,8 +62,10 @@ std::vector<offload::LayerSize> layers_of(const SpillwayScenario& scenario) {
     require(scenario.names[index] != nullptr, "the name of layer ", index, " is null");
     ExpertLayer layer{.experts = experts, .routing = {top_k}};
     for (Projection projection : {kGate, kUp, kDown}) {
+      const int32_t id = scenario.formats[index * kProjections + projection];
+      if (projection == kUp && id == -1) continue;
       Bank& bank = layer.banks[projection];
-      bank.format = format_from_id(scenario.formats[index * kProjections + projection], "an expert's type");
+      bank.format = format_from_id(id, "an expert's type");
       bank.rows = projection == kDown ? width : inner, bank.columns = projection == kDown ? inner : width;
       require(bank.columns % block_elements(bank.format) == 0, "rows of ", bank.columns,
               " elements are not whole ", bank.format, " blocks");

@@ -6,7 +6,7 @@
 
 namespace spillway::problems {
 
-inline constexpr int kMaxHeadSize = 512;
+inline constexpr int kMaxHeadSize = 512, kMaxLatentSize = 576;  // the second, of latent queries and keys
 inline constexpr int kMaxAttentionBatch = 65535;
 inline constexpr int kMaxAttentionLength = 1 << 30;  // of a cache, a window, and tokens x heads
 
@@ -107,6 +107,14 @@ struct Scoring {
   Bias bias;
 };
 
+// Latent attention has one head of keys in a plain paged cache, and no values of their own: a value is the
+// first `value_size` elements of its key. Its batch is packed, and its heads have no norm but the one below.
+struct Latent {
+  bool used;
+  Heads rotating;  // the queries' columns from `rotary.offset` on; `query` has those that do not rotate
+  const float* norm_weight;  // [value_size] of an RMS norm of that part of each new key, or null
+};
+
 // Appends the new keys and values, if there are any, to the cache, then attends. Tensors of `type` are
 // aligned to 16 bytes, and so are the heads of a cache.
 struct Attention {
@@ -123,6 +131,17 @@ struct Attention {
   void* output;
   Strides output_strides;  // without gaps
   cuda::Fault* fault;      // on the GPU
+
+  // The heads of the values and of the output; 0 for `head_size`. Another size needs latent attention, or a
+  // plain cache without pages or new keys, whose values then have `value_strides`.
+  int value_size;
+  Strides value_strides;
+  Latent latent;
+
+  SPILLWAY_SHARED int size_of_head(bool values) const { return values ? value_size : head_size; }
+  SPILLWAY_SHARED const Strides& cache_strides(bool values) const {
+    return values && value_size != head_size ? value_strides : present.strides;
+  }
 };
 
 }  // namespace spillway::problems

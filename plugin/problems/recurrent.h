@@ -7,6 +7,8 @@ namespace spillway::problems {
 
 inline constexpr int kMaxSpeculation = 8;  // tokens in a capture, and states in a window
 
+inline constexpr int kMaxRecurrentHeads = 1024, kMaxRecurrentKeySize = 256, kMaxRecurrentValueSize = 1024;
+
 // A slot holds a sequence's state and, where there is `tentative`, room to record kMaxSpeculation updates.
 // The tokens of a tentative sequence are guesses: their updates are recorded, and the state stays as it was.
 // The next run starts by applying as many of them as were right.
@@ -61,6 +63,29 @@ struct SlotDeltaNet {
   int update_floats() const {
     return value_heads + (key_heads + value_heads) * size;
   }  // decays, keys, deltas
+  int64_t slot_floats() const {
+    return state_floats() + (slots.tentative ? kMaxSpeculation * update_floats() : 0);
+  }
+};
+
+// Mamba-2. For each token and head, with a state S of [state_size, head_size]:
+//   step = softplus(raw step + bias);   S = exp(rate * step) * S + B (step * x)';   output = S' C + skip * x.
+// Neighbouring heads form groups, which share B and C. A slot holds the heads' states, in an order of the
+// device's choice, then the recorded updates.
+struct SlotMamba2 {
+  RaggedBatch batch;
+  Slots slots;
+  const void* input;                // [tokens, x of each head, B of each group, C of each group]
+  View steps;                       // [tokens, heads]
+  const float *rate, *bias, *skip;  // [heads]
+  void* output;                     // [tokens, heads, head_size]
+  DType type;
+  int heads, groups, head_size, state_size;
+
+  int inner() const { return heads * head_size; }
+  int width() const { return inner() + 2 * groups * state_size; }
+  int64_t state_floats() const { return int64_t{inner()} * state_size; }
+  int update_floats() const { return heads + groups * state_size + inner(); }  // decays, B, step * x
   int64_t slot_floats() const {
     return state_floats() + (slots.tentative ? kMaxSpeculation * update_floats() : 0);
   }

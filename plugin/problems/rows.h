@@ -17,11 +17,12 @@ struct View {
 };
 
 // sum = residual * residual_scale + (branch + second * sigmoid(second_gate)) * branch_scale, and its RMS
-// norm.
+// norm. With `branch_weight`, the branch first has an RMS norm of its own.
 struct ResidualNorm {
   const float *residual, *weight;  // [rows, width] and [width]; the width is a multiple of 8
   const void *branch, *second;     // [rows, width] of `branch_type`, or null
   const float* second_gate;        // [rows], or null for a factor of 1
+  const float* branch_weight;      // [width] or null
   float* sum;
   void* normalized;  // of `type`
   DType branch_type, type;
@@ -32,13 +33,17 @@ struct ResidualNorm {
 // Each group of the input, through an RMS norm if there is a weight, times the activated gate if there is
 // one.
 struct NormGate {
+  enum class Gate { silu, sigmoid, gelu };
+
   View input, gate;
-  const float* weight;  // [size] or null
+  const float* weight;  // [size], [groups, size] or null
+  int weight_step;      // from group to group
   void* output;         // [rows, groups, size]
   DType type;
   int rows, groups, size;
   float epsilon;
-  bool silu;  // the gate's activation; the sigmoid otherwise
+  Gate activation;
+  bool gate_first;  // the norm is of the gated input
 };
 
 // The cosines and the sines by which rotary attention turns each token, times `magnitude`.

@@ -265,14 +265,40 @@ def test_bad_offsets_are_errors():
         )
 
 
-@pytest.mark.parametrize(
-    ("widths", "reason"), [((120, 120, 48), "but values of 16"), ((36, 36, 36), "multiple of 8")]
-)
-def test_other_head_sizes_are_declined(widths, reason, capfd):
+@every_length
+@pytest.mark.parametrize("value_size", [16, 96])
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_values_of_another_size(tokens, value_size, dtype):
+    widths, attributes = [WIDTH, WIDTH, HEADS * value_size], {"num_heads": HEADS}
+    parts = [normal((BATCH, tokens, width), dtype, seed) for seed, width in enumerate(widths)]
+    bias = normal(sum(widths), dtype)
+    for inputs in (parts, [*parts, bias]):
+        case = ("com.microsoft::MultiHeadAttention", inputs)
+        compare(on_gpu(*case, **attributes), on_cpu(*case, **attributes))
+
+    weights = (normal((56, sum(widths)), F32, 1) / 56**0.5).astype(dtype)
+    case = ("com.microsoft::Attention", [normal((BATCH, tokens, 56), dtype), weights, bias])
+    attributes["qkv_hidden_sizes"] = widths
+    compare(on_gpu(*case, **attributes), on_cpu(*case, **attributes), 6)
+
+    heads = [part.reshape(BATCH, tokens, HEADS, -1).swapaxes(1, 2) for part in parts]
+    inputs = [*heads, None, *(normal((BATCH, HEADS, 300, size), dtype) for size in (SIZE, value_size))]
+    model, feeds = node_model("Attention", widened(inputs), [F32] * 3, 24, is_causal=1)
+    compare(on_gpu("Attention", inputs, 3, opset=24, is_causal=1), ReferenceEvaluator(model).run(None, feeds))
+
+
+@every_batch
+def test_packed_values_of_another_size(counts):
+    real, offsets, starts = packing(counts)
+    widths = [WIDTH, WIDTH, HEADS * 16]
+    parts = [normal((*real.shape, width), F16, seed) for seed, width in enumerate(widths)]
+    bias = normal(sum(widths), F16)
+    (padded,) = on_cpu("com.microsoft::MultiHeadAttention", [*parts, bias, np.int32(counts)], num_heads=HEADS)
+    inputs = [*(each[real] for each in parts), bias, offsets, starts]
+    compare(on_gpu("com.microsoft::PackedMultiHeadAttention", inputs, num_heads=HEADS), [padded[real]])
+
+
+def test_heads_that_are_no_multiple_of_8_are_declined(capfd):
     with pytest.raises(Exception, match="fallback"):
-        on_gpu(
-            "com.microsoft::MultiHeadAttention",
-            [normal((1, 2, width), F16) for width in widths],
-            num_heads=HEADS,
-        )
-    assert reason in capfd.readouterr().err
+        on_gpu("com.microsoft::MultiHeadAttention", [normal((1, 2, 36), F16)] * 3, num_heads=HEADS)
+    assert "multiple of 8" in capfd.readouterr().err

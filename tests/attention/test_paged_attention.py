@@ -198,16 +198,6 @@ def test_bad_lengths_and_tables_are_errors(step, name, index, value):
         case.run(x)
 
 
-def test_the_latent_layout_is_declined(capfd):
-    case = Paged(STEPS["decode"], 16, Problem(1, (), kv_heads=1, attributes={"kv_cache_layout": "LATENT"}))
-    model, _ = case.model(case.inputs())
-    model.graph.node[0].input[2] = model.graph.node[0].input[4] = ""
-    del model.graph.node[0].output[2], model.graph.output[2]
-    with pytest.raises(Exception, match="PagedAttention"):  # the runtime has no CPU kernel to fall back on
-        open_session(model, "gpu")
-    assert "kv_cache_layout" in capfd.readouterr().err
-
-
 @pytest.mark.parametrize("name", [name for name in golden_cases("attention") if name.startswith("paged")])
 def test_matches_recorded_outputs_of_the_cuda_provider(name):
     check_golden("attention", name, 0.05 if "int" in name else 0.03, codes_of)

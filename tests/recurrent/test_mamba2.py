@@ -1,11 +1,11 @@
-"""Mamba2Verify, against a float64 formula that transformers' Nemotron-H mixer confirms."""
+"""Mamba2Verify and a model's SlotMamba2, against a float64 formula that transformers confirms."""
 
 import numpy as np
 import pytest
 
 from support import driver
-from support.golden import run_on_buffers
-from support.harness import BF16, F32, assert_close, open_session, run
+from support.golden import run_in_place, run_on_buffers
+from support.harness import BF16, F16, F32, assert_close, open_session, run
 from support.recurrence_reference import sigmoid
 from support.single_node import ROUNDING, node_model, normal, wide
 
@@ -19,26 +19,33 @@ IN_PLACE = {"out1": "in1", "out2": "in2"}
 def convolve(inputs, heads):
     """The channels after the SiLU, and their inputs from the three before the first token on."""
     projection, history, _, taps, bias = map(wide, inputs[:5])
-    padded = np.concatenate([history[inputs[9][0]].T, projection[:, 64 * heads : -heads]])
+    padded = np.concatenate([history[inputs[9][0]].T, projection[:, -heads - len(bias) : -heads]])
     sums = bias + sum(taps.reshape(-1, 4)[:, j] * padded[j : j + len(projection)] for j in range(4))
     return sums * sigmoid(sums), padded
+
+
+def scan(state, convolved, steps, rate, skip):
+    """Yields each token's readout, and the state after it, which is [heads, state size, head size]."""
+    heads, state_size, head_size = state.shape
+    for row, step in zip(wide(convolved), steps, strict=True):
+        x = row[: heads * head_size].reshape(heads, -1)
+        keys = row[heads * head_size :].reshape(2, -1, state_size)
+        b, c = keys.repeat(heads // keys.shape[1], 1)
+        state = np.exp(rate * step)[:, None, None] * state + np.einsum("h,hp,hn->hnp", step, x, b)
+        yield (skip[:, None] * x + np.einsum("hn,hnp->hp", c, state)).ravel(), state
 
 
 def mamba2(inputs, heads, n_groups, time_step_min=1e-3, epsilon=1e-5, convolved=None):
     """All five outputs. The recurrence takes `convolved`, if given, as the convolution's rounded result."""
     projection, histories, states, _, _, step_bias, rate, skip, scale = map(wide, inputs[:9])
-    (tokens, _), inner, (exact, padded) = projection.shape, 64 * heads, convolve(inputs, heads)
-    x, b, c = np.split(exact if convolved is None else wide(convolved), [inner, inner + 128 * n_groups], 1)
-    x = x.reshape(tokens, heads, 64)
-    b, c = (each.reshape(tokens, n_groups, 128).repeat(heads // n_groups, 1) for each in (b, c))
+    tokens, inner, (exact, padded) = len(projection), len(scale), convolve(inputs, heads)
     steps = np.maximum(np.logaddexp(0, projection[:, -heads:] + step_bias), time_step_min)
-    state, readout = states[inputs[9][0]].copy(), skip[:, None] * x
-    for t, step in enumerate(steps):
-        state = np.exp(rate * step)[:, None, None] * state + np.einsum("h,hp,hn->hnp", step, x[t], b[t])
-        readout[t] += np.einsum("hn,hnp->hp", c[t], state)
+    readout = np.empty((tokens, inner))
+    scanned = scan(states[inputs[9][0]].copy(), exact if convolved is None else convolved, steps, rate, skip)
+    for t, (readout[t], state) in enumerate(scanned):
         if (slot := t - max(tokens - len(states), 0)) >= 0:
             histories[slot], states[slot] = padded[t + 1 : t + 4].T, state
-    readout, gate = readout.reshape(tokens, inner), projection[:, :inner]
+    gate = projection[:, :inner]
     gated = (readout * gate * sigmoid(gate)).reshape(tokens, n_groups, -1)
     normalized = gated / np.sqrt((gated**2).mean(-1, keepdims=True) + epsilon)
     return [normalized.reshape(tokens, inner) * scale, histories, states, exact, readout]
@@ -140,20 +147,6 @@ def test_heads_and_attributes(heads, n_groups):
 
 
 @gpu
-@pytest.mark.parametrize(("slots", "parts"), [(1, 2), (2, 4)])
-def test_the_readout_is_summed_in_the_stated_order(slots, parts):
-    inputs = draw(1, slots, 0, 1, 1)
-    _, _, states, (convolved,), (readout,) = run_mamba2(inputs, heads=1, n_groups=1)
-    total = inputs[7] * convolved[:64].astype(F32)
-    for part in np.split(wide(convolved[-128:, None]) * states[0, 0], parts):
-        partial = np.zeros(64, F32)
-        for product in part:  # exact in float64, as in a fused multiply-add
-            partial = (product + partial).astype(F32)
-        total += partial
-    assert_same_bits([readout], [total])
-
-
-@gpu
 def test_a_replayed_graph_verifies_from_any_snapshot_as_single_steps_would():
     inputs = draw(4, 4, 0)
     model, feeds = model_of(inputs, TYPES[:3])
@@ -199,3 +192,54 @@ def test_a_short_input_is_refused(index, name):
     model, feeds = model_of(inputs)
     with pytest.raises(Exception, match=f"{name} must be"):
         run(open_session(model, "gpu"), feeds)
+
+
+# For each run, each sequence's tokens, how many of the last run's guesses were right, and whether these
+# are guesses.
+RUNS = [
+    [(1, 0, False), (70, 0, False), (0, 0, False), (33, 0, False)],
+    [(8, 0, True), (3, 0, True), (5, 0, False), (1, 0, False)],
+    [(2, 8, True), (41, 1, False), (0, 0, False), (4, 0, True)],
+    [(1, 0, False), (1, 0, False), (1, 0, False), (1, 3, False)],
+]
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", F32), *(pytest.param("gpu", half, marks=gpu) for half in (F16, BF16))],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("heads", "groups", "head_size", "state_size"),
+    [(8, 2, 64, 128), (6, 1, 24, 40), (3, 3, 13, 7), (2, 1, 130, 256)],
+)
+def test_slots_carry_ragged_sequences_and_their_guesses(device, dtype, heads, groups, head_size, state_size):
+    inner, slot_of = heads * head_size, np.int32([2, 0, 4, 1])
+    floats = inner * state_size + 8 * (heads + groups * state_size + inner)
+    slots = np.zeros((5, 8 + floats + -floats % 4), F32)
+    rate, bias, skip = -np.exp(2 * normal(heads, F32, 1)), normal(heads, F32, 2) - 2, normal(heads, F32, 3)
+    # For each sequence, the state after each number of its guesses.
+    states = [[np.zeros((heads, state_size, head_size))] for _ in slot_of]
+    for seed, batch in enumerate(RUNS):
+        counts, replays, guesses = np.int32(batch).T.copy()
+        starts = np.int32([0, *counts.cumsum()])
+        x = normal((starts[-1], inner + 2 * groups * state_size), dtype, seed)
+        raw_steps = normal((starts[-1], 3 + heads), dtype, 10 + seed)
+        model, feeds = node_model(
+            "ai.spillway::SlotMamba2",
+            [x, slots, starts, slot_of, counts * guesses, replays, raw_steps, rate, bias, skip],
+            offset=8,
+            step_columns=[3, 1, heads, heads],
+            groups=groups,
+            head_size=head_size,
+            state_size=state_size,
+        )
+        output, slots = run_in_place(open_session(model, device), device, feeds, "in1", x[:, :inner])
+        steps = np.logaddexp(0, wide(raw_steps[:, 3:]) + bias)
+        for n in np.flatnonzero(counts):
+            rows, state = slice(*starts[n : n + 2]), states[n][replays[n]]
+            readouts, later = zip(*scan(state, x[rows], steps[rows], rate, skip), strict=True)
+            # Tensor Cores read the state with float16's precision.
+            assert_close(output[rows], readouts, 2 * ROUNDING[dtype])
+            states[n] = [state, *later] if guesses[n] else [later[-1]]
+    assert not slots[3].any() and not slots[:, :8].any()

@@ -272,7 +272,7 @@ def test_a_short_input_is_an_error(call, index, message):
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"update_rule": "hebbian"}, "update_rule is 'hebbian'"),
+        ({"update_rule": "hebbian"}, "update_rule must be one of .*; got hebbian"),
         ({"update_rule": "delta"}, "takes no decay"),
         ({"gate_activation": "softplus"}, "needs decay, a_log and dt_bias"),
         ({"state_update_capacity": 2}, "capture_count"),

@@ -21,9 +21,9 @@ DECLINED = [
     "test_training_dropout.*",
     "test_batchnorm_.*_training_mode",
     "test_scan_sum",  # of opset 8
-    "test_attention_.*(qk_matmul|diff_heads).*",
+    "test_attention_.*(qk_matmul|diff_heads).*",  # the second have values of 10
     "test_attention_(3d_transpose_verification|bidirectional_window)",  # heads of 4 and of 1
-    "test_attention_(3d_local_window|local_window_gqa_rank4_mask)",  # narrower values; the weights as output
+    "test_attention_(3d_local_window|local_window_gqa_rank4_mask)",  # values of 6; the weights as output
 ]
 # Cases on which ONNX Runtime departs from ONNX's reference. A drop-in follows the runtime: see test_drop_in.
 AS_THE_RUNTIME = "test_resize_downsample_scales_(linear|cubic)_align_corners"

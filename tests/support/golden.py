@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from support import driver
-from support.harness import assert_close, open_session, to_value
+from support.harness import assert_close, open_session, run, to_value
 
 
 @functools.cache
@@ -63,6 +63,17 @@ def run_on_buffers(session, feeds, like, aliases=None, host=()):
         binding.bind_ortvalue_input(name, value)
     session.run_with_iobinding(binding)
     return {name: buffer.read() for name, buffer in outputs.items()}
+
+
+def run_in_place(session, device, feeds, changed, like):
+    """For a node that writes to its input `changed`. Returns its output, shaped `like`, and that input."""
+    if device == "cpu":
+        feeds = feeds | {changed: feeds[changed].copy()}
+        return run(session, feeds)[0], feeds[changed]
+    inputs = {name: driver.Buffer(value) for name, value in feeds.items()}
+    output = driver.Buffer(np.full_like(like, 111))
+    session.run_with_iobinding(driver.bind(session, inputs, {"out0": output}))
+    return output.read(), inputs[changed].read()
 
 
 def check_golden(archive_name, name, bound=0.03, decode=np.asarray):

@@ -34,7 +34,7 @@ class Fetcher {
 
 struct KeyTile {
   int first, count;
-  Floats keys[kMaxHeadSize][kKeyVectors];  // lanes past the last key repeat it
+  Floats keys[kMaxLatentSize][kKeyVectors];  // lanes past the last key repeat it
 
   SPILLWAY_INLINE void fill(const HeadCache& cache, Fetcher& fetcher) {
     const float* const from = cache.keys + cache.offset(first);
@@ -61,19 +61,19 @@ struct Softmax {
   float peak;
 };
 
-// to[r] = to[r] * keep[r] + a[r] * b, where b is [depth, width]. A null `keep` overwrites. Columns from
-// `first` on are taken in strips of kVectors, and the rest in narrower ones.
+// to[r] = to[r] * keep[r] + a[r] * b, where b is [depth, width] with rows `pitch` apart. A null `keep`
+// overwrites. Columns from `first` on are taken in strips of kVectors, and the rest in narrower ones.
 template <int kRows, int kVectors = kStripVectors>
-SPILLWAY_INLINE void multiply_strips(const float* const (&a)[kRows], const float* b, int depth, int width,
-                                     const float* keep, Floats* const (&to)[kRows], Fetcher& fetcher,
-                                     int first = 0) {
+SPILLWAY_INLINE void multiply_strips(const float* const (&a)[kRows], const float* b, int64_t pitch, int depth,
+                                     int width, const float* keep, Floats* const (&to)[kRows],
+                                     Fetcher& fetcher, int first = 0) {
   for (; first + kVectors * kLanes <= width; first += kVectors * kLanes) {
     Floats sums[kRows * kVectors] = {};
     for (int64_t k = 0; k < depth; ++k) {
       fetcher.advance();
       SPILLWAY_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
-        sums[i] += load<Floats>(b + k * width + first + i % kVectors * kLanes) * a[i / kVectors][k];
+        sums[i] += load<Floats>(b + k * pitch + first + i % kVectors * kLanes) * a[i / kVectors][k];
       }
     }
     SPILLWAY_UNROLL
@@ -82,7 +82,7 @@ SPILLWAY_INLINE void multiply_strips(const float* const (&a)[kRows], const float
       sum = keep ? sum * keep[i / kVectors] + sums[i] : sums[i];
     }
   }
-  if constexpr (kVectors > 1) multiply_strips<kRows, 1>(a, b, depth, width, keep, to, fetcher, first);
+  if constexpr (kVectors > 1) multiply_strips<kRows, 1>(a, b, pitch, depth, width, keep, to, fetcher, first);
 }
 
 // Weights too small to matter are zero, which keeps their products from being subnormal and slow.
@@ -118,20 +118,21 @@ void attend_tile(const Query* queries, Softmax* softmax, int count, const KeyTil
     Floats* to[kRows];
     float keep[kRows];
     for (int r = 0; r < kRows; ++r) from[r] = queries[r].values, to[r] = scores[r];
-    multiply_strips(from, reinterpret_cast<const float*>(tile.keys), cache.size, kTileKeys, nullptr, to,
-                    fetcher);
+    multiply_strips(from, reinterpret_cast<const float*>(tile.keys), kTileKeys, cache.size, kTileKeys,
+                    nullptr, to, fetcher);
     for (int r = 0; r < kRows; ++r) {
       keep[r] = weigh(scores[r], queries[r], tile.first, softcap, softmax[r]);
       from[r] = reinterpret_cast<const float*>(scores[r]), to[r] = softmax[r].sums;
     }
-    multiply_strips(from, cache.values + cache.offset(tile.first), keys, cache.size, keep, to, fetcher);
+    multiply_strips(from, cache.values + cache.offset(tile.first), cache.size, keys, cache.value_size, keep,
+                    to, fetcher);
   }
   if constexpr (kRows > 1) attend_tile<kRows / 2>(queries, softmax, count, tile, cache, softcap, fetcher);
 }
 
 void attend(const Query* queries, int count, const HeadCache& cache, float softcap) {
   KeyTile tile;
-  const int vectors = cache.size / kLanes;
+  const int vectors = cache.value_size / kLanes;
   Softmax softmax[kBlockQueries];
   for (int r = 0; r < count; ++r) {
     for (int v = 0; v < vectors; ++v) softmax[r].sums[v] = Floats{};
@@ -149,7 +150,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
   for (int r = 0; r < count; ++r) {
     const float sum = total(fold(softmax[r].total));
     for (int v = 0; v < vectors; ++v) softmax[r].sums[v] /= sum;
-    memcpy(queries[r].output, softmax[r].sums, cache.size * sizeof(float));
+    memcpy(queries[r].output, softmax[r].sums, cache.value_size * sizeof(float));
   }
 }
 

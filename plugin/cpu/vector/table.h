@@ -4,6 +4,7 @@
 
 #include "cpu/vector/attend.h"
 #include "cpu/vector/delta_rule.h"
+#include "cpu/vector/multiply_add.h"
 #include "cpu/vector/multiply_float.h"
 #include "cpu/vector/multiply_int16.h"
 
@@ -11,8 +12,8 @@ namespace spillway::cpu {
 namespace {
 
 constexpr Kernels vector_kernels(const char* name) {
-  return {name,           widen,    shorten,    decode, quantize,  multiply_int16,
-          multiply_float, activate, add_scaled, attend, delta_rule};
+  return {name,           widen,    shorten,    decode, quantize,   multiply_int16,
+          multiply_float, activate, add_scaled, attend, delta_rule, multiply_add};
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <bit>
 
 #include "base/variants.h"
+#include "cuda/attention/latent_warpgroups.cuh"
+#include "cuda/attention/latent_warps.cuh"
 #include "cuda/attention/staging.h"
 #include "cuda/attention/warpgroups.cuh"
 #include "cuda/attention/warps.cuh"
@@ -92,13 +94,21 @@ bool has_warpgroups() {
 }
 
 template <int kDim = 64, class Body>
-void visit_tiles(const Attention& p, Body&& body) {
+void visit_separate_tiles(const Attention& p, Body&& body) {
   if constexpr (kDim <= kMaxPrefillHeadSize) {
-    if (p.head_size > kDim) return visit_tiles<2 * kDim>(p, body);
+    if (std::max(p.head_size, p.value_size) > kDim) return visit_separate_tiles<2 * kDim>(p, body);
     if (entry_rows(p) > kMaxDecodeRows)
       return has_warpgroups() ? body(WarpgroupTiles<kDim>{}) : body(WarpTiles<kDim, false>{});
   }
   body(WarpTiles<kDim, true>{});
+}
+
+template <class Body>
+void visit_tiles(const Attention& p, Body&& body) {
+  if (!p.latent.used) return visit_separate_tiles(p, body);
+  const bool fits = properties().shared_bytes > LatentWarpgroupTiles::kSharedBytes;
+  entry_rows(p) > kMaxDecodeRows && fits && has_warpgroups() ? body(LatentWarpgroupTiles{})
+                                                             : body(LatentWarpTiles{});
 }
 
 // Enough splits to fill the device. The lengths are not known here, so the cache's capacity stands for them.
@@ -131,24 +141,47 @@ void place_tokens(Attention& p, Stream stream) {
   if (kv_heads > 0) p.key.data = nullptr;
 }
 
+// Latent queries are rotated into the start of the workspace.
+int64_t rotated_bytes(const Attention& p) {
+  return p.latent.used ? round_up(count_heads(p) * 2 * p.rotary.pairs * size_of(p.type), 256) : 0;
+}
+
+template <class T>
+void place_latent_tokens(Attention& p, void* workspace, Stream stream) {
+  launch(place_latent_kernel<T>, {dim3(p.tokens), kPlaceLatentThreads}, stream, p,
+         static_cast<T*>(workspace));
+  const int size = 2 * p.rotary.pairs;
+  p.latent.rotating = {workspace, Strides::by_token(0, p.heads * size, size)};
+}
+
 template <class T, class Tiles>
-void attend_with(Attention p, void* workspace, Stream stream) {
-  place_tokens<T, Tiles>(p, stream);
+void attend_with(Attention p, uint8_t* workspace, Stream stream) {
+  if constexpr (Tiles::kDim == kMaxLatentSize) {
+    place_latent_tokens<T>(p, workspace, stream);
+  } else {
+    place_tokens<T, Tiles>(p, stream);
+  }
   const Grid grid{attend_blocks<Tiles>(p), Tiles::kBlockThreads, Tiles::kSharedBytes};
   Partials partials{.splits = static_cast<int>(grid.blocks.y)};
   if (partials.splits > 1) {
-    partials.output = static_cast<float*>(workspace);
+    partials.output = reinterpret_cast<float*>(workspace + rotated_bytes(p));
     partials.softmax =
-        reinterpret_cast<Softmax*>(partials.output + count_heads(p) * partials.splits * p.head_size);
+        reinterpret_cast<Softmax*>(partials.output + count_heads(p) * partials.splits * p.value_size);
   }
-  if constexpr (std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>>) {
+  if constexpr (std::is_same_v<Tiles, LatentWarpgroupTiles>) {
+    note_variant("latent_warpgroups");
+    launch(latent_warpgroups_kernel<T>, grid, stream, p, partials);
+  } else if constexpr (std::is_same_v<Tiles, LatentWarpTiles>) {
+    note_variant("latent_warps");
+    launch(latent_warps_kernel<T>, grid, stream, p, partials);
+  } else if constexpr (std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>>) {
     note_variant("warpgroups");
     launch(attend_with_warpgroups_kernel<T, Tiles>, grid, stream, p, partials);
   } else {
     note_variant(Tiles::kDecode ? "few_rows" : "many_rows");
     launch(attend_kernel<T, Tiles>, grid, stream, p, partials);
   }
-  if (partials.splits > 1) merge_splits(partials, p.type, p.output, count_heads(p), p.head_size, stream);
+  if (partials.splits > 1) merge_splits(partials, p.type, p.output, count_heads(p), p.value_size, stream);
 }
 
 // A sliding cache takes its step in a copy with room for it, at the start of the workspace.
@@ -187,10 +220,11 @@ void merge_splits(const Partials& partials, DType type, void* output, int heads,
 
 int64_t workspace_bytes(const Attention& problem) {
   Attention p = problem;
-  const int64_t room = make_room(p, nullptr);
+  const int64_t room = make_room(p, nullptr) + rotated_bytes(p);
   int splits = 1;
   visit_tiles(p, [&]<class Tiles>(Tiles) { splits = attend_blocks<Tiles>(p).y; });
-  return room + (splits == 1 ? 0 : count_heads(p) * splits * (p.head_size * sizeof(float) + sizeof(Softmax)));
+  return room +
+         (splits == 1 ? 0 : count_heads(p) * splits * (p.value_size * sizeof(float) + sizeof(Softmax)));
 }
 
 void attend(const Attention& problem, void* workspace, Stream stream) {
@@ -203,10 +237,10 @@ void attend(const Attention& problem, void* workspace, Stream stream) {
     p.pages.shift = 30 + std::bit_width(unsigned(p.pages.size - 1));
     p.pages.multiplier = (uint64_t{1} << p.pages.shift) / p.pages.size + 1;
   }
-  void* const partials = static_cast<uint8_t*>(workspace) + make_room(p, workspace);
+  uint8_t* const rest = static_cast<uint8_t*>(workspace) + make_room(p, workspace);
   if (p.lengths.last) fill_present(p, stream);
   visit_half(p.type, [&]<class T>(T) {
-    visit_tiles(p, [&]<class Tiles>(Tiles) { attend_with<T, Tiles>(p, partials, stream); });
+    visit_tiles(p, [&]<class Tiles>(Tiles) { attend_with<T, Tiles>(p, rest, stream); });
   });
   if (p.lengths.sliding) slide_cache(p, problem.present, stream);
 }

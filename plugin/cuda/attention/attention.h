@@ -6,7 +6,8 @@
 
 namespace spillway::cuda {
 
-// At most a tile of output for each resident block, and for a sliding cache, a copy with room for the step.
+// At most a tile of output for each resident block; for a sliding cache, a copy with room for the step; and
+// latent queries' rotated columns.
 int64_t workspace_bytes(const Attention& problem);
 void attend(const Attention& problem, void* workspace, Stream stream);
 

@@ -28,10 +28,10 @@ __device__ __forceinline__ void check_index(const Attention& p, int index, int64
   if (index < -1 || index >= count) report(p.fault, Fault::index_out_of_range, index);
 }
 
-// The offset in elements of one of a sequence's keys.
+// The offset in elements of one of a sequence's keys or values.
 __device__ __forceinline__ int64_t cache_offset(const Attention& p, const Sequence& sequence, int kv_head,
-                                                int place) {
-  if (!p.pages.table) return p.present.strides(sequence.entry, kv_head, sequence.first + place);
+                                                int place, bool values = false) {
+  if (!p.pages.table) return p.cache_strides(values)(sequence.entry, kv_head, sequence.first + place);
   return offset_in_pages(p, page_of(p, sequence, place), kv_head,
                          place - page_index(p.pages, place) * p.pages.size);
 }
@@ -77,12 +77,13 @@ class TileCopy {
   template <class Tile>
   __device__ static void start(const Attention& p, const Sequence& sequence, int kv_head, bool values,
                                int first, int end, Tile tile) {
-    const int left = column() < p.head_size ? end - first - row() : 0;
     if (p.pages.mapped && first % kRun == 0)
       return start_runs(p, sequence, kv_head, values, first, end, tile);
+    const int left = column() < p.size_of_head(values) ? end - first - row() : 0;
     // The lanes of a row each find one of the rows that they share.
     const int sought = first + row() + (p.pages.table ? threadIdx.x % kRows * kStep : 0);
-    const int64_t found = cache_offset(p, sequence, kv_head, p.pages.table ? min(sought, end - 1) : sought);
+    const int64_t found =
+        cache_offset(p, sequence, kv_head, p.pages.table ? min(sought, end - 1) : sought, values);
     const auto copy = [&]<int kBytes>() {
       const uint8_t* from = cache_address(p, values, 0) + column() / kChunk * kBytes;
       if (p.pages.table) {
@@ -96,7 +97,7 @@ class TileCopy {
       }
       from += (found >> 3) * kBytes;
 #pragma unroll
-      for (int i = 0; i < kKeys; i += kStep, from += kStep * kBytes * (p.present.strides.token >> 3))
+      for (int i = 0; i < kKeys; i += kStep, from += kStep * kBytes * (p.cache_strides(values).token >> 3))
         copy_chunk<kBytes>(tile.at(row() + i, column()), from, i < left);
     };
     p.quantization.bits == 16  ? copy.template operator()<16>()

@@ -12,7 +12,7 @@ namespace spillway::cuda {
 // For each head of the output, and then each split. A split with a sum of zero leaves its output unwritten.
 struct Partials {
   Softmax* softmax;
-  float* output;  // [head_size] each
+  float* output;  // [value_size] each
   int splits;
 };
 
@@ -162,7 +162,7 @@ class Share {
   __device__ __forceinline__ void write(Rows& mine, int warp_row, int warp_column,
                                         const Partials& partials) const {
     mine.finish();
-    const int columns = p.head_size - warp_column;
+    const int columns = p.value_size - warp_column;
 #pragma unroll
     for (int i = 0; i < Rows::kRows; ++i) {
       const int row = warp_row + mine.row(i);
@@ -185,10 +185,10 @@ class Share {
         continue;
       }
       const int index =
-          unsigned(offset) / p.head_size * partials.splits + blockIdx.y;  // few, or there were no splits
+          unsigned(offset) / p.value_size * partials.splits + blockIdx.y;  // few, or there were no splits
       if (warp_column + mine.first_column() == 0) partials.softmax[index] = state;
       if (state.sum == 0) continue;
-      float* to = partials.output + int64_t{index} * p.head_size + warp_column;
+      float* to = partials.output + int64_t{index} * p.value_size + warp_column;
       mine.each_output(i, [&](float x, float y, int column) {
         if (column < columns) *reinterpret_cast<float2*>(to + column) = {x, y};
       });

@@ -34,7 +34,7 @@ struct SlabTile {
   }
 };
 
-// Item 2i is the i-th tile of keys, and item 2i + 1 its values. The queries arrive with item 0.
+// Tiles of keys or values, numbered as items. The queries arrive with item 0.
 template <class T, class Tiles>
 class TileRing {
  public:
@@ -48,17 +48,36 @@ class TileRing {
     return {memory_ + (Tiles::kRows + item % kSlots * Tiles::kKeys) * Tiles::kDim * int{sizeof(T)}};
   }
 
-  // A whole warp makes these calls.
-  __device__ void await_room(unsigned item) const {
-    barriers()[kSlots + item % kSlots].wait(item / kSlots + 1);
+  // The copying warpgroup's loop. `fetch` starts an item's copies, and `finish` follows them. An item is
+  // published once the next is on its way.
+  template <class Fetch, class Finish>
+  __device__ __forceinline__ void fill(int items, Fetch fetch, Finish finish) const {
+#pragma unroll 1
+    for (int item = 0; item <= items; ++item) {
+      if (item < items) {
+        await_room(item);
+        fetch(item);
+      }
+      commit_copies();
+      if (item == 0) continue;
+      await_copies<1>();
+      finish(item - 1);
+      show_to_warpgroup_mma();
+      publish(item - 1);
+    }
   }
-  __device__ void publish(unsigned item) const { arrive(barriers()[item % kSlots]); }
+
+  // A whole warp makes these calls.
   __device__ void await(unsigned item) const { barriers()[item % kSlots].wait(item / kSlots); }
   __device__ void release(unsigned item) const { arrive(barriers()[kSlots + item % kSlots]); }
 
  private:
   static constexpr unsigned kSlots = Tiles::kSlots;
 
+  __device__ void await_room(unsigned item) const {
+    barriers()[kSlots + item % kSlots].wait(item / kSlots + 1);
+  }
+  __device__ void publish(unsigned item) const { arrive(barriers()[item % kSlots]); }
   __device__ static Barrier* barriers() {
     __shared__ Barrier all[2 * kSlots];
     return all;
@@ -76,25 +95,19 @@ class TileRing {
   uint8_t* const memory_ = aligned_memory();
 };
 
-// An item is published once the next is on its way.
+// A block starts with 168 registers a thread. The copying warpgroup leaves some of its own to the other two.
+__device__ __forceinline__ void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 72;"); }
+__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 216;"); }
+
+// Item 2i is the i-th tile of keys, and item 2i + 1 its values.
 template <class T, class Tiles>
 __device__ __forceinline__ void copy_tiles(const Attention& p, const Share<T, Tiles>& share,
                                            const TileRing<T, Tiles>& ring, int items) {
   if (items == 0) return;
   share.fetch_queries(ring.queries());
-#pragma unroll 1
-  for (int item = 0; item <= items; ++item) {
-    if (item < items) {
-      ring.await_room(item);
-      share.fetch(ring[item], share.keys.begin + item / 2 * Tiles::kKeys, item % 2);
-    }
-    commit_copies();
-    if (item == 0) continue;
-    await_copies<1>();
-    Share<T, Tiles>::Copy::widen(p, ring[item - 1]);
-    show_to_warpgroup_mma();
-    ring.publish(item - 1);
-  }
+  ring.fill(
+      items, [&](int item) { share.fetch(ring[item], share.keys.begin + item / 2 * Tiles::kKeys, item % 2); },
+      [&](int item) { Share<T, Tiles>::Copy::widen(p, ring[item]); });
 }
 
 template <class T, class Tiles>
@@ -167,12 +180,11 @@ __device__ __forceinline__ void attend_by_warpgroups(const Attention& p, const P
   share.report_misfits();
   if (share.rows <= 0) return;
   const int tiles = ceil_div(share.keys.end - share.keys.begin, Tiles::kKeys);
-  // The block's 168 registers a thread are shared out anew.
   if (warp_row < 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    give_up_registers();
     copy_tiles(p, share, ring, 2 * tiles);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    take_registers();
     attend_to_tiles(share, ring, tiles, warp_row, partials);
   }
 }

@@ -41,8 +41,10 @@ __device__ void prefetch_cache(const Attention& p, const Share<T, Tiles>& share)
                                                 : __ldcg(p.pages.table +
                                                          int64_t{sequence.entry} * p.pages.per_entry + index),
                               share.kv_head, place - index * p.pages.size);
-    for (int column = 0; offset >= 0 && column < p.head_size; column += 1024 / p.quantization.bits)
-      prefetch(cache_address(p, false, offset + column)), prefetch(cache_address(p, true, offset + column));
+    for (int column = 0; offset >= 0 && column < p.head_size; column += 1024 / p.quantization.bits) {
+      prefetch(cache_address(p, false, offset + column));
+      if (p.value_size == p.head_size) prefetch(cache_address(p, true, offset + column));
+    }
   }
   const int64_t position =
       p.rotary.by_token ? share.sequence.first : int64_t{share.sequence.dropped} + share.sequence.past;

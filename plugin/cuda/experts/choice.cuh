@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/experts/experts.h"
-#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/activation.cuh"
 
 namespace spillway::cuda {
 
@@ -22,7 +22,8 @@ class Chooser {
   __device__ Choice choose(const ExpertLayer& layer, const ExpertCall& call, int row) {
     const Routing& routing = layer.routing;
     const int64_t first = int64_t{row} * layer.experts;
-    load(call, first, layer.experts);
+    load(call, first, layer.experts, routing.sigmoid);
+    if (routing.groups > 1) close_groups(routing, layer.experts / routing.groups);
     Choice mine{};
 #pragma unroll 1
     for (int rank = 0; rank < routing.top_k; ++rank) {
@@ -32,11 +33,14 @@ class Chooser {
 
     const float highest = __shfl_sync(kAllLanes, mine.value, 0);
     float weight = lane_ < routing.top_k ? expf(mine.value - highest) : 0;
-    if (call.mixing && lane_ < routing.top_k)
-      weight = load_float(call.mixing, call.score_type, first + mine.expert);
+    const void* const mixing = routing.sigmoid ? call.scores : call.mixing;
+    if (mixing && lane_ < routing.top_k) {
+      weight = load_float(mixing, call.score_type, first + mine.expert);
+      if (routing.sigmoid) weight = precise_sigmoid(weight);
+    }
     float total = weight;
     if (!routing.normalize) {
-      if (call.mixing) return {mine.expert, weight * routing.scale};
+      if (mixing) return {mine.expert, weight * routing.scale};
       for (const uint32_t key : keys_) total += key ? expf(score_of(key) - highest) : 0;
     }
     total = warp_sum(total) + (routing.normalize ? routing.epsilon : 0);
@@ -70,7 +74,7 @@ class Chooser {
 
   __device__ int expert(int i) const { return i * kWarp + lane_; }
 
-  __device__ void load(const ExpertCall& call, int64_t first, int experts) {
+  __device__ void load(const ExpertCall& call, int64_t first, int experts, bool sigmoid) {
     float scores[kKeys];
     const auto load_as = [&]<class T>(T) {
       const T* const row = static_cast<const T*>(call.scores) + first;
@@ -80,8 +84,49 @@ class Chooser {
     call.score_type == DType::f32   ? load_as(float{})
     : call.score_type == DType::f16 ? load_as(__half{})
                                     : load_as(__nv_bfloat16{});
+    if (sigmoid) {
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) {
+        const float bias = call.choice_bias ? call.choice_bias[min(expert(i), experts - 1)] : 0;
+        scores[i] = precise_sigmoid(scores[i]) + bias;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) keys_[i] = expert(i) < experts ? key_of(scores[i]) : 0;
+  }
+
+  // The key by which the experts [first, first + size) rank as a group.
+  __device__ uint32_t key_of_group(int first, int size) const {
+    uint32_t best = 0, second = 0;  // of this lane
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      const uint32_t key = unsigned(expert(i) - first) < unsigned(size) ? keys_[i] : 0;
+      second = max(second, min(best, key));
+      best = max(best, key);
+    }
+    const uint32_t top = __reduce_max_sync(kAllLanes, best);
+    const bool holds_top = lane_ == __ffs(__ballot_sync(kAllLanes, best == top)) - 1;
+    const uint32_t next = __reduce_max_sync(kAllLanes, holds_top ? second : best);
+    return key_of(score_of(top) + score_of(next));
+  }
+
+  // Marks the experts of all but the best groups as taken. Lane g stands for group g.
+  __device__ void close_groups(const Routing& routing, int size) {
+    uint32_t own = 0;
+#pragma unroll 1
+    for (int group = 0; group < routing.groups; ++group) {
+      const uint32_t key = key_of_group(group * size, size);
+      if (lane_ == group) own = key;
+    }
+    int rank = 0;
+#pragma unroll 1
+    for (int group = 0; group < routing.groups; ++group) {
+      const uint32_t other = __shfl_sync(kAllLanes, own, group);
+      rank += other > own || (other == own && group < lane_);
+    }
+    const unsigned open = __ballot_sync(kAllLanes, rank < routing.open_groups);
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) keys_[i] = open >> (expert(i) / size % kWarp) & 1 ? keys_[i] : 0;
   }
 
   // Takes the expert with the highest key, and gives its score. The expert is -1 if none is left.

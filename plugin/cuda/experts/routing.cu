@@ -22,6 +22,7 @@ __device__ int2 cpu_rows(const PlacedLayer& placed, float share) {
 __device__ void prefetch_scores(const ExpertCall& call, int first, int count) {
   const int bytes = call.score_type == DType::f32 ? 4 : 2, at = threadIdx.x % kWarp * 32;
   if (at < count) prefetch(static_cast<const uint8_t*>(call.scores) + (first + at) * bytes);
+  if (at < count && call.choice_bias) prefetch(call.choice_bias + at);
 }
 
 constexpr int kMostRowWarps = 16;

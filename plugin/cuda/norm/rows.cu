@@ -10,15 +10,27 @@ namespace {
 constexpr int kPiece = 8;  // columns that a thread takes at once
 
 // Each thread keeps its first piece in registers, so most rows are read once.
-template <class Branch, class T>
+template <class Branch, class T, bool kNormsBranch>
 __global__ void __launch_bounds__(kMaxRowThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
   using Floats = Vector<float, kPiece>;
   const int64_t row = thread_row(), start = row * p.width;
   const unsigned first = threadIdx.x * kPiece, step = blockDim.x * kPiece;
   if (row == 0 && first < p.width) prefetch(p.weight + first);
+  if (kNormsBranch && row == 0 && first < p.width) prefetch(p.branch_weight + first);
   await_previous();
   if (row >= p.rows) return;
+
+  float branch_factor = 0;
+  if constexpr (kNormsBranch) {
+    float squares = 0;
+#pragma unroll 1
+    for (unsigned column = first; column < p.width; column += step) {
+      const Loaded<Branch, kPiece> branch(static_cast<const Branch*>(p.branch) + start + column);
+      for (int i = 0; i < kPiece; ++i) squares += branch[i] * branch[i];
+    }
+    branch_factor = rsqrtf(__fdividef(row_sum<1>(squares), p.width) + p.epsilon);
+  }
 
   const float gate = p.second_gate ? p.second_gate[row] : INFINITY;
   const auto load_sum = [&](unsigned column) {
@@ -29,8 +41,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     const auto branch = load(p.branch), second = load(p.second);
     Floats sum = load_vector<kPiece>(p.residual + start + column);
     const float share = p.second_gate ? precise_sigmoid(gate) : 1;
-    for (int i = 0; i < kPiece; ++i)
-      sum.at[i] = sum.at[i] * p.residual_scale + (branch[i] + second[i] * share) * p.branch_scale;
+    const Floats gains = kNormsBranch ? load_vector<kPiece>(p.branch_weight + column) : Floats{};
+    for (int i = 0; i < kPiece; ++i) {
+      const float added = kNormsBranch ? branch[i] * branch_factor * gains.at[i] : branch[i];
+      sum.at[i] = sum.at[i] * p.residual_scale + (added + second[i] * share) * p.branch_scale;
+    }
     return sum;
   };
   const auto squares_of = [](const Floats& values) {
@@ -56,6 +71,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   }
 }
 
+__device__ __forceinline__ float activate_gate(NormGate::Gate kind, float x) {
+  const float share = precise_sigmoid(kind == NormGate::Gate::gelu ? gelu_logit(x) : x);
+  return kind == NormGate::Gate::sigmoid ? share : share * x;
+}
+
 // A "row" of the grid is one group of one row.
 template <class T, int kSize>
 __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_constant__ NormGate p) {
@@ -63,7 +83,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
   const unsigned first = threadIdx.x * kSize, step = blockDim.x * kSize;
   const T* const input = static_cast<const T*>(p.input.data) + p.input(row, group);
   const T* const gate = static_cast<const T*>(p.gate.data) + p.gate(row, group);
-  if (item == 0 && p.weight && first < p.size) prefetch(p.weight + first);
+  const float* const weight = p.weight + group * p.weight_step;
+  if (row == 0 && p.weight && first < p.size) prefetch(weight + first);
   await_previous();
   // Groups may share a warp, whose lanes must all take part in the sum.
   const unsigned size = row < p.rows ? p.size : 0;
@@ -79,18 +100,21 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
     float squares = 0;
 #pragma unroll 1
     for (unsigned column = first; column < size; column += step) {
-      const auto x = column == first ? values : Loaded<T, kSize>(input + column);
-      for (int i = 0; i < kSize; ++i) squares += x[i] * x[i];
+      if (column != first) load(column);
+      for (int i = 0; i < kSize; ++i) {
+        const float x = p.gate_first ? values[i] * activate_gate(p.activation, gates[i]) : values[i];
+        squares += x * x;
+      }
     }
     factor = rsqrtf(__fdividef(row_sum(squares), p.size) + p.epsilon);
   }
 #pragma unroll 1
   for (unsigned column = first; column < size; column += step) {
-    if (column != first) load(column);
+    if (size > step) load(column);
     Vector<float, kSize> result;
     for (int i = 0; i < kSize; ++i) {
-      result.at[i] = p.weight ? values[i] * factor * p.weight[column + i] : values[i];
-      if (p.gate.data) result.at[i] *= precise_sigmoid(gates[i]) * (p.silu ? gates[i] : 1);
+      result.at[i] = p.weight ? values[i] * factor * weight[column + i] : values[i];
+      if (p.gate.data) result.at[i] *= activate_gate(p.activation, gates[i]);
     }
     store_rounded(static_cast<T*>(p.output) + int64_t{item} * p.size + column, result);
   }
@@ -112,11 +136,12 @@ __global__ void rotations_kernel(const Rotations p) {
 }  // namespace
 
 void run(const ResidualNorm& p, Stream stream) {
-  require(vector_aligned(p.residual, p.weight, p.branch, p.second, p.sum, p.normalized),
+  require(vector_aligned(p.residual, p.weight, p.branch, p.second, p.branch_weight, p.sum, p.normalized),
           "every tensor must be aligned to ", kVectorBytes, " bytes");
   visit_half(p.branch_type, [&]<class Branch>(Branch) {
     visit_half(p.type, [&]<class T>(T) {
-      launch(residual_norm_kernel<Branch, T>, threads_per_row(p.rows, p.width / kPiece), stream, p);
+      launch(p.branch_weight ? residual_norm_kernel<Branch, T, true> : residual_norm_kernel<Branch, T, false>,
+             threads_per_row(p.rows, p.width / kPiece), stream, p);
     });
   });
 }

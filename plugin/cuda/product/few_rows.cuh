@@ -133,7 +133,8 @@ class FewRows {
 #pragma unroll
     for (int i = 0; i < kRoutes; ++i) {
       rows[i] = static_cast<const T*>(p_.input) +
-                uint64_t{kRoutes == 1 ? input_row_ : __shfl_sync(kAllLanes, input_row_, i)} * columns;
+                uint64_t{kRoutes == 1 ? input_row_ : __shfl_sync(kAllLanes, input_row_, i)} *
+                    unsigned(p_.input_pitch);
     }
     unsigned column = (round * ring_.warps + warp_) * kPanel + lane_ * kChunk;
     uint8_t* to = inputs_at(stage) + lane_ * 16;
@@ -288,9 +289,8 @@ Ring plan_ring(const Product& p, int64_t blocks) {
 
 template <class F, class T>
 void multiply_few_rows(Product p, Stream stream) {
-  const dim3 blocks(ceil_div(p.bank.rows, outputs_per_warp(p)),
-                    p.tasks ? p.task_count : ceil_div(p.rows, kFewRows));
-  const int64_t usual_blocks = int64_t{blocks.x} * (p.tasks ? p.usual_task_count : blocks.y);
+  const dim3 blocks(ceil_div(p.bank.rows, outputs_per_warp(p)), p.route_tiles(kFewRows));
+  const int64_t usual_blocks = int64_t{blocks.x} * p.usual_route_tiles(kFewRows);
   // With many blocks for each multiprocessor, a warp takes a long stretch, so that fewer pay for starting.
   if (p.tasks && p.rows > 1 && usual_blocks > 16 * properties().multiprocessors)
     p.warps = std::clamp(p.bank.columns / 1024, 1, 4);

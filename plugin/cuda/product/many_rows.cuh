@@ -43,8 +43,8 @@ __device__ __forceinline__ void multiply_by_warps(const Product& p) {
   if (tile.count == 0) return;
   if (threadIdx.x < M::kRoutes) {  // spare places repeat the last route
     const int route = routes[threadIdx.x] = tile.route(p, min(threadIdx.x, tile.count - 1));
-    inputs[threadIdx.x] =
-        static_cast<const uint4*>(p.input) + int64_t{route / p.routes_per_row} * groups * M::kGroupChunks;
+    inputs[threadIdx.x] = reinterpret_cast<const uint4*>(static_cast<const T*>(p.input) +
+                                                         int64_t{route / p.routes_per_row} * p.input_pitch);
   }
   __syncthreads();
 
@@ -99,8 +99,7 @@ __global__ void __launch_bounds__(ManyRows<F, T>::kThreads, F::kBytes == 4 ? 1 :
 template <class F, class T>
 void multiply_many_rows(const Product& p, Stream stream) {
   using M = ManyRows<F, T>;
-  const dim3 blocks(ceil_div(p.bank.rows, M::kWarps * outputs_per_warp(p)),
-                    p.tasks ? p.task_count : ceil_div(p.rows, M::kRoutes));
+  const dim3 blocks(ceil_div(p.bank.rows, M::kWarps * outputs_per_warp(p)), p.route_tiles(M::kRoutes));
   note_variant("many_rows");
   launch(many_rows_kernel<F, T>, {blocks, dim3(M::kThreads), M::kSharedBytes}, stream, p);
 }

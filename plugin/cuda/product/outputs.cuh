@@ -11,7 +11,7 @@ inline constexpr bool kWeightsCanOverflow = std::is_same_v<T, __half> && !std::i
 
 template <class T, class F>
 __device__ __forceinline__ float unrounded_sum(const Product& p, const WeightRow<F>& row, int route) {
-  const T* x = static_cast<const T*>(p.input) + int64_t{route / p.routes_per_row} * p.bank.columns;
+  const T* x = static_cast<const T*>(p.input) + int64_t{route / p.routes_per_row} * p.input_pitch;
   float sum = 0;
 #pragma unroll 1
   for (int group = 0; group < p.bank.columns / kGroup && isfinite(sum); ++group, x += kGroup) {

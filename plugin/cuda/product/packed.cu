@@ -8,13 +8,14 @@
 namespace spillway::cuda {
 namespace {
 
-constexpr int kMostRowsALaunch = 1 << 20;  // within the grid's limit
+constexpr int kMostRoutesALaunch = 1 << 20;  // within the grid's limit
 
 // Reading the weights again from L2 for each 8 rows beats the Tensor Core kernel while that has few blocks.
 bool suits_few_rows(const PackedMatMul& problem) {
   const Properties& gpu = properties();
   const bool splits = gpu.architecture == 90 && is_half(problem.type);  // it can then divide the columns
-  const int64_t blocks = int64_t{ceil_div(problem.rows, kFewRows)} * ceil_div(problem.weights.rows, 16);
+  const int64_t blocks =
+      int64_t{ceil_div(problem.rows, kFewRows)} * problem.heads * ceil_div(problem.weights.rows, 16);
   return problem.rows <= (splits && blocks > 4 * gpu.multiprocessors ? 2 : 6) * kFewRows;
 }
 
@@ -58,6 +59,7 @@ void gather(const PackedGather& problem, Stream stream) {
 }
 
 void multiply(Product product, Stream stream) {
+  if (product.input_pitch == 0) product.input_pitch = product.bank.columns;
   product.scale_bytes = size_of(product.bank.scaling.type);
   visit(product.bank.format, [&]<class F>(F) { multiply_format<F>(product, stream); });
 }
@@ -65,27 +67,32 @@ void multiply(Product product, Stream stream) {
 void matmul(const PackedMatMul& problem, Stream stream) {
   const Bank& weights = problem.weights;
   const Tactic& tactic = problem.tactic;
-  if (tactic.kernel == Tactic::Kernel::automatic && is_narrow(problem))
+  if (tactic.kernel == Tactic::Kernel::automatic && problem.input_pitch == 0 && is_narrow(problem))
     return multiply_narrow(problem, stream);
   Product product{.bank = weights,
                   .epilogue = problem.raw_sums ? Product::Epilogue::raw : Product::Epilogue::activate,
                   .activation = problem.activation,
+                  .heads = problem.heads,
+                  .head_bytes = weights.planes[kCodes].expert_bytes,
                   .few = tactic.kernel == Tactic::Kernel::automatic
                              ? suits_few_rows(problem)
                              : tactic.kernel == Tactic::Kernel::few_rows,
                   .warps = tactic.warps,
                   .stages = tactic.stages,
+                  .input_pitch = problem.input_pitch ? problem.input_pitch : weights.columns,
                   .type = problem.type,
                   .round_weights = problem.round_weights,
                   .pending = problem.constant_weights ? Product::Pending::input : Product::Pending::anything};
   for (Part part : {kCodes, kScales, kZeros})
     product.places[part] = reinterpret_cast<uintptr_t>(weights.planes[part].data);
-  for (int64_t row = 0; row < problem.rows; row += kMostRowsALaunch) {
-    product.rows = static_cast<int>(std::min<int64_t>(kMostRowsALaunch, problem.rows - row));
+  const int most = kMostRoutesALaunch / problem.heads;
+  for (int64_t row = 0; row < problem.rows; row += most) {
+    const int64_t route = row * problem.heads;
+    product.rows = static_cast<int>(std::min<int64_t>(most, problem.rows - row));
     product.input =
-        static_cast<const uint8_t*>(problem.input) + row * weights.columns * size_of(problem.type);
+        static_cast<const uint8_t*>(problem.input) + route * product.input_pitch * size_of(problem.type);
     product.output = static_cast<uint8_t*>(problem.output) +
-                     row * weights.rows * size_of(problem.raw_sums ? DType::f32 : problem.type);
+                     route * weights.rows * size_of(problem.raw_sums ? DType::f32 : problem.type);
     multiply(product, stream);
   }
 }

@@ -36,6 +36,9 @@ struct PackedMatMul {
   bool constant_weights = false;  // no kernel writes them, so they can load early
   bool raw_sums = false;          // the output is float32, with no activation
   Tactic tactic;
+  // Several heads each have a matrix, as experts do. The input is then [rows, heads, input_pitch], and the
+  // output [rows, heads, weights.rows]. There is no bias or factor.
+  int heads = 1, input_pitch = 0;
 };
 
 void matmul(const PackedMatMul& problem, Stream stream);

@@ -32,6 +32,10 @@ struct Product {
   const Task* tasks = nullptr;
   const int* sorted_routes = nullptr;
   int task_count = 0, rows = 0, routes_per_row = 1;
+  // A dense product may have a matrix for each of several heads, `head_bytes` apart. Route r then belongs to
+  // head r % heads, and `rows` counts those of one head.
+  int heads = 1;
+  int64_t head_bytes = 0;
   // What the launch is shaped for. Unlike `task_count` it does not depend on what is resident, and as the
   // shape sets the order of the sums, neither do the results.
   int usual_task_count = 1;
@@ -39,12 +43,17 @@ struct Product {
   int warps = 0, stages = 0;  // as in Tactic
 
   const void* input = nullptr;
+  int input_pitch = 0;  // from row to row, a multiple of 16 bytes; 0 for the bank's columns
   const float* stored_up = nullptr;
   void* output = nullptr;
   DType type = DType::undefined;
   bool round_weights = false;
   Pending pending = Pending::anything;
   int scale_bytes = 0;  // of one scale; `multiply` sets it
+
+  // How many tiles of `capacity` routes there are.
+  int route_tiles(int capacity) const { return tasks ? task_count : ceil_div(rows, capacity) * heads; }
+  int usual_route_tiles(int capacity) const { return tasks ? usual_task_count : route_tiles(capacity); }
 };
 
 // The most blocks that share the columns of one tile.

@@ -125,8 +125,8 @@ class SharedInputs {
     if (warp_ == 0) reinterpret_cast<uint4*>(memory_)[lane_] = {};
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
-      const T* const row =
-          static_cast<const T*>(p_.input) + uint64_t{__shfl_sync(kAllLanes, input_row, i)} * columns;
+      const T* const row = static_cast<const T*>(p_.input) +
+                           uint64_t{__shfl_sync(kAllLanes, input_row, i)} * unsigned(p_.input_pitch);
 #pragma unroll 1
       for (int panel = warp_; panel < crew_.panels; panel += crew_.warps) {
         const unsigned column = panel * kPanel + lane_ * kChunk;
@@ -223,9 +223,8 @@ template <class F, class T, int kRoutes>
 bool launch_crew(const Product& p, Stream stream) {
   constexpr int kBusyWarps = 16;  // that a multiprocessor needs
   const Properties& gpu = properties();
-  const int tiles = ceil_div(p.bank.rows, outputs_per_warp(p)), row_groups = ceil_div(p.rows, kFewRows);
-  const int64_t waves =
-      int64_t{tiles} * (p.tasks ? p.usual_task_count : row_groups) / (kBusyWarps * gpu.multiprocessors);
+  const int tiles = ceil_div(p.bank.rows, outputs_per_warp(p));
+  const int64_t waves = int64_t{tiles} * p.usual_route_tiles(kFewRows) / (kBusyWarps * gpu.multiprocessors);
   if (waves == 0) return false;
 
   const int panels = panel_count(p), turns = std::clamp<int64_t>(8 / panels, 1, waves);
@@ -234,7 +233,7 @@ bool launch_crew(const Product& p, Stream stream) {
     const int bytes =
         128 + kZeroBytes + panels * input_bytes + warps * SharedInputs<F, T, kRoutes>::kWarpBytes;
     if ((bytes + 1024) * (kBusyWarps / warps) > gpu.shared_bytes) continue;
-    const dim3 blocks(ceil_div(tiles, warps * turns), p.tasks ? p.task_count : row_groups);
+    const dim3 blocks(ceil_div(tiles, warps * turns), p.route_tiles(kFewRows));
     note_variant("shared_inputs");
     launch(shared_inputs_kernel<F, T, kRoutes>, {blocks, dim3(warps * kWarp), bytes}, stream, p,
            Crew{warps, turns, panels, input_bytes});

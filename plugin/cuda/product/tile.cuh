@@ -55,14 +55,16 @@ struct Tile {
       expert = task.expert, first = task.first, count = uniform(task.count), missed = uniform(task.missed);
       cpu_rows = uniform(p.projection == kDown ? task.cpu_outer : task.cpu_inner);
     } else {
-      slot = 0;
-      expert = cpu_rows = 0, first = blockIdx.y * capacity, count = min(capacity, p.rows - first),
-      missed = false;
+      const unsigned own = p.heads == 1 ? blockIdx.y : blockIdx.y / p.heads,
+                     head = blockIdx.y - own * p.heads;
+      slot = head * p.head_bytes;
+      first = own * capacity * p.heads + head, count = min(capacity, p.rows - int(own) * capacity);
+      expert = cpu_rows = 0, missed = false;
     }
   }
 
   __device__ int route(const Product& p, int i) const {
-    return p.tasks ? p.sorted_routes[first + i] : first + i;
+    return p.tasks ? p.sorted_routes[first + i] : first + i * p.heads;
   }
 
   // Row `i` of the 16 of the warp whose outputs start at `first_row`. Rows past the end repeat the last.

@@ -119,8 +119,8 @@ __device__ __forceinline__ void multiply_panels(const Product& p, int count, War
   int left = p.bank.columns - first * kPanel - chunk * 8;
 #pragma unroll
   for (int i = 0; i < kPasses; ++i)
-    inputs[i] =
-        static_cast<const T*>(p.input) + (input_rows[place + i * kPass] + 1ull) * p.bank.columns - left;
+    inputs[i] = static_cast<const T*>(p.input) +
+                uint64_t{input_rows[place + i * kPass]} * unsigned(p.input_pitch) + (p.bank.columns - left);
   const unsigned input_at = kept(swizzled(place, chunk));
   const unsigned decoded_at =
       kept(swizzled(warp * kWarpRows + threadIdx.x % kWarpRows, threadIdx.x / kWarpRows % 2 * 4));
@@ -225,9 +225,9 @@ bool multiply_with_warpgroups(const Product& p, Stream stream) {
   if (attributes.maxThreadsPerBlock < kTileWarps * kWarp) return false;
   const int tiles = ceil_div(p.bank.rows, kTileWarps * outputs_per_warp(p));
   const int multiprocessors = properties().multiprocessors;
-  const auto blocks = [&](int routes) { return int64_t{tiles} * ceil_div(p.rows, routes); };
+  const auto blocks = [&](int routes) { return int64_t{tiles} * p.route_tiles(routes); };
   const auto run = [&]<int kRoutes>(int splits) {
-    const dim3 grid(tiles, p.tasks ? p.task_count : ceil_div(p.rows, kRoutes), splits);
+    const dim3 grid(tiles, p.route_tiles(kRoutes), splits);
     launch(warpgroups_kernel<F, T, kRoutes>,
            {grid, dim3(kTileWarps * kWarp), Steps<F, T, kRoutes>::kSharedBytes, dim3(1, 1, splits)}, stream,
            p);

@@ -1,5 +1,6 @@
-// The recurrence 16 tokens at a time, on Tensor Cores. With the rows Q, K and V of a chunk as they lie in
-// memory, and the state S before it:
+// The recurrence 16 tokens at a time, on Tensor Cores: the delta rule's WY form, which without recall is
+// Mamba-2's "state space dual". With the rows Q, K and V of a chunk as they lie in memory, and the state S
+// before it:
 //   Y = V - diag(recall) K S;   output = diag(read) Q S + Mix Y;   S = decay S + K' (Update Y).
 // The factors do not depend on S, so one kernel finds them for all chunks at once, and a second walks along.
 // That one multiplies in TF32, which holds either half type exactly and has float's range. Whatever else goes
@@ -79,10 +80,17 @@ __global__ void __launch_bounds__(kWarp) factors_kernel(const Recurrence p, int 
 
   const Recurrence::Gates& gates = p.gates;
   float decay = 1, beta = s < rows;
+  const HeadSteps steps(p, heads.value);
   if (s < rows && gates.decay) {
-    const bool fused = gates.activation != gates.none;
-    decay = decay_factor(gates, load_float(gates.decay, gates.type, decay_index(p, token + s, heads.value)),
-                         fused ? gates.a_log[heads.value] : 0, fused ? gates.bias[heads.value] : 0);
+    const float raw = load_float(gates.decay, gates.type, decay_index(p, token + s, heads.value));
+    if (p.steps.rate) {
+      beta = steps.step(p, raw);
+      decay = steps.decay(beta);
+    } else {
+      const bool fused = gates.activation != gates.none;
+      decay =
+          decay_factor(gates, raw, fused ? gates.a_log[heads.value] : 0, fused ? gates.bias[heads.value] : 0);
+    }
   }
   if (s < rows && gates.beta) {
     beta = load_float(gates.beta, gates.type, beta_index(p, token + s, heads.value));
@@ -111,7 +119,7 @@ __global__ void __launch_bounds__(kWarp) factors_kernel(const Recurrence p, int 
 #pragma unroll
   for (int t = 0; t < kSpan; ++t) {
     shares[t] = t == s ? beta : 0;
-    float mix = 0;
+    float mix = t == s ? steps.skip : 0;
 #pragma unroll
     for (int i = 0; i < t; ++i) shares[t] -= grams.key_key[t][i] * shares[i];
 #pragma unroll
@@ -377,8 +385,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 bool can_chunk(const Recurrence& p) {
-  return is_half(p.type) && !p.gates.decay_by_key && p.key_size <= kKeys && p.key_size % kChunk == 0 &&
-         p.value_size % kChunk == 0 && vector_aligned(p.query.data, p.key.data, p.value.data);
+  return is_half(p.type) && !p.float_output && !p.gates.decay_by_key && p.key_size <= kKeys &&
+         p.key_size % kChunk == 0 && p.value_size % kChunk == 0 &&
+         vector_aligned(p.query.data, p.key.data, p.value.data);
 }
 
 int64_t chunked_workspace_bytes(const Recurrence& p) {

@@ -67,6 +67,22 @@ __device__ __forceinline__ float decay_factor(const Recurrence::Gates& gates, fl
   return expf(gates.activation == gates.softplus ? -rate * softplus(x) : gates.bound * sigmoid(rate * x));
 }
 
+// What `TimeSteps` has for one head, or zeros.
+struct HeadSteps {
+  float rate = 0, bias = 0, skip = 0;
+
+  __device__ HeadSteps(const Recurrence& p, int head) {
+    if (p.steps.rate) rate = p.steps.rate[head], bias = p.steps.bias[head], skip = p.steps.skip[head];
+  }
+
+  // A comparison, since fmaxf would hide NaN.
+  __device__ float step(const Recurrence& p, float raw) const {
+    const float soft = softplus(raw + bias);
+    return soft < p.steps.least || isnan(p.steps.least) ? p.steps.least : soft;
+  }
+  __device__ float decay(float step) const { return expf(rate * step); }
+};
+
 // Of a decay by head.
 __device__ __forceinline__ int64_t decay_index(const Recurrence& p, int token, int head) {
   return int64_t{token} * max(p.gates.decay_stride, p.value.heads) + head;

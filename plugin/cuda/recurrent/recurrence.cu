@@ -61,36 +61,37 @@ __global__ void replay_kernel(const Recurrence p) {
   }
 }
 
-Recurrence recurrence_of(const SlotDeltaNet& p) {
-  const auto operand = [&](int first_head, int heads) {
-    const uint8_t* const input = static_cast<const uint8_t*>(p.input);
-    return Recurrence::Operand{input + first_head * p.size * size_of(p.type), heads, p.width()};
-  };
-  return {.sequences = sequences_of(p.batch),
-          .query = operand(0, p.key_heads),
-          .key = operand(p.key_heads, p.key_heads),
-          .value = operand(2 * p.key_heads, p.value_heads),
-          .key_size = p.size,
-          .value_size = p.size,
-          .type = p.type,
-          .normalize = true,
-          .scale = 1 / std::sqrt(static_cast<float>(p.size)),
-          .gates = {.decay = p.alpha.data,
-                    .beta = p.beta.data,
-                    .type = p.type,
-                    .beta_by_head = true,
-                    .sigmoid_beta = true,
-                    .activation = Recurrence::Gates::softplus,
-                    .a_log = p.a_log,
-                    .bias = p.bias,
-                    .decay_stride = p.alpha.row_step,
-                    .beta_stride = p.beta.row_step},
-          .past = {p.slots.data, DType::f32},
-          .present = {p.slots.data, DType::f32},
-          .capture = {.counts = p.slots.tentative, .capacity = kMaxSpeculation},
-          .output = p.output,
-          .slots = p.slots,
-          .tiled = p.tiled};
+// What the problems on slots have in common.
+template <class Problem>
+Recurrence in_slots(const Problem& problem, Recurrence p) {
+  p.sequences = sequences_of(problem.batch);
+  p.type = p.gates.type = problem.type;
+  p.past = p.present = {problem.slots.data, DType::f32};
+  p.capture = {nullptr, problem.slots.tentative, kMaxSpeculation};
+  p.output = problem.output;
+  p.slots = problem.slots;
+  return p;
+}
+
+// The heads that start at `column` of the input.
+template <class Problem>
+Recurrence::Operand operand_of(const Problem& p, int column, int heads) {
+  return {static_cast<const uint8_t*>(p.input) + column * size_of(p.type), heads, p.width()};
+}
+
+// Decoding sequences go token by token even beside a prompt, so that their results do not depend on it.
+void run_in_slots(Recurrence p, const Scratch& scratch, Stream stream) {
+  if (p.slots.tentative) {
+    const int parts = ceil_div(p.key_size * p.value_size, kReplayThreads * kReplayItems);
+    launch(replay_kernel, {dim3(parts, p.value.heads, p.sequences.count), kReplayThreads}, stream, p);
+  }
+  if (is_chunked(p)) {
+    Recurrence prompts = p;
+    prompts.shortest = kMaxSpeculation + 1;
+    run_chunked(prompts, kMaxSequenceTokens, scratch(chunked_workspace_bytes(p)), stream);
+    p.longest = kMaxSpeculation;
+  }
+  run_stepwise(p, 0, kMaxSequenceTokens, stream);
 }
 
 }  // namespace
@@ -123,20 +124,38 @@ void recur(const Recurrence& problem, void* workspace, Stream stream) {
   run_chunked(p, kMaxSequenceTokens, chunk_workspace, stream);
 }
 
-// Decoding sequences go token by token even beside a prompt, so that their results do not depend on it.
-void run(const SlotDeltaNet& problem, const Scratch& scratch, Stream stream) {
-  Recurrence p = recurrence_of(problem);
-  if (p.slots.tentative) {
-    const int parts = ceil_div(p.key_size * p.value_size, kReplayThreads * kReplayItems);
-    launch(replay_kernel, {dim3(parts, p.value.heads, p.sequences.count), kReplayThreads}, stream, p);
-  }
-  if (is_chunked(p)) {
-    Recurrence prompts = p;
-    prompts.shortest = kMaxSpeculation + 1;
-    run_chunked(prompts, kMaxSequenceTokens, scratch(chunked_workspace_bytes(p)), stream);
-    p.longest = kMaxSpeculation;
-  }
-  run_stepwise(p, 0, kMaxSequenceTokens, stream);
+void run(const SlotDeltaNet& p, const Scratch& scratch, Stream stream) {
+  const int keys = p.key_heads * p.size;
+  const Recurrence own{.query = operand_of(p, 0, p.key_heads),
+                       .key = operand_of(p, keys, p.key_heads),
+                       .value = operand_of(p, 2 * keys, p.value_heads),
+                       .key_size = p.size,
+                       .value_size = p.size,
+                       .normalize = true,
+                       .scale = 1 / std::sqrt(static_cast<float>(p.size)),
+                       .gates = {.decay = p.alpha.data,
+                                 .beta = p.beta.data,
+                                 .beta_by_head = true,
+                                 .sigmoid_beta = true,
+                                 .activation = Recurrence::Gates::softplus,
+                                 .a_log = p.a_log,
+                                 .bias = p.bias,
+                                 .decay_stride = p.alpha.row_step,
+                                 .beta_stride = p.beta.row_step},
+                       .tiled = p.tiled};
+  run_in_slots(in_slots(p, own), scratch, stream);
+}
+
+void run(const SlotMamba2& p, const Scratch& scratch, Stream stream) {
+  const Recurrence own{.query = operand_of(p, p.inner() + p.groups * p.state_size, p.groups),
+                       .key = operand_of(p, p.inner(), p.groups),
+                       .value = operand_of(p, 0, p.heads),
+                       .key_size = p.state_size,
+                       .value_size = p.head_size,
+                       .scale = 1,
+                       .gates = {.decay = p.steps.data, .decay_stride = p.steps.row_step},
+                       .steps = {p.rate, p.bias, p.skip}};
+  run_in_slots(in_slots(p, own), scratch, stream);
 }
 
 void activate_gates(const GateProjection& p, Stream stream) {

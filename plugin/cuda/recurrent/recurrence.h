@@ -1,4 +1,4 @@
-// Linear attention: the recurrence of GatedDeltaNet and LinearAttention.
+// Linear attention: the recurrence of GatedDeltaNet, LinearAttention and Mamba-2.
 #pragma once
 
 #include "base/dtype.h"
@@ -6,11 +6,9 @@
 
 namespace spillway::cuda {
 
-inline constexpr int kMaxRecurrentKeySize = 256;
-
 // For each token and head, with a state S of [key_size, value_size]:
 //   S *= exp(decay);  delta = beta * (value - S' key);  S += key delta';  output = scale * S' query.
-// Without `beta`, delta is the value.
+// Without `beta`, delta is the value, or in Mamba-2 the value times the time step.
 struct Recurrence {
   // [tokens, heads, size]. Neighbouring heads of the state share a query or key head where those are fewer.
   struct Operand {
@@ -30,6 +28,13 @@ struct Recurrence {
     const float *a_log, *bias;
     float bound;
     int decay_stride, beta_stride;  // from token to token, of gates by head; 0 where they have no gaps
+  };
+
+  // Mamba-2, whose B is the key and C the query. In place of its activation, the gates' `decay` gives a time
+  // step, max(softplus(decay + bias), least). The decay is rate * step, and the output gains skip * value.
+  struct TimeSteps {
+    const float *rate, *bias, *skip;  // [heads]; null for the other recurrences
+    float least;
   };
 
   // [sequences, heads, value_size, key_size], or with the last two swapped if `key_major`.
@@ -53,10 +58,12 @@ struct Recurrence {
   bool normalize;  // queries and keys, to length 1
   float scale;
   Gates gates;
+  TimeSteps steps;
   State past, present;  // may be one buffer
   int earlier_states;   // before `present` lie those of up to this many earlier tokens; needs equal lengths
   Capture capture;
-  void* output;  // [tokens, output_heads(), value_size]
+  void* output;       // [tokens, output_heads(), value_size]
+  bool float_output;  // else of `type`
 
   // If it has data, that is both `past` and `present`, and a sequence's capture follows its state there.
   Slots slots;
@@ -77,6 +84,7 @@ int64_t workspace_bytes(const Recurrence& problem);
 void recur(const Recurrence& problem, void* workspace, Stream stream);
 
 void run(const SlotDeltaNet& problem, const Scratch& scratch, Stream stream);
+void run(const SlotMamba2& problem, const Scratch& scratch, Stream stream);
 
 // decay = scale * softplus(a + bias) and beta = sigmoid(b), all [rows, heads].
 struct GateProjection {

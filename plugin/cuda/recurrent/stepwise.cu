@@ -145,6 +145,7 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
       bias[i] = p.gates.bias[p.gates.bias_by_key ? heads.value * p.key_size + key : heads.value];
     }
   }
+  const HeadSteps steps(p, heads.value);
   const int captured = p.capture.counts ? min(p.capture.counts[blockIdx.z], p.capture.capacity) : 0;
   const Captured updates(p);
 
@@ -185,10 +186,17 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
       element(staged.key, i) = float(raw.key[i]) * key_scale;
     }
     staged.value[lane] = raw.value;
-    const float decay = decay_factor(p.gates, raw.gate(p, 0), a_log, bias[0]), beta = raw.gate(p, kQuads);
+    float decay, beta = 1;
+    if (p.steps.rate) {
+      beta = steps.step(p, raw.gate(p, 0));
+      decay = steps.decay(beta);
+    } else {
+      decay = decay_factor(p.gates, raw.gate(p, 0), a_log, bias[0]);
+      if (p.gates.beta) beta = raw.gate(p, kQuads);
+    }
     if (lane == 0) {
       staged.decay = decay;
-      staged.beta = p.gates.sigmoid_beta ? sigmoid(beta) : beta;
+      staged.beta = p.gates.beta && p.gates.sigmoid_beta ? sigmoid(beta) : beta;
       staged.query_key = query_key * query_scale * key_scale;
     }
     if (p.gates.decay_by_key) {
@@ -209,8 +217,7 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
   };
 
   const int output_stride = p.output_heads() * p.value_size;
-  T* output = static_cast<T*>(p.output) + int64_t{range.start + begin} * output_stride +
-              blockIdx.y * p.value_size + column;
+  int64_t output = int64_t{range.start + begin} * output_stride + blockIdx.y * p.value_size + column;
   for (int first = begin; first < end; first += kRound) {
     if (first != begin) __syncthreads();
     if (first + warp < end) stage(first + warp);
@@ -229,11 +236,13 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
       }
       // The query reads the state before the update, so that the two sums across lanes overlap.
       const float recalled = state.dot(key), read = state.dot(query), value = token.value[role.column];
-      const float delta = p.gates.beta ? token.beta * (value - recalled) : value;
+      const float delta = token.beta * (p.gates.beta ? value - recalled : value);
       for (int i = 0; i < kQuads; ++i) {
         for (int j = 0; j < 4; ++j) state.quads[i].at[j] += key[i].at[j] * delta;
       }
-      if (writes) *output = read + token.query_key * delta;
+      const float result = read + token.query_key * delta + (p.steps.rate ? steps.skip * value : 0);
+      if (writes && p.float_output) static_cast<float*>(p.output)[output] = result;
+      if (writes && !p.float_output) static_cast<T*>(p.output)[output] = result;
       if (writes && position < captured) {
         updates.deltas[(position * p.value.heads + heads.value) * p.value_size + column] = delta;
       }

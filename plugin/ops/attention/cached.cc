@@ -1,4 +1,4 @@
-// ai.spillway's CachedAttention, and the Rotations that it takes.
+// ai.spillway's CachedAttention and LatentAttention, and the Rotations that they take.
 #include "cpu/attention.h"
 #include "cpu/rows.h"
 #include "cuda/norm/rows.h"
@@ -50,66 +50,39 @@ class Rotations : public Kernel {
 // [2 x layers, pages, kv_heads, 64, head size], with a layer's keys before its values.
 // `table` [sequences or more, any] has the page of each 64 tokens. `starts` [sequences + 1] says where each
 // sequence's tokens begin, and `pasts` [sequences] how many it has had. No node may compute these three.
-class CachedAttention : public Kernel {
- public:
-  enum Input {
-    kQuery,
-    kKey,
-    kValue,
-    kPool,
-    kTable,
-    kStarts,
-    kPasts,
-    kRotations,
-    kQueryNorm,
-    kKeyNorm,
-    kSinks
-  };
+class PoolKernel : public Kernel {
+ protected:
+  // Three inputs with the new tokens come before these.
+  enum { kPool = 3, kTable, kStarts, kPasts, kRotations, kOwnInputs };
 
-  CachedAttention(const Node& node, const Session& session)
-      : device_(session.device()),
-        layer_(ranged_attribute(node, "layer", 0, 0, 1 << 16)),
-        query_(node, "query_columns"),
-        key_(node, "key_columns"),
-        value_(node, "value_columns"),
-        fixed_(read_attention(node, nullptr)) {
+  PoolKernel(const Node& node, const Session& session)
+      : fixed_(read_attention(node, nullptr)),
+        device_(session.device()),
+        layer_(ranged_attribute(node, "layer", 0, 0, 1 << 16)) {
     activation_type(fixed_.type, session);
-    require_type(node, fixed_.type, {kKey, kValue, kPool, kRotations, kQueryNorm, kKeyNorm, kSinks});
+    require_type(node, fixed_.type, {1, 2, kPool, kRotations});
     require_type(node, DType::i32, {kTable, kStarts, kPasts});
-    require_pairs(node, {kQueryNorm});
-    require(key_.size == query_.size && value_.size == query_.size && value_.groups == key_.groups &&
-                query_.groups % key_.groups == 0,
-            "the heads of query, key and value do not go together");
     require(fixed_.scoring.scale > 0, "scale must be given");
     read_preparation(node, fixed_);
-    fixed_.heads = query_.groups;
-    fixed_.kv_heads = key_.groups;
-    fixed_.head_size = check_head_size(query_.size, fixed_);
     fixed_.scoring.causal = true;
-    fixed_.scoring.has_sink = bool(node.input(kSinks));
   }
 
-  void run(Context& context) override {
+  problems::Attention begin(Context& context) const {
     problems::Attention p = fixed_;
-    p.tokens = limited(rows_in(context.input(kQuery), "query"), 0, problems::kMaxAttentionLength / p.heads,
+    p.tokens = limited(rows_in(context.input(0), "query"), 0, problems::kMaxAttentionLength / p.heads,
                        "the number of tokens");
-    bind_heads(query_.in(context.input(kQuery), p.tokens, "query"), p.query);
-    bind_heads(key_.in(context.input(kKey), p.tokens, "key"), p.key);
-    bind_heads(value_.in(context.input(kValue), p.tokens, "value"), p.value);
-    bind_norms(context, p, kQueryNorm);
+    return p;
+  }
+
+  void finish(Context& context, problems::Attention& p) const {
     bind_sequences(context, p);
     bind_rotations(context.input(kRotations), p);
-    p.scoring.sink = input_data(context, kSinks, "sinks", {p.heads});
-    p.output = context.output(0, {p.tokens, query_.width()}).data;
-    p.output_strides = problems::Strides::by_token(0, query_.width(), p.head_size);
+    const int width = p.heads * p.value_size;
+    p.output = context.output(0, {p.tokens, width}).data;
+    p.output_strides = problems::Strides::by_token(0, width, p.value_size);
     device_ == Device::cpu ? cpu::attend(p, context.parallel()) : run_attention(p, context);
   }
 
-  static Value infer(const Node& node) {
-    return rows_of(node, node.input(kQuery).type, Columns(node, "query_columns").width());
-  }
-
- private:
   static void bind_heads(const problems::View& view, problems::Heads& heads) {
     require((view.row_step | view.group_step) % 8 == 0,
             "rows and heads must be a multiple of 8 elements apart");
@@ -117,8 +90,12 @@ class CachedAttention : public Kernel {
     heads.strides = {0, view.group_step, view.row_step};
   }
 
+  problems::Attention fixed_;  // what the attributes settle
+
+ private:
   void bind_sequences(Context& context, problems::Attention& p) const {
     using problems::kPageTokens;
+    const int planes = p.latent.used ? 1 : 2;
     const Tensor pool = context.input(kPool), table = context.input(kTable), pasts = context.input(kPasts);
     p.batch = limited(pasts.shape.elements(), 1, problems::kMaxAttentionBatch, "the number of sequences");
     p.lengths = {.starts = input_data<int32_t>(context, kStarts, "starts", {p.batch + 1}),
@@ -126,10 +103,10 @@ class CachedAttention : public Kernel {
                  .settled = true};
     require(rows_in(table, "table") >= p.batch, "table must have a row for each of ", p.batch,
             " sequences, got ", table.shape);
-    require(pool.shape.rank() == 5 && pool.shape[0] >= 2 * layer_ + 2 && pool.shape[2] == p.kv_heads &&
+    require(pool.shape.rank() == 5 && pool.shape[0] >= planes * (layer_ + 1) && pool.shape[2] == p.kv_heads &&
                 pool.shape[3] == kPageTokens && pool.shape[4] == p.head_size,
-            "pool must be [at least ", 2 * layer_ + 2, ", pages, ", p.kv_heads, ", ", kPageTokens, ", ",
-            p.head_size, "], got ", pool.shape);
+            "pool must be [at least ", planes * (layer_ + 1), ", pages, ", p.kv_heads, ", ", kPageTokens,
+            ", ", p.head_size, "], got ", pool.shape);
     p.pages = {.table = table.as<int32_t>(),
                .per_entry = limited(table.shape[1], 1, problems::kMaxAttentionLength / kPageTokens,
                                     "the table's width"),
@@ -137,8 +114,8 @@ class CachedAttention : public Kernel {
                .count = narrow<int>(pool.shape[1], "the number of pages"),
                .mapped = true};
     const int64_t plane = pool.bytes() / pool.shape[0];
-    uint8_t* const keys = pool.as<uint8_t>() + 2 * layer_ * plane;
-    p.present = {keys, keys + plane, p.pages.per_entry * kPageTokens,
+    uint8_t* const keys = pool.as<uint8_t>() + planes * layer_ * plane;
+    p.present = {keys, keys + (planes - 1) * plane, p.pages.per_entry * kPageTokens,
                  problems::Strides::by_head(p.kv_heads, kPageTokens, p.head_size)};
   }
 
@@ -158,8 +135,81 @@ class CachedAttention : public Kernel {
 
   Device device_;
   int layer_;  // within the pool
+};
+
+Value infer_attention(const Node& node) {
+  return rows_of(node, node.input(0).type, Columns(node, "query_columns").width());
+}
+
+class CachedAttention : public PoolKernel {
+ public:
+  enum { kQuery, kKey, kValue, kQueryNorm = kOwnInputs, kKeyNorm, kSinks };
+
+  CachedAttention(const Node& node, const Session& session)
+      : PoolKernel(node, session),
+        query_(node, "query_columns"),
+        key_(node, "key_columns"),
+        value_(node, "value_columns") {
+    require_type(node, fixed_.type, {kQueryNorm, kKeyNorm, kSinks});
+    require_pairs(node, {kQueryNorm});
+    require(key_.size == query_.size && value_.size == query_.size && value_.groups == key_.groups &&
+                query_.groups % key_.groups == 0,
+            "the heads of query, key and value do not go together");
+    fixed_.heads = query_.groups;
+    fixed_.kv_heads = key_.groups;
+    fixed_.head_size = fixed_.value_size = check_head_size(query_.size, fixed_);
+    fixed_.scoring.has_sink = bool(node.input(kSinks));
+  }
+
+  void run(Context& context) override {
+    problems::Attention p = begin(context);
+    bind_heads(query_.in(context.input(kQuery), p.tokens, "query"), p.query);
+    bind_heads(key_.in(context.input(kKey), p.tokens, "key"), p.key);
+    bind_heads(value_.in(context.input(kValue), p.tokens, "value"), p.value);
+    bind_norms(context, p, kQueryNorm);
+    p.scoring.sink = input_data(context, kSinks, "sinks", {p.heads});
+    finish(context, p);
+  }
+
+ private:
   Columns query_, key_, value_;
-  problems::Attention fixed_;  // what the attributes settle
+};
+
+// The pool has keys alone, [layers, pages, 1, 64, key size]. A key is a latent, which takes an RMS norm and
+// is the value too, and then the columns that rotate. The queries come in the same two parts.
+class LatentAttention : public PoolKernel {
+ public:
+  enum { kQuery, kRotating, kKey, kNormWeight = kOwnInputs };
+
+  LatentAttention(const Node& node, const Session& session)
+      : PoolKernel(node, session),
+        query_(node, "query_columns"),
+        rotating_(node, "rotating_columns"),
+        key_(node, "key_columns") {
+    require_type(node, DType::f32, {kNormWeight});
+    require(
+        rotating_.groups == query_.groups && key_.groups == 1 && key_.size == query_.size + rotating_.size,
+        "the heads of the queries' two parts and of the key do not go together");
+    check_latent_sizes(key_.size, query_.size);
+    fixed_.heads = query_.groups;
+    fixed_.kv_heads = 1;
+    fixed_.head_size = key_.size;
+    fixed_.value_size = fixed_.rotary.offset = query_.size;
+    fixed_.latent.used = true;
+  }
+
+  void run(Context& context) override {
+    problems::Attention p = begin(context);
+    bind_heads(query_.in(context.input(kQuery), p.tokens, "query"), p.query);
+    bind_heads(rotating_.in(context.input(kRotating), p.tokens, "rotating"), p.latent.rotating);
+    bind_heads(key_.in(context.input(kKey), p.tokens, "key"), p.key);
+    p.latent.norm_weight = input_data<float>(context, kNormWeight, "norm_weight", {p.value_size});
+    data_of(context.input(kRotations), "rotations", {2, p.tokens, rotating_.size / 2});
+    finish(context, p);
+  }
+
+ private:
+  Columns query_, rotating_, key_;
 };
 
 }  // namespace
@@ -168,7 +218,9 @@ void add_cached_attention_operators(std::vector<Operator>& list) {
   list.push_back(ragged_operator<Rotations>("Rotations", {false, false}, Rotations::infer));
   list.push_back(ragged_operator<CachedAttention>(
       "CachedAttention", {false, false, false, false, false, false, false, true, true, true, true},
-      CachedAttention::infer));
+      infer_attention));
+  list.push_back(
+      ragged_operator<LatentAttention>("LatentAttention", std::vector<bool>(9, false), infer_attention));
 }
 
 }  // namespace spillway::ops

@@ -96,6 +96,15 @@ int check_head_size(int64_t size, const cuda::Attention& p) {
   return static_cast<int>(size);
 }
 
+void check_latent_sizes(int64_t key_size, int64_t value_size) {
+  require(value_size > 0 && value_size <= key_size, "latent values of ", value_size,
+          " elements do not fit keys of ", key_size);
+  decline_unless((key_size | value_size) % 8 == 0 && key_size <= cuda::kMaxLatentSize &&
+                     value_size <= cuda::kMaxHeadSize,
+                 "latent keys and values must be multiples of 8, up to ", cuda::kMaxLatentSize, " and ",
+                 cuda::kMaxHeadSize, ", got ", key_size, " and ", value_size);
+}
+
 void check_pairs(int64_t pairs) {
   decline_unless(pairs > 0 && pairs % 8 == 0, "the rotary tables' width must be a multiple of 8, got ",
                  pairs);
@@ -175,6 +184,7 @@ void bind_pages(Context& context, cuda::Attention& p, int keys_input, int table_
 
 void return_pages(Context& context, int keys_input) {
   for (const int i : {0, 1}) {
+    if (!context.input(keys_input + i)) continue;
     const Tensor cache = context.input(keys_input + i), out = context.output(1 + i, cache.shape);
     if constexpr (kWithCuda) {
       if (out && out.data != cache.data) cuda::copy(out.data, cache.data, cache.bytes(), context.stream());
@@ -198,6 +208,7 @@ cuda::Bias bind_bias(const Tensor& tensor, const char* name, const cuda::Attenti
 
 bool complete(cuda::Attention& p, Context& context) {
   if (p.scoring.scale == 0) p.scoring.scale = 1 / std::sqrt(static_cast<float>(p.head_size));
+  if (p.value_size == 0) p.value_size = p.head_size;
   p.fault = context.fault();
   return p.batch > 0 && p.tokens > 0;
 }

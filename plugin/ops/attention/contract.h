@@ -20,6 +20,7 @@ cuda::Quantization read_quantization(const Node& node, DType type, bool nibbles,
 // Negative where the graph does not say.
 int64_t declared(const Node& node, int input, int axis);
 int check_head_size(int64_t size, const cuda::Attention& p);
+void check_latent_sizes(int64_t key_size, int64_t value_size);
 void check_pairs(int64_t pairs);
 
 // The inputs 0 to 2, which are [outer..., heads x head size] or packed in the first.

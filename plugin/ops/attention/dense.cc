@@ -16,25 +16,34 @@ void bind_batch(cuda::Attention& p, int64_t batch, int64_t tokens) {
   p.tokens = limited(tokens, 0, cuda::kMaxAttentionLength / p.heads, "the number of tokens");
 }
 
-void bind_output_by_token(Context& context, cuda::Attention& p) {
-  const int width = p.heads * p.head_size;
-  p.output = context.output(0, {p.batch, p.tokens, width}).data;
-  p.output_strides = Strides::by_token(p.tokens, width, p.head_size);
+// A tensor of the batch: [batch, tokens, heads x size], or if `by_head`, [batch, heads, tokens, size].
+struct Layout {
+  Shape shape;
+  Strides strides;
+
+  Layout(int batch, int heads, int tokens, int size, bool by_head)
+      : shape(by_head ? Shape{batch, heads, tokens, size} : Shape{batch, tokens, heads * size}),
+        strides(by_head ? Strides::by_head(heads, tokens, size)
+                        : Strides::by_token(tokens, heads * size, size)) {}
+
+  Source of(const Tensor& tensor, const char* name) const { return {data_of(tensor, name, shape), strides}; }
+};
+
+void bind_output(Context& context, cuda::Attention& p, bool by_head) {
+  const Layout layout(p.batch, p.heads, p.tokens, p.value_size, by_head);
+  p.output = context.output(0, layout.shape).data;
+  p.output_strides = layout.strides;
 }
 
-// Keys and values that are both [batch, keys, width], or both [batch, heads, keys, head size].
+// Keys and values that are both by token, or both by head.
 void bind_keys(Context& context, const cuda::Attention& p, Sources& sources) {
   const Tensor key = context.input(1);
   const bool by_head = key.shape.rank() == 4;
   require(by_head || key.shape.rank() == 3, "key must have 3 or 4 dimensions, got ", key.shape);
   const int keys = sources.keys =
       limited(key.shape[1 + by_head], 0, cuda::kMaxAttentionLength, "the number of keys");
-  const int width = p.kv_heads * p.head_size;
-  const Shape shape = by_head ? Shape{p.batch, p.kv_heads, keys, p.head_size} : Shape{p.batch, keys, width};
-  const Strides strides =
-      by_head ? Strides::by_head(p.kv_heads, keys, p.head_size) : Strides::by_token(keys, width, p.head_size);
-  sources.key = {data_of(key, "key", shape), strides};
-  sources.value = {data_of(context.input(2), "value", shape), strides};
+  sources.key = Layout(p.batch, p.kv_heads, keys, p.head_size, by_head).of(key, "key");
+  sources.value = Layout(p.batch, p.kv_heads, keys, p.value_size, by_head).of(context.input(2), "value");
 }
 
 // Past keys and values in two inputs, and the present ones in outputs 1 and 2.
@@ -43,11 +52,12 @@ void bind_history(Context& context, cuda::Attention& p, int past_input, int keys
   require(!past || past.shape.rank() == 4, "past_key must have 4 dimensions, got ", past.shape);
   const int held = p.lengths.offset =
       limited(past ? past.shape[2] : 0, 0, cuda::kMaxAttentionLength, "the past's length");
-  Shape shape{p.batch, p.kv_heads, held, p.head_size};
-  p.past = {data_of(past, "past_key", shape), data_of(context.input(past_input + 1), "past_value", shape),
-            held};
-  shape[2] += keys;
-  p.present = {context.output(1, shape).data, context.output(2, shape).data};
+  const auto shape = [&](int64_t length, int size) { return Shape{p.batch, p.kv_heads, length, size}; };
+  p.past = {data_of(past, "past_key", shape(held, p.head_size)),
+            data_of(context.input(past_input + 1), "past_value", shape(held, p.value_size)), held};
+  const int64_t total = int64_t{held} + keys;
+  p.present = {context.output(1, shape(total, p.head_size)).data,
+               context.output(2, shape(total, p.value_size)).data};
 }
 
 // Makes one bias of `p`'s and the mask, which is `width` keys wide.
@@ -115,8 +125,7 @@ class MultiHeadAttention : public Masked {
       const std::optional<Shape>& shape = node.input(input).shape;
       return !shape || shape->empty() ? -1 : shape->back() / (shape->rank() == 3 ? fixed_.heads : 1);
     };
-    check_declared_sizes(size_of_heads(0), size_of_heads(node.input(2) ? 2 : 0), fixed_);
-    fixed_.head_size = static_cast<int>(size_of_heads(0));
+    set_declared_sizes(size_of_heads(0), size_of_heads(node.input(2) ? 2 : 0), fixed_);
   }
 
   void run(Context& context) override {
@@ -125,12 +134,12 @@ class MultiHeadAttention : public Masked {
     require(query.shape.rank() == (key ? 3 : 5), "query must have ", key ? 3 : 5, " dimensions, got ",
             query.shape);
     bind_batch(p, query.shape[0], query.shape[1]);
-    bind_output_by_token(context, p);
+    bind_output(context, p, false);
     Sources sources{};
     if (!key) {
       sources = split_three(data_of(query, "query", {p.batch, p.tokens, p.heads, 3, p.head_size}), p, true);
     } else {
-      sources.query = {data_of(query, "query", {p.batch, p.tokens, p.heads * p.head_size}), p.output_strides};
+      sources.query = Layout(p.batch, p.heads, p.tokens, p.head_size, false).of(query, "query");
       context.input(2) ? bind_keys(context, p, sources) : bind_packed_keys(key, p, sources);
     }
     bind_projection_bias(context.input(3), p, sources);
@@ -163,7 +172,9 @@ class ProjectingAttention : public Masked {
     decline_unless(!node.input(3) || (mask && mask->rank() < 4),
                    "mask_index must declare at most 3 dimensions");
     libraries.check_product(node, true);
-    fixed_.head_size = projected_head_size(node, fixed_);
+    read_projected_sizes(node, fixed_);
+    decline_unless(fixed_.value_size == fixed_.head_size || (!node.input(4) && !node.output(1)),
+                   "past and present need keys and values of one size");
   }
 
   void run(Context& context) override {
@@ -172,7 +183,7 @@ class ProjectingAttention : public Masked {
     require(input.shape.rank() == 3, "input must have 3 dimensions, got ", input.shape);
     require(!past || past.shape.rank() == 5, "past must have 5 dimensions, got ", past.shape);
     bind_batch(p, input.shape[0], input.shape[1]);
-    bind_output_by_token(context, p);
+    bind_output(context, p, false);
     const int held = p.lengths.offset =
         limited(past ? past.shape[3] : 0, 0, cuda::kMaxAttentionLength, "the past's length");
     Shape shape{2, p.batch, p.heads, held, p.head_size};
@@ -209,9 +220,8 @@ class StandardAttention : public Kernel {
                    "the shapes of Q and V are not declared");
     by_head_ = query->rank() == 4;
     fixed_ = read_attention(node, by_head_ ? nullptr : "q_num_heads");
-    const int64_t size = query->back() / (by_head_ ? 1 : fixed_.heads);
-    check_declared_sizes(size, value->back() / (by_head_ ? 1 : fixed_.kv_heads), fixed_);
-    fixed_.head_size = static_cast<int>(size);
+    set_declared_sizes(query->back() / (by_head_ ? 1 : fixed_.heads),
+                       value->back() / (by_head_ ? 1 : fixed_.kv_heads), fixed_);
 
     const auto window = [&](const char* name) {
       const int64_t keys = node.int_attribute(name).value_or(-1);
@@ -235,12 +245,8 @@ class StandardAttention : public Kernel {
       require(p.heads % p.kv_heads == 0, p.heads, " heads cannot share ", p.kv_heads, " of keys");
     }
     bind_batch(p, query.shape[0], query.shape[1 + by_head_]);
-    const Shape shape = by_head_ ? Shape{p.batch, p.heads, p.tokens, p.head_size}
-                                 : Shape{p.batch, p.tokens, p.heads * p.head_size};
-    p.output = context.output(0, shape).data;
-    p.output_strides = by_head_ ? Strides::by_head(p.heads, p.tokens, p.head_size)
-                                : Strides::by_token(p.tokens, shape[2], p.head_size);
-    Sources sources{{data_of(query, "Q", shape), p.output_strides}};
+    bind_output(context, p, by_head_);
+    Sources sources{Layout(p.batch, p.heads, p.tokens, p.head_size, by_head_).of(query, "Q")};
     bind_keys(context, p, sources);
     bind_history(context, p, 4, sources.keys);
     bind_sources(sources, p, context);

@@ -25,8 +25,8 @@ class Packed : public Kernel {
     p.scoring.bias = bind_bias(context.input(offsets_input_ + 2), "attention_bias", p, padded[1]);
     require(!p.scoring.bias.data || p.scoring.bias.width == padded[1], "attention_bias must span ", padded[1],
             " keys, got ", p.scoring.bias.width);
-    p.output = context.output(0, {p.tokens, p.heads * p.head_size}).data;
-    p.output_strides = cuda::Strides::by_token(0, p.heads * p.head_size, p.head_size);
+    p.output = context.output(0, {p.tokens, p.heads * p.value_size}).data;
+    p.output_strides = cuda::Strides::by_token(0, p.heads * p.value_size, p.value_size);
     return p;
   }
 
@@ -49,7 +49,7 @@ class PackedAttention : public Packed {
     decline_extensions(node, 6, 1, {"num_heads", "qkv_hidden_sizes", "scale"});
     check_types(node, is_half, {1, 2, 5});
     libraries.check_product(node, true);
-    fixed_.head_size = projected_head_size(node, fixed_);
+    read_projected_sizes(node, fixed_);
   }
 
   void run(Context& context) override {
@@ -71,14 +71,15 @@ class PackedMultiHeadAttention : public Packed {
     check_types(node, is_half, {1, 2, 3, 6});
     require_pairs(node, {1});
     const int64_t size = node.input(1) ? declared(node, 0, 1) / fixed_.heads : declared(node, 0, 3);
-    check_declared_sizes(size, node.input(2) ? declared(node, 2, 1) / fixed_.heads : size, fixed_);
-    fixed_.head_size = static_cast<int>(size);
+    set_declared_sizes(size, node.input(2) ? declared(node, 2, 1) / fixed_.heads : size, fixed_);
   }
 
   void run(Context& context) override {
     cuda::Attention p = bind_batch(context);
     const auto source = [&](int input, const char* name) {
-      return Source{data_of(context.input(input), name, {p.tokens, p.heads * p.head_size}), p.output_strides};
+      const int size = p.size_of_head(input == 2), width = p.heads * size;
+      return Source{data_of(context.input(input), name, {p.tokens, width}),
+                    cuda::Strides::by_token(0, width, size)};
     };
     Sources sources =
         context.input(1)

@@ -9,7 +9,7 @@ namespace spillway::ops {
 struct Source {
   const void* data;
   cuda::Strides strides;
-  const void* bias;  // [heads, head_size], or null
+  const void* bias;  // [heads, its size], or null
 };
 
 struct Sources {
@@ -20,15 +20,17 @@ struct Sources {
 // Null stays null.
 void* after(const void* data, int64_t elements, DType type);
 
-// From [batch, tokens, 3, heads, head_size], or with `by_head`, [batch, tokens, heads, 3, head_size].
+// The columns of a token's queries, keys and values together.
+int merged_width(const cuda::Attention& p);
+
+// From [batch, tokens, merged width], or with `by_head`, [batch, tokens, heads, 3, head_size].
 Sources split_three(const void* data, const cuda::Attention& p, bool by_head);
 
-// Gives each its third of `bias`.
+// Gives each its part of `bias`.
 void bind_projection_bias(const Tensor& bias, const cuda::Attention& p, Sources& sources);
 
-// The head size of a merged projection to queries, keys and values, which declines unless it is the same for
-// all.
-int projected_head_size(const Node& node, const cuda::Attention& p);
+// Sets the head sizes, from a merged projection to queries, keys and values.
+void read_projected_sizes(const Node& node, cuda::Attention& p);
 // Multiplies input 0 by input 1 into scratch memory, with input 2 as the bias.
 Sources project(const cuda::Attention& p, Libraries& libraries, Context& context);
 
@@ -36,7 +38,7 @@ Sources project(const cuda::Attention& p, Libraries& libraries, Context& context
 // into scratch memory if they must change, and else stay in place.
 void bind_sources(const Sources& sources, cuda::Attention& p, Context& context);
 
-// Declines unless the graph declares one supported size for queries and values.
-void check_declared_sizes(int64_t query_size, int64_t value_size, const cuda::Attention& p);
+// Sets the head sizes. Declines unless the graph declares supported ones.
+void set_declared_sizes(int64_t query_size, int64_t value_size, cuda::Attention& p);
 
 }  // namespace spillway::ops

@@ -9,12 +9,13 @@ namespace {
 // The outputs are the norm, of the type `to`, and the sum in float32.
 class ResidualNorm : public Kernel {
  public:
-  enum Input { kResidual, kWeight, kBranch, kSecond, kSecondGate };
+  enum Input { kResidual, kWeight, kBranch, kSecond, kSecondGate, kBranchWeight };
 
   ResidualNorm(const Node& node, const Session& session) : device_(session.device()) {
     fixed_.type = activation_type(type_attribute(node, "to"), session);
-    require_type(node, DType::f32, {kResidual, kWeight, kSecondGate});
+    require_type(node, DType::f32, {kResidual, kWeight, kSecondGate, kBranchWeight});
     const Value& branch = node.input(kBranch);
+    require(branch || !node.input(kBranchWeight), "branch_weight needs a branch");
     fixed_.branch_type = branch ? activation_type(branch.type, session) : fixed_.type;
     require_type(node, fixed_.branch_type, {kSecond});
     fixed_.residual_scale = node.float_attribute("residual_scale").value_or(1);
@@ -33,6 +34,7 @@ class ResidualNorm : public Kernel {
     p.branch = input_data(context, kBranch, "branch", residual.shape);
     p.second = input_data(context, kSecond, "second", residual.shape);
     p.second_gate = input_data<float>(context, kSecondGate, "second_gate", {p.rows, 1});
+    p.branch_weight = input_data<float>(context, kBranchWeight, "branch_weight", {p.width});
     p.normalized = context.output(0, residual.shape).data;
     p.sum = context.output(1, residual.shape).as<float>();
     if (device_ == Device::cpu) return cpu::run(p, context.parallel());
@@ -71,7 +73,9 @@ class NormGate : public Kernel {
     fixed_.groups = input_.groups;
     fixed_.size = input_.size;
     fixed_.epsilon = node.float_attribute("epsilon").value_or(1e-5f);
-    fixed_.silu = choice(node, "activation", {"silu", "sigmoid"}) == 0;
+    fixed_.activation = problems::NormGate::Gate(choice(node, "activation", {"silu", "sigmoid", "gelu"}));
+    fixed_.gate_first = flag(node, "gate_first");
+    require(!fixed_.gate_first || (node.input(kWeight) && gate_), "gate_first needs a weight and a gate");
   }
 
   void run(Context& context) override {
@@ -79,7 +83,10 @@ class NormGate : public Kernel {
     p.rows = rows_in(context.input(kInput), "input");
     p.input = input_.in(context.input(kInput), p.rows, "input");
     if (gate_) p.gate = gate_->in(context.input(kGate), p.rows, "gate");
-    p.weight = input_data<float>(context, kWeight, "weight", {p.size});
+    const bool by_group = context.input(kWeight).shape.rank() == 2;
+    p.weight =
+        input_data<float>(context, kWeight, "weight", by_group ? Shape{p.groups, p.size} : Shape{p.size});
+    p.weight_step = by_group ? p.size : 0;
     p.output = context.output(0, {p.rows, input_.width()}).data;
     if (device_ == Device::cpu) return cpu::run(p, context.parallel());
     if constexpr (kWithCuda) cuda::run(p, context.stream());
@@ -99,7 +106,7 @@ class NormGate : public Kernel {
 }  // namespace
 
 void add_residual_operators(std::vector<Operator>& list) {
-  list.push_back(ragged_operator<ResidualNorm>("ResidualNorm", {false, false, true, true, true},
+  list.push_back(ragged_operator<ResidualNorm>("ResidualNorm", {false, false, true, true, true, true},
                                                ResidualNorm::infer_norm, {ResidualNorm::infer_sum}));
   list.push_back(ragged_operator<NormGate>("NormGate", {false, true, true}, NormGate::infer));
 }

@@ -31,13 +31,7 @@ void read_projection(const Node& node, const std::string& fc, Input input, int64
                 concat(name, " in ", bank.format));
   contract.sources[projection].parts[kCodes] = input;
   read_bias(node, input + 1, fc, projection, contract);
-
-  const std::string key = fc + "_expert_scales";
-  if (const auto scales = node.floats_attribute(key.c_str())) {
-    require(std::ssize(*scales) == experts, key, " must hold ", experts, " numbers, not ", scales->size());
-    for (const float scale : *scales) require(std::isfinite(scale), key, " must be finite, not ", scale);
-    contract.sources[projection].factors = *scales;
-  }
+  read_factors(node, fc + "_expert_scales", projection, contract);
 }
 
 Activation read_constants(const Node& node) {
@@ -52,16 +46,16 @@ Activation read_activation(const Node& node, Fusion fusion) {
   const std::string name = node.string_attribute("activation_type").value_or("relu");
   const Activation gated = read_constants(node);
   const bool has_fc3 = bool(node.input(kFc3));
-  if (name == "swiglu" || name == "geglu") {
-    require(has_fc3 == (fusion == Fusion::separate), name, " with swiglu_fusion=", int(fusion),
+  if (name == "swiglu") {
+    require(has_fc3 == (fusion == Fusion::separate), "swiglu with swiglu_fusion=", int(fusion),
             has_fc3 ? " takes no" : " needs", " fc3_experts_weights");
-    return name == "swiglu" ? gated : Activation{Activation::Kind::gelu};
+    return gated;
   }
-  const Activation plain{activation_kind(name, {"relu", "gelu", "silu", "swiglu", "geglu", "identity"})};
+  const Activation plain{activation_kind(name, {"relu", "gelu", "silu", "swiglu", "identity"})};
   require(fusion == Fusion::separate, "swiglu_fusion=", int(fusion),
-          " needs the activation_type swiglu or geglu, not ", name);
+          " needs the activation_type swiglu, not ", name);
   if (name == "silu") return has_fc3 ? gated : plain;
-  require(!has_fc3, "fc3_experts_weights needs the activation_type swiglu, geglu or silu, not ", name);
+  require(!has_fc3, "fc3_experts_weights needs the activation_type swiglu or silu, not ", name);
   return plain;
 }
 
@@ -110,11 +104,10 @@ void check(const Node& node, Session&) {
 
 std::unique_ptr<Kernel> create(const Node& node, Session& session) {
   const ExpertContract contract = read_contract(node);
-  const ExpertLayer& layer = contract.layer;
-  if (!(layer.gated() && layer.activation.kind == Activation::Kind::silu) && has_swiglu_constants(node)) {
+  if (!contract.layer.gated() && has_swiglu_constants(node)) {
     session.log()(Severity::warning,
                   concat(node.name, ": activation_alpha, activation_beta and swiglu_limit ",
-                         "have no effect except on a gated SiLU"));
+                         "have no effect on an activation without a gate"));
   }
   return create_expert_kernel(node, contract, session);
 }

@@ -69,6 +69,15 @@ void read_bias(const Node& node, int input, const std::string& fc, Projection pr
   contract.sources[projection].bias = input;
 }
 
+void read_factors(const Node& node, const std::string& key, Projection projection, ExpertContract& contract) {
+  const auto factors = node.floats_attribute(key.c_str());
+  if (!factors) return;
+  const int experts = contract.layer.experts;
+  require(std::ssize(*factors) == experts, key, " must hold ", experts, " numbers, not ", factors->size());
+  for (const float factor : *factors) require(std::isfinite(factor), key, " must be finite, not ", factor);
+  contract.sources[projection].factors = *factors;
+}
+
 Fusion read_fusion(const Node& node) {
   const int64_t fusion = node.int_attribute("swiglu_fusion").value_or(0);
   require(fusion >= 0 && fusion <= 2, "swiglu_fusion must be 0, 1 or 2, not ", fusion);

@@ -20,7 +20,7 @@ struct ExpertContract {
   ExpertLayer layer;  // without its planes
   Source sources[kProjections];
   const char* scores_name;
-  int mixing_input;
+  int mixing_input = -1, choice_bias_input = -1;
   bool check_scales = false;
   bool may_be_prepacked = false;  // the banks' formats are raw integers, but nothing has said so
 };
@@ -44,6 +44,9 @@ bool has_swiglu_constants(const Node& node);
 // For a bank that has its rows. The input may be absent.
 void read_bias(const Node& node, int input, const std::string& fc, Projection projection,
                ExpertContract& contract);
+
+// An attribute with one factor for each expert, which may be absent.
+void read_factors(const Node& node, const std::string& key, Projection projection, ExpertContract& contract);
 
 // The attribute swiglu_fusion: how fc1 holds the rows of gate and up.
 enum class Fusion { separate, interleaved, halves };

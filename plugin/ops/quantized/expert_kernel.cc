@@ -69,7 +69,8 @@ class ExpertKernel final : public Kernel {
   void run(Context& context) override {
     const ExpertLayer& layer = contract_.layer;
     const Tensor input = context.input(0), scores = context.input(1);
-    const Tensor mixing = context.input(contract_.mixing_input);
+    const auto optional_input = [&](int index) { return index < 0 ? Tensor{} : context.input(index); };
+    const Tensor mixing = optional_input(contract_.mixing_input);
     const int rows = count_rows(input.shape, layer.width(), "input");
     narrow<int>(int64_t{rows} * layer.routing.top_k, "the number of rows times k");
     check_router(scores.shape, rows, layer.experts, contract_.scores_name);
@@ -77,6 +78,8 @@ class ExpertKernel final : public Kernel {
     const Tensor output = context.output(0, input.shape);
     if (rows == 0) return;
     ExpertCall call{input.data, output.data, input.type, scores.data, mixing.data, scores.type, rows};
+    call.choice_bias = static_cast<float*>(
+        data_of(optional_input(contract_.choice_bias_input), "choice_bias", {layer.experts}));
     if (session_.device() == Device::cpu) return run_on_cpu(call, context.parallel());
     call.input = aligned_on_gpu(input, context);
     session_.run_experts(gpu_layer_, call, context);
@@ -114,7 +117,7 @@ class ExpertKernel final : public Kernel {
   void run_on_cpu(const ExpertCall& call, Parallel& parallel) {
     const ExpertLayer& layer = contract_.layer;
     std::vector<cpu::Route> routes(call.rows * layer.routing.top_k);
-    cpu::route(layer, call.scores, call.mixing, call.score_type, call.rows, routes.data(), parallel);
+    cpu::route(layer, call, routes.data(), parallel);
     std::bitset<kMaxExperts> used;
     for (const cpu::Route& route : routes) {
       used.set(route.expert);

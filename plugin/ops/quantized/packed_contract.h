@@ -13,6 +13,7 @@ Operator gather_packed();
 Operator matmul_packed();
 Operator moe_packed();
 Operator block_quantized_moe();
+Operator experts();
 Operator gather_block_quantized();
 Operator matmul_nbits();
 Operator moe();

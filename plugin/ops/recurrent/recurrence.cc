@@ -11,7 +11,7 @@ namespace {
 
 using cuda::Recurrence;
 
-constexpr int kMaxHeads = 1024, kMaxValueSize = 1024;
+constexpr int kMaxHeads = problems::kMaxRecurrentHeads, kMaxValueSize = problems::kMaxRecurrentValueSize;
 
 struct Rule {
   bool gated, delta;

@@ -1,4 +1,5 @@
-// ai.spillway's SlotConv and SlotDeltaNet. problems/recurrent.h has their formulas and the rules of slots.
+// ai.spillway's SlotConv, SlotDeltaNet and SlotMamba2. problems/recurrent.h has their formulas and the rules
+// of slots.
 #include "cpu/recurrent.h"
 #include "cuda/recurrent/causal_conv.h"
 #include "cuda/recurrent/recurrence.h"
@@ -7,7 +8,7 @@
 namespace spillway::ops {
 namespace {
 
-// Both operators begin with these. `states` [slots, floats] is an input of the graph that they write to, at
+// The operators begin with these. `states` [slots, floats] is an input of the graph that they write to, at
 // the attribute `offset` in each row.
 enum Input { kInput, kStates, kStarts, kSlots, kTentative, kReplays, kOwnInputs };
 
@@ -87,9 +88,9 @@ class SlotDeltaNet : public SlotKernel {
       : SlotKernel(node, session), alpha_(node, "alpha_columns"), beta_(node, "beta_columns") {
     require_type(node, type_, {kAlpha, kBeta});
     require_type(node, DType::f32, {kALog, kBias});
-    fixed_.key_heads = ranged_attribute(node, "key_heads", 0, 1, 1024);
-    fixed_.value_heads = limited(alpha_.size, 1, 1024, "the number of value heads");
-    fixed_.size = ranged_attribute(node, "head_size", 0, 1, cpu::kLargestDeltaHead);
+    fixed_.key_heads = ranged_attribute(node, "key_heads", 0, 1, problems::kMaxRecurrentHeads);
+    fixed_.value_heads = limited(alpha_.size, 1, problems::kMaxRecurrentHeads, "the number of value heads");
+    fixed_.size = ranged_attribute(node, "head_size", 0, 1, problems::kMaxRecurrentKeySize);
     fixed_.tiled = flag(node, "tiled");
     require(alpha_.groups == 1 && beta_.groups == 1 && beta_.size == alpha_.size &&
                 alpha_.size % fixed_.key_heads == 0,
@@ -111,13 +112,58 @@ class SlotDeltaNet : public SlotKernel {
   }
 
   static Value infer(const Node& node) {
-    const int size = ranged_attribute(node, "head_size", 0, 1, cpu::kLargestDeltaHead);
+    const int size = ranged_attribute(node, "head_size", 0, 1, problems::kMaxRecurrentKeySize);
     return rows_of(node, node.input(kInput).type, Columns(node, "alpha_columns").width() * size);
   }
 
  private:
   Columns alpha_, beta_;
   problems::SlotDeltaNet fixed_{};  // what the attributes settle
+};
+
+class SlotMamba2 : public SlotKernel {
+ public:
+  enum { kSteps = kOwnInputs, kRate, kBias, kSkip };
+
+  SlotMamba2(const Node& node, const Session& session)
+      : SlotKernel(node, session), steps_(node, "step_columns"), fixed_(read_sizes(node)) {
+    require_type(node, type_, {kSteps});
+    require_type(node, DType::f32, {kRate, kBias, kSkip});
+  }
+
+  void run(Context& context) override {
+    problems::SlotMamba2 p = fixed_;
+    bind_slots(context, p);
+    const int tokens = p.batch.tokens;
+    p.input = input_data(context, kInput, "input", {tokens, p.width()});
+    p.steps = steps_.in(context.input(kSteps), tokens, "steps");
+    p.rate = input_data<float>(context, kRate, "rate", {p.heads});
+    p.bias = input_data<float>(context, kBias, "bias", {p.heads});
+    p.skip = input_data<float>(context, kSkip, "skip", {p.heads});
+    p.output = context.output(0, {tokens, p.inner()}).data;
+    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+    if constexpr (kWithCuda) cuda::run(p, scratch_of(context), context.stream());
+  }
+
+  static Value infer(const Node& node) {
+    return rows_of(node, node.input(kInput).type, read_sizes(node).inner());
+  }
+
+ private:
+  static problems::SlotMamba2 read_sizes(const Node& node) {
+    const Columns steps(node, "step_columns");
+    problems::SlotMamba2 p{};
+    p.heads = limited(steps.size, 1, problems::kMaxRecurrentHeads, "the number of heads");
+    p.groups = ranged_attribute(node, "groups", 0, 1, p.heads);
+    p.head_size = ranged_attribute(node, "head_size", 0, 1, problems::kMaxRecurrentValueSize);
+    p.state_size = ranged_attribute(node, "state_size", 0, 1, problems::kMaxRecurrentKeySize);
+    require(steps.groups == 1 && p.heads % p.groups == 0,
+            "steps must have a column for each head, and those be a multiple of groups");
+    return p;
+  }
+
+  Columns steps_;
+  problems::SlotMamba2 fixed_;  // what the attributes settle
 };
 
 }  // namespace
@@ -128,6 +174,8 @@ void add_slot_operators(std::vector<Operator>& list) {
   list.push_back(ragged_operator<SlotDeltaNet>(
       "SlotDeltaNet", {false, false, false, false, true, true, false, false, false, false},
       SlotDeltaNet::infer));
+  list.push_back(ragged_operator<SlotMamba2>(
+      "SlotMamba2", {false, false, false, false, true, true, false, false, false, false}, SlotMamba2::infer));
 }
 
 }  // namespace spillway::ops

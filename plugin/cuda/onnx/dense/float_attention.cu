@@ -61,11 +61,11 @@ __device__ __forceinline__ float across_row(float value, Join join) {
 
 __device__ __noinline__ float cap(float score, float limit) { return limit * tanhf(score / limit); }
 
-// The head size is at most 8 * kOctets.
+// The size of a value is at most 8 * kOctets.
 template <int kOctets, bool kExact>
 __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ Attention p, int tiles) {
   extern __shared__ float4 shared[];
-  const int size = p.head_size, pitch = pitch_of_keys(size), value_pitch = pitch_of_values(size);
+  const int size = p.head_size, pitch = pitch_of_keys(size), value_pitch = pitch_of_values(p.value_size);
   float *queries = reinterpret_cast<float*>(shared), *keys = queries + kTile * pitch,
         *values = keys + kTile * pitch;
   const int entry = blockIdx.y, head = blockIdx.x / tiles, first = blockIdx.x % tiles * kTile;
@@ -80,16 +80,17 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     return KeyRange{range.begin, scoring.bias.data ? min(range.end, scoring.bias.width) : range.end};
   };
   const KeyRange seen[2] = {visible(row), visible(row + 8)}, all{visible(0).begin, visible(kTile - 1).end};
-  const auto fetch_cached = [&](float* tile, int tile_pitch, const void* cache, int key) {
-    const Strides& strides = p.present.strides;
-    fetch(tile, tile_pitch,
-          static_cast<const float*>(cache) + strides(entry, head / (p.heads / p.kv_heads), key),
-          strides.token, all.end - key, size);
+  const auto fetch_cached = [&](bool of_values, int key) {
+    const Strides& strides = p.cache_strides(of_values);
+    const auto* const cache = static_cast<const float*>(of_values ? p.present.values : p.present.keys);
+    fetch(of_values ? values : keys, of_values ? value_pitch : pitch,
+          cache + strides(entry, head / (p.heads / p.kv_heads), key), strides.token, all.end - key,
+          p.size_of_head(of_values));
   };
   if (all.begin < all.end) {
     fetch(queries, pitch, static_cast<const float*>(p.query.data) + p.query.strides(entry, head, first),
           p.query.strides.token, p.tokens - first, size);
-    fetch_cached(keys, pitch, p.present.keys, all.begin);
+    fetch_cached(false, all.begin);
   }
 
   float sums[kOctets][4] = {}, largest[2] = {-INFINITY, -INFINITY}, totals[2] = {};
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   for (int start = all.begin; start < all.end; start += kTile) {
     await_copies<0>();
     __syncthreads();
-    fetch_cached(values, value_pitch, p.present.values, start);
+    fetch_cached(true, start);
 
     float scores[kTile / 8][4] = {};
 #pragma unroll 1
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     }
     await_copies<0>();
     __syncthreads();
-    if (start + kTile < all.end) fetch_cached(keys, pitch, p.present.keys, start + kTile);
+    if (start + kTile < all.end) fetch_cached(false, start + kTile);
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
       // Columns past the head size repeat the last ones, and are not stored.
 #pragma unroll
       for (int n = 0; n < kOctets; ++n) {
-        const int column = min(n * 8, size - 8);
+        const int column = min(n * 8, p.value_size - 8);
         accumulate<kExact>(sums[n], a, Parts<2>({from[column], from[value_pitch + column]}));
       }
     }
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     float* output = static_cast<float*>(p.output) + p.output_strides(entry, head, token) + 2 * t;
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) {
-      if (token < p.tokens && n * 8 < size)
+      if (token < p.tokens && n * 8 < p.value_size)
         store_vector(output + n * 8,
                      Vector<float, 2>{sums[n][2 * half] * inverse, sums[n][2 * half + 1] * inverse});
     }
@@ -176,9 +177,9 @@ void attend_in_float(const Attention& p, bool tf32, Stream stream) {
   require(vector_aligned(p.query.data, p.present.keys, p.present.values, p.output),
           "every tensor must be aligned to ", kVectorBytes, " bytes");
   const int tiles = ceil_div(p.tokens, kTile);
-  const int bytes = kTile * (2 * pitch_of_keys(p.head_size) + pitch_of_values(p.head_size)) * sizeof(float);
-  const auto kernel = p.head_size <= 64 ? (tf32 ? attention_kernel<8, false> : attention_kernel<8, true>)
-                                        : (tf32 ? attention_kernel<16, false> : attention_kernel<16, true>);
+  const int bytes = kTile * (2 * pitch_of_keys(p.head_size) + pitch_of_values(p.value_size)) * sizeof(float);
+  const auto kernel = p.value_size <= 64 ? (tf32 ? attention_kernel<8, false> : attention_kernel<8, true>)
+                                         : (tf32 ? attention_kernel<16, false> : attention_kernel<16, true>);
   launch(kernel, {dim3(tiles * p.heads, p.batch), kThreads, bytes}, stream, p, tiles);
 }
 

@@ -1,4 +1,4 @@
-// Mamba2Verify. The schema fixes every type.
+// Mamba2Verify, a contract over the one recurrence. The schema fixes every type.
 #include "cuda/recurrent/verify/mamba2.h"
 
 #include "ops/recurrent/contract.h"
@@ -29,11 +29,19 @@ void* output_or_scratch(Context& context, int output, const Shape& shape, DType 
   return wanted ? wanted.data : context.scratch(shape.elements() * size_of(type));
 }
 
+int read_size(const Node& node, const char* name, int usual, int most) {
+  const int size = ranged_attribute(node, name, usual, 1, INT32_MAX);
+  decline_unless(size <= most, name, " must be at most ", most, ", got ", size);
+  return size;
+}
+
 class Mamba2Verify : public Kernel {
  public:
   explicit Mamba2Verify(const Node& node)
       : fixed_{.heads = ranged_attribute(node, "heads", 0, 1, kMaxHeads),
                .groups = ranged_attribute(node, "n_groups", 0, 1, kMaxHeads),
+               .head_size = read_size(node, "head_dim", 64, problems::kMaxRecurrentValueSize),
+               .state_size = read_size(node, "d_state", 128, problems::kMaxRecurrentKeySize),
                .least_step = node.float_attribute("time_step_min").value_or(1e-3f),
                .epsilon = node.float_attribute("epsilon").value_or(1e-5f)} {
     decline_extensions(node, kInputs, 5,
@@ -41,11 +49,6 @@ class Mamba2Verify : public Kernel {
     check_types(node, [](DType type) { return type == DType::bf16; });
     require(fixed_.heads % fixed_.groups == 0, "n_groups, ", fixed_.groups, ", must divide heads, ",
             fixed_.heads);
-    for (const auto& [name, size] :
-         {std::pair{"head_dim", Mamba2::kHeadSize}, {"d_state", Mamba2::kStateSize}}) {
-      const int64_t given = node.int_attribute(name).value_or(size);
-      decline_unless(given == size, name, " must be ", size, ", got ", given);
-    }
   }
 
   void run(Context& context) override {
@@ -58,7 +61,7 @@ class Mamba2Verify : public Kernel {
     p.tokens = limited(projection.shape[0], 1, cuda::kMaxSequenceTokens, "the number of tokens");
     p.slots = limited(history.shape[0], 1, cuda::kMaxSequenceTokens, "the number of slots");
     const Shape histories{p.slots, p.channels(), Mamba2::kTaps - 1};
-    const Shape states{p.slots, p.heads, Mamba2::kStateSize, Mamba2::kHeadSize};
+    const Shape states{p.slots, p.heads, p.state_size, p.head_size};
     Shape taps_shape{p.channels(), Mamba2::kTaps};
     if (taps.shape.rank() == 3) taps_shape.insert(taps_shape.begin() + 1, 1);
 
@@ -77,7 +80,7 @@ class Mamba2Verify : public Kernel {
     p.states = static_cast<float*>(bind_snapshots(context, 2, p.state, states, p.kept()));
     p.convolved = output_or_scratch(context, 3, {p.tokens, p.channels()}, DType::bf16);
     p.readout = static_cast<float*>(output_or_scratch(context, 4, {p.tokens, p.inner()}, DType::f32));
-    cuda::mix_mamba2(p, context.stream());
+    cuda::mix_mamba2(p, scratch_of(context), context.stream());
   }
 
  private:
