@@ -37,7 +37,7 @@ def check_reply(model, name, settings=GREEDY, count=60, prompt=PROMPT):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen3next", "qwen35moe"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen3next", "qwen35moe", "deepseek3", "nemotron"])
 def test_a_draft_model_does_not_change_the_text(name, device, tmp_path):
     """Both models have a plain cache, sliding windows, or recurrent states."""
     model = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path, 0.25))

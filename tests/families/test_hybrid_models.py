@@ -177,11 +177,14 @@ def test_a_profile_has_the_routes_of_transformers(device, tmp_path):
 
 
 @pytest.mark.parametrize("instruction_set", AVAILABLE)
-def test_each_instruction_set_runs_the_delta_rule(instruction_set, tmp_path):
+def test_each_instruction_set_runs_the_recurrences_and_latent_attention(instruction_set, tmp_path):
+    names = ["qwen35moe", "nemotron", "nemotron-latent", "glm4-flash"]
     code = f"""
 import sys, numpy, onnxruntime_ep_spillway as spillway
-numpy.save(sys.argv[2], spillway.Model(sys.argv[1], device="cpu").logits({TOKENS}, {len(TOKENS)}))
+models = [spillway.Model(path, device="cpu") for path in sys.argv[2:]]
+numpy.save(sys.argv[1], [model.logits({TOKENS}, {len(TOKENS)}) for model in models])
 """
-    arguments = [sys.executable, "-c", code, tiny("qwen35moe").gguf, tmp_path / "logits.npy"]
+    arguments = [sys.executable, "-c", code, tmp_path / "logits.npy", *(tiny(name).gguf for name in names)]
     subprocess.run(arguments, env=os.environ | {"SPILLWAY_CPU_ISA": instruction_set}, check=True)
-    assert_close(np.load(tmp_path / "logits.npy"), tiny("qwen35moe").expected(TOKENS), BOUNDS["cpu"])
+    for name, logits in zip(names, np.load(tmp_path / "logits.npy"), strict=True):
+        assert_close(logits, tiny(name).expected(TOKENS), BOUNDS["cpu"])

@@ -11,14 +11,18 @@ from onnxruntime_ep_spillway._opening import convert
 from support.harness import assert_close, relative_error
 from support.tiny_models import teacher_forced
 
-NAMES = ["gemma4", "glm4moe", "gpt-oss", "minimax-m2", "qwen2", "qwen35moe", "qwen3moe"]
+NAMES = [
+    *("deepseek2", "gemma4", "glm4moe", "gpt-oss", "granitehybrid", "minimax-m2", "nemotron_h_moe"),
+    *("qwen2", "qwen35moe", "qwen3moe"),
+]
 
 
 @pytest.fixture(scope="module")
 def families(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
-    with tarfile.open(Path(__file__).parents[1] / "data" / "families.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for path in (Path(__file__).parents[1] / "data").glob("*families.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 

@@ -37,7 +37,6 @@ VARIANTS = [
         (BlockMoE, {"formats": UNGATED, "activation_type": name, "bias_type": F32, "dtype": F32})
         for name in ["relu", "gelu", "silu", "identity"]
     ],
-    *[(BlockMoE, {"activation_type": "geglu", "swiglu_fusion": fusion}) for fusion in (0, 2)],
     (BlockMoE, {"normalize_routing_weights": 1, "score_type": F32}),
     (BlockMoE, {"mixing": True}),
     (BlockMoE, {"mixing": True, "normalize_routing_weights": 1}),

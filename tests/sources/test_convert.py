@@ -224,9 +224,12 @@ def test_a_file_cut_short_is_named(name, folder):
 @pytest.mark.parametrize(
     "name",
     [
+        "deepseek3",
+        "granitehybrid",
         "granitemoe",
         "granite",
         "mixtral",
+        "nemotron",
         "olmoe",
         "qwen2moe",
         "qwen3moe",

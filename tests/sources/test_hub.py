@@ -10,7 +10,8 @@ from huggingface_hub import constants, errors
 from onnxruntime_ep_spillway import SpillwayError
 from onnxruntime_ep_spillway._opening import find, find_gguf
 from support.mock_hub import REPO
-from support.tiny_models import spillway_command, tiny
+from support.tiny_models import load_gguf, spillway_command, tiny
+from text.test_tokenizer import save_tiktoken
 
 DOWN = (503, {})
 GGUF_FILES = [
@@ -101,6 +102,13 @@ def test_weights_that_cannot_be_converted_are_not_downloaded(quant, changes, cau
     with pytest.raises(SpillwayError, match=cause):
         find_gguf(REPO + quant)
     assert not shards(hub.downloaded)
+
+
+def test_kimis_tiktoken_file_is_downloaded_in_place_of_tokenizer_json(hub, files, tmp_path):
+    save_tiktoken(tmp_path)
+    kimis = {name: (tmp_path / name).read_bytes() for name in ("tiktoken.model", "tokenizer_config.json")}
+    hub.publish(without(files, "tokenizer.json") | kimis)
+    assert load_gguf(find_gguf(REPO))[0]["tokenizer.ggml.pre"] == "kimi-k2"
 
 
 def test_a_new_revision_is_converted_only_if_the_model_differs(hub, files):

@@ -111,11 +111,23 @@ ODD = [
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("name", ["granitemoe-shared", "gpt-oss", "qwen35moe", "rope-llama3", "gemma4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "granitemoe-shared",
+        "gpt-oss",
+        "qwen35moe",
+        "rope-llama3",
+        "gemma4",
+        "deepseek3",
+        "nemotron",
+        "granitehybrid",
+    ],
+)
 def test_an_odd_value_anywhere_runs_or_gives_our_error(name, tmp_path):
     folder, chance, refusals = edited(tmp_path, name, {}), random.Random(name), 0
     config = json.loads((folder / "config.json").read_text())
-    rope = config["rope_parameters"]
+    rope = config.get("rope_parameters", {})
     rope_keys = {*rope, "mrope_section", "attention_factor", "beta_fast", "partial_rotary_factor"}
     changes = [{key: value} for key in config for value in ODD]
     changes += [{"rope_parameters": rope | {key: value}} for key in sorted(rope_keys) for value in ODD] * 2

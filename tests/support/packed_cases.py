@@ -241,9 +241,7 @@ class BlockMoE(Experts):
         optional = ["fc1", "fc1_bias", "fc2", "fc2_bias", "fc3", "fc3_bias", "mixing"]
         self.inputs = ["x", "scores", *(n if n in self.constants | self.declared else "" for n in optional)]
 
-        if self.attributes["activation_type"] == "geglu":
-            self.activation = lambda gate, up: packed.ACTIVATIONS["gelu"](gate) * up
-        elif self.formats[1]:
+        if self.formats[1]:
             keys = {"alpha": "activation_alpha", "beta": "activation_beta", "limit": "swiglu_limit"}
             given = {name: settings[key] for name, key in keys.items() if key in settings}
             self.activation = functools.partial(packed.swiglu, **given)

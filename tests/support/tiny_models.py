@@ -83,10 +83,51 @@ _GEMMA = {
     "tie_word_embeddings": False,
 }
 _GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 64}
+_LATENT = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-6,  # which transformers gives the latents' norms, whatever the others have
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 64,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+}
+_NEMOTRON = {
+    "layer_norm_epsilon": 1e-2,
+    "head_dim": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 96,
+    "mamba_num_heads": 8,
+    "n_groups": 2,
+}
+_GRANITE_HYBRID = _GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 128,
+}
 
 
 # Under a sharp router, an expert that rounding swaps for the next one has little weight.
 _GAINS = {"embed": 12, "router.": 2.5, "gate.": 2.5, "experts.down": 0.4}
+# A sigmoid router is never sharp. With these seeds, no choice for `random_tokens(60)` is so close that FP16's
+# rounding could swap it.
+_SEEDS = {
+    "minimax-m2": 29,
+    "glm4moe": 24,
+    "glm4moe-plain": 46,
+    "deepseek3": 10,
+    "glm4-flash": 10,
+    "nemotron": 19,
+    "nemotron-latent": 1,
+}
 
 
 def _rope(kind, **values):
@@ -133,6 +174,41 @@ MODELS = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 20.0},
     ),
     "gemma4-dense": ("gemma4_text", _GEMMA),
+    "deepseek3": (
+        "deepseek_v3",
+        _LATENT
+        | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+        | _rope("yarn", original_max_position_embeddings=128, mscale=1.0, mscale_all_dim=1.0),
+    ),
+    "deepseek2-lite": (
+        "deepseek_v2",
+        _LATENT
+        | {"q_lora_rank": None, "first_k_dense_replace": 1}
+        | _rope("yarn", original_max_position_embeddings=128, mscale=0.707, mscale_all_dim=0.707),
+    ),
+    "glm4-flash": (  # its latent has the published size
+        "glm4_moe_lite",
+        _LATENT
+        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 96, "v_head_dim": 64}
+        | {"routed_scaling_factor": 0.9},
+    ),
+    "nemotron": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"hybrid_override_pattern": "ME*EM", "num_hidden_layers": 5, "routed_scaling_factor": 0.6},
+    ),
+    "nemotron-latent": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"hybrid_override_pattern": "EM*E", "num_hidden_layers": 4, "moe_latent_size": 96, "n_group": 2}
+        | {"mamba_head_dim": 20, "ssm_state_size": 36, "conv_kernel": 3},
+    ),
+    "granitehybrid": ("granitemoehybrid", _GRANITE_HYBRID | _EXPERTS | {"tie_word_embeddings": True}),
+    "granitehybrid-dense": (
+        "granitemoehybrid",
+        _GRANITE_HYBRID
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral-window": ("mistral", {"sliding_window": 9}),
     "rope-linear": ("llama", _rope("linear")),
@@ -202,7 +278,7 @@ def save_model(folder, name):
     import transformers
 
     kind, settings = MODELS[name]
-    torch.manual_seed(0)
+    torch.manual_seed(_SEEDS.get(name, 0))
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **_COMMON | settings)
     ).eval()
@@ -245,7 +321,7 @@ class Tiny:
         import torch
 
         with torch.no_grad():
-            return self.reference(torch.tensor([tokens])).logits[0].numpy()
+            return self.reference(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 @functools.cache

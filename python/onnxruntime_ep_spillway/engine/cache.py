@@ -45,7 +45,7 @@ class Cache:
         self.stores = [
             Store(
                 Buffer(device, pool.shape(count), pool.dtype, "the KV cache"),
-                2 * pool.layers,
+                pool.planes,
                 count,
                 self.host,
             )

@@ -192,12 +192,10 @@ class Engine:
     def routes(self, tokens: list[int]) -> NDArray[np.uint16]:
         """[tokens, layers, top_k]: the ids of the chosen experts, best first. Ties go to the lower id."""
         assert self._experts
-        experts, top_k = self._experts.experts, self._experts.top_k
         self.check(tokens)
         self.forget()
-        scores = (part.reshape(len(part), -1, experts) for part in self.answers(self.submit(Routing(tokens))))
         return np.concatenate(
-            [np.argsort(-part, kind="stable")[..., :top_k].astype(np.uint16) for part in scores]
+            [self._experts.choose(part) for part in self.answers(self.submit(Routing(tokens)))]
         )
 
     def forget(self) -> None:

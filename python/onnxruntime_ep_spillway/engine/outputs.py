@@ -10,7 +10,7 @@ from .session import Bound
 
 
 class Outputs:
-    """Room for so many rows of logits, and for the routers' scores of so many tokens.
+    """Room for so many rows of logits, and for the routers' logits of so many tokens.
 
     It is a batch.Results.
     """
@@ -33,7 +33,7 @@ class Outputs:
                 self._buffers[name].view() for name in ("best_logits", "best_tokens")
             )
         if routers[1]:
-            self._buffers["routers"] = Buffer(device, routers, np.float32, "the routers' scores")
+            self._buffers["routers"] = Buffer(device, routers, np.float32, "the routers' logits")
         self._copies: dict[int, NDArray[np.float32]] = {}
 
     def bound(self, rows: int) -> dict[str, Bound]:

@@ -75,7 +75,7 @@ class Scoring(Request):
 
 
 class Routing(Request):
-    """Sends the routers' scores for every token, in several arrays. It must be the only request."""
+    """Sends the routers' logits for every token, in several arrays. It must be the only request."""
 
     reusable = 0
 

@@ -13,7 +13,12 @@ from .header import ANY_TARGET
 from .settings import Keys, Settings, llama3_divisors, rope_parameters
 
 _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")  # of a model that also sees, beside its text's
-_OUTSIDE_BLOCKS = {"token_embd": r"model\.embed_tokens", "output_norm": r"model\.norm", "output": r"lm_head"}
+_OUTSIDE_BLOCKS = {
+    "token_embd": r"model\.(embed_tokens|embeddings)",
+    "output_norm": r"model\.(norm|norm_f)",
+    "output": r"lm_head",
+}
+_WITHOUT_SUFFIX = (".ssm_a", ".ssm_d")
 _UNNEEDED = re.compile(  # for images, sound and drafts, or derived
     r"(model\.(visual|vision_tower|audio_tower|embed_vision|embed_audio)|mtp)\..*|.*rotary_emb\.inv_freq"
 )
@@ -47,9 +52,8 @@ def _patterns(family: Family) -> dict[str, re.Pattern[str]]:
     return {name: re.compile(rf"{pattern}(\.weight|(?P<bias>[._]bias))?") for name, pattern in names.items()}
 
 
-def _without_prediction_layers(stored: Tensors, config: Settings) -> Tensors:
+def _without_prediction_layers(stored: Tensors, config: Settings, first: int) -> Tensors:
     """Some checkpoints number their layers for multi-token prediction after the model's own."""
-    first = config.count("num_hidden_layers")
     count = config.count("num_nextn_predict_layers", 0, least=0, most=64)
     prefixes = tuple(f"model.layers.{layer}." for layer in range(first, first + count))
     return {name: source for name, source in stored.items() if not name.startswith(prefixes)}
@@ -63,6 +67,7 @@ def _renamed(stored: Tensors, family: Family) -> Tensors:
         if _UNNEEDED.fullmatch(original):
             continue
         uniform = original.replace(".block_sparse_moe.", ".mlp.").replace(".language_model.", ".")
+        uniform = re.sub(r"^backbone\.", "model.", uniform)
         matches = [
             (n, name, m) for n, (name, p) in enumerate(patterns.items()) if (m := p.fullmatch(uniform))
         ]
@@ -70,7 +75,9 @@ def _renamed(stored: Tensors, family: Family) -> Tensors:
         order, name, match = matches[0]
         parts = match.groupdict()
         layer, bias = int(parts.get("layer", -1)), bool(parts["bias"])
-        name = name.format(layer=layer) + (".bias" if bias else "" if name.endswith(".ssm_a") else ".weight")
+        name = name.format(layer=layer) + (
+            ".bias" if bias else "" if name.endswith(_WITHOUT_SUFFIX) else ".weight"
+        )
         groups.setdefault((layer, bias, order, name), {})[int(parts.get("expert") or -1)] = source
     return {
         name: group[-1] if group.keys() == {-1} else stack(name, group)
@@ -92,7 +99,7 @@ def _with_gate_and_up_apart(tensors: Tensors) -> Tensors:
 def describe_checkpoint(folder: Path) -> Checkpoint:
     """All but the tokenizer. The result has passed the checks of a GGUF file."""
     family, config, keys = read_settings(folder)
-    stored = _without_prediction_layers(stored_tensors(folder), config)
+    stored = _without_prediction_layers(stored_tensors(folder), config, keys["block_count"])
     tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored, family), Fields(keys)))
     tensors |= family.derive(config)
     tied = config.get("tie_word_embeddings", bool, False)

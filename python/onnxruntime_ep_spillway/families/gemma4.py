@@ -6,7 +6,7 @@ from ..graph.builder import Builder
 from ..graph.values import Value
 from ..layers.attention import Attention, Heads, read_head_size
 from ..layers.experts import Experts, has_experts
-from ..layers.feed_forward import gelu_feed_forward
+from ..layers.feed_forward import feed_forward
 from ..layers.gates import norm
 from ..layers.rotary import Rotary, plain_frequencies, read_rotary
 from ..layers.stream import Stream, read_epsilon
@@ -31,9 +31,7 @@ def _attention(g: Builder, keys: Fields, pattern: list[bool], windowed: bool) ->
         rotary = Rotary(frequencies, 1.0, 2**31, False, name="window_rotations", divisors="")
     else:
         rotary = read_rotary(keys, heads.size)
-    return Attention(
-        g, keys, rotary, heads=heads, scale=1.0, qk_norm="head", value_norm=True, wide_range=True
-    )
+    return Attention(g, keys, rotary, heads=heads, scale=1.0, qk_norm="head", value_norm=True)
 
 
 def _route(g: Builder, stream: Stream, experts: Experts, block: str) -> Value:
@@ -56,18 +54,18 @@ def build(g: Builder, keys: Fields) -> None:
     require(len(pattern) == len(stream.blocks), "attention.sliding_window_pattern must have an entry a layer")
     require(len(set(pattern)) == 2, "attention.sliding_window_pattern must have layers of both kinds")
     attentions = {windowed: _attention(g, keys, pattern, windowed) for windowed in (False, True)}
-    experts = Experts(g, keys, activation={"activation_type": "geglu"}) if has_experts(keys) else None
+    experts = Experts(g, keys, activation={"activation": "gelu"}) if has_experts(keys) else None
     keys.skip("expert_used_count", "expert_feed_forward_length")  # where there are none
 
     for block, windowed in zip(stream.blocks, pattern, strict=True):
         mixed = attentions[windowed](block, stream.norm(f"{block}.attn_norm"), window if windowed else 0)
-        stream.add(norm(g, f"{block}.post_attention_norm", mixed, epsilon))
-        result = gelu_feed_forward(g, block, stream.norm(f"{block}.ffn_norm"), size)
+        stream.add_normalized(mixed, f"{block}.post_attention_norm")
+        result = feed_forward(g, block, stream.norm(f"{block}.ffn_norm"), size, activation="gelu")
         if experts:
             dense = norm(g, f"{block}.post_ffw_norm_1", result, epsilon)
             routed = norm(g, f"{block}.post_ffw_norm_2", _route(g, stream, experts, block), epsilon)
             result = Value(g.add("Add", f"{block}.ffn_sum", [dense.name, routed.name]), dense.width)
-        stream.add(norm(g, f"{block}.post_ffw_norm", result, epsilon))
+        stream.add_normalized(result, f"{block}.post_ffw_norm")
         stream.multiply(f"{block}.layer_output_scale")
     capped = keys.get("final_logit_softcapping", float, _USUAL_CAP) != 0
     stream.finish(cap=keys.positive("final_logit_softcapping", _USUAL_CAP) if capped else 0)

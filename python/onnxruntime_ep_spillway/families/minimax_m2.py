@@ -4,7 +4,7 @@ from ..graph.builder import Builder
 from ..layers.attention import Attention, read_heads
 from ..layers.experts import Experts
 from ..layers.rotary import read_rotary
-from ..layers.routing import SIGMOID, SigmoidRouter
+from ..layers.routing import SIGMOID, read_sigmoid_router
 from ..layers.stream import Stream
 from ..sources.checks import Fields, require
 from .family import Family
@@ -23,7 +23,7 @@ _ASSUMED = {
 def build(g: Builder, keys: Fields) -> None:
     stream = Stream(g, keys)
     attention = Attention(g, keys, read_rotary(keys, read_heads(keys).size, share=0.5), qk_norm="all heads")
-    experts = Experts(g, keys, router=SigmoidRouter(keys))
+    experts = Experts(g, keys, router=read_sigmoid_router(keys))
     for block in stream.blocks:
         stream.add(attention(block, stream.norm(f"{block}.attn_norm")))
         stream.add(experts(block, stream.norm(f"{block}.ffn_norm")))

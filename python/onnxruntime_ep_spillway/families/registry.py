@@ -8,12 +8,15 @@ from ..graph.interface import Target
 from ..sources.checks import Fields
 from ..sources.gguf_file import Tensor
 from . import (
+    deepseek2,
     gemma4,
     glm4moe,
     gpt_oss,
     granite,
+    granitehybrid,
     llama,
     minimax_m2,
+    nemotron_h_moe,
     olmoe,
     qwen2,
     qwen2moe,
@@ -23,12 +26,15 @@ from . import (
 )
 
 _MODULES = [
+    deepseek2,
     gemma4,
     glm4moe,
     gpt_oss,
     granite,
+    granitehybrid,
     llama,
     minimax_m2,
+    nemotron_h_moe,
     olmoe,
     qwen2,
     qwen2moe,

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layers.rotary import plain_frequencies, yarn_magnitude
+from ..layers.routing import SIGMOID
 from ..sources.checks import Fields, require
 
 Keys = dict[str, Any]  # under the architecture's name
@@ -28,6 +29,10 @@ class Settings(Fields):
     @property
     def model_type(self) -> str:
         return self.get("model_type", str)
+
+    def changed(self, **values: object) -> "Settings":
+        """For a family that gives common settings other names. None removes one."""
+        return Settings(self._values | values)
 
 
 def rope_parameters(config: Fields) -> tuple[Fields, str, float]:
@@ -144,6 +149,21 @@ def describe_decoder(config: Settings, usual_share: float = 1.0, rope_keys: tupl
 def describe_experts(config: Settings) -> Keys:
     key = "num_local_experts" if "num_local_experts" in config else "num_experts"
     return {"expert_count": config.count(key), "expert_used_count": config.count("num_experts_per_tok")}
+
+
+def describe_sigmoid_experts(config: Settings) -> Keys:
+    """In the words of DeepSeek-V3, which others have taken over."""
+    return {
+        "expert_count": config.count("n_routed_experts"),
+        "expert_used_count": config.count("num_experts_per_tok"),
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+        "expert_shared_count": config.count("n_shared_experts", 1),
+        "expert_gating_func": SIGMOID,
+        "expert_group_count": config.count("n_group", 1),
+        "expert_group_used_count": config.count("topk_group", 1),
+        "expert_weights_scale": config.positive("routed_scaling_factor", 1.0),
+        "expert_weights_norm": config.get("norm_topk_prob", bool, True),
+    }
 
 
 def uniform_window(config: Settings, window: int) -> int:

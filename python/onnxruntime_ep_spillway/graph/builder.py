@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from ..sources.checks import require
 from ..sources.gguf_file import Shape, Tensor
-from .footprint import ExpertLayers, Footprint
+from .footprint import ExpertLayers, Footprint, Ranking
 from .interface import MOST_TENTATIVE, Graph, PagePool, Target
 from .nodes import Nodes
 from .values import Value
@@ -42,7 +42,7 @@ class Builder(Nodes):
         super().__init__()
         self.weights, self.target, self.footprint = Weights(tensors), target, Footprint()
         self.dtype = target.dtype
-        self._pools: dict[tuple[int, int, int, np.dtype[Any]], PagePool] = {}
+        self._pools: dict[tuple[int, int, int, np.dtype[Any], bool], PagePool] = {}
         self._routers: list[Value] = []
         self._expert_bytes = self._shortlist = 0
 
@@ -60,10 +60,10 @@ class Builder(Nodes):
             self.weights.optional(f"{name}.scale", shape[:-2] or (1,)),
         )
 
-    def linear(self, x: Value, name: str, rows: int, float_output: bool = False) -> Value:
-        """`x` must be a whole matrix, here and below."""
+    def linear(self, x: Value, name: str, rows: int, **attributes: int) -> Value:
+        """`x` must be a whole matrix, here and below. `attributes` are further ones of Dense."""
         self.footprint.multiplied += rows * x.width
-        return self.product(x, self.matrix(name, (rows, x.width)), float_output=float_output)
+        return self.product(x, self.matrix(name, (rows, x.width)), 1.0, **attributes)
 
     def linears(self, x: Value, block: str, parts: Mapping[str, int]) -> list[Value]:
         """Several products of one input. `parts` has each matrix's rows. Where they can, they run as one."""
@@ -84,7 +84,7 @@ class Builder(Nodes):
                 first += matrix.weight.shape[0]
         return values
 
-    def product(self, x: Value, matrix: Matrix, factor: float = 1.0, float_output: bool = False) -> Value:
+    def product(self, x: Value, matrix: Matrix, factor: float = 1.0, **attributes: int) -> Value:
         """`factor` multiplies the whole result."""
         name, bias, scale = matrix.name, matrix.bias, matrix.scale
         inputs = [x.name, self.packed(matrix.weight), "", ""]
@@ -94,14 +94,15 @@ class Builder(Nodes):
             inputs[3] = self.computed(
                 f"{name}.factor", lambda: (scale.decode() if scale else 1) * factor, (1,), np.float32
             )
-        self.add(
-            "ai.spillway::Dense",
-            name,
-            inputs,
-            float_output=int(float_output),
-            **self.shape_attributes(matrix.weight),
-        )
+        self.add("ai.spillway::Dense", name, inputs, **self.shape_attributes(matrix.weight), **attributes)
         return Value(name, matrix.weight.shape[0])
+
+    def product_by_head(self, x: Value, name: str, weights: str, weight_type: int, shape: Shape) -> Value:
+        """`shape` is [heads, rows, columns]: a head's first columns meet its matrix's last rows."""
+        heads, rows, columns = shape
+        self.footprint.multiplied += heads * rows * columns
+        attributes = {"packed_type": weight_type, "heads": heads, "N": rows, "K": columns}
+        return Value(self.add("ai.spillway::HeadDense", name, [x.name, weights], **attributes), heads * rows)
 
     @staticmethod
     def shape_attributes(weight: Tensor) -> dict[str, Any]:
@@ -144,7 +145,9 @@ class Builder(Nodes):
         indices = self.constant(f"{name}.columns", order, np.int32)
         return Value(self.add("Gather", name, [parts[0].name, indices], axis=1), len(order))
 
-    def experts(self, name: str, scores: Value, top_k: int, banks: Sequence[Tensor]) -> None:
+    def experts(
+        self, name: str, logits: Value, rank: Ranking, top_k: int, banks: tuple[Tensor, Tensor | None, Tensor]
+    ) -> None:
         """Notes an expert layer. `banks` are its gate, up and down; gate and up may be one tensor."""
         experts, width, inner = banks[-1].shape
         known = self.footprint.experts or ExpertLayers(experts, top_k, width, inner, [])
@@ -152,22 +155,27 @@ class Builder(Nodes):
             (known.experts, known.top_k, known.width, known.inner) == (experts, top_k, width, inner),
             "expert layers of different sizes are not supported",
         )
-        formats = tuple(bank.type.id for bank in banks)
-        self.footprint.experts = replace(known, formats=[*known.formats, formats], names=[*known.names, name])
-        self.footprint.multiplied += top_k * len(banks) * width * inner
-        self._expert_bytes += sum(bank.size for bank in set(banks))
-        self._routers.append(scores)
+        self.footprint.experts = replace(
+            known,
+            formats=[*known.formats, tuple(bank.type.id if bank else -1 for bank in banks)],
+            names=[*known.names, name],
+            rankings=[*known.rankings, rank],
+        )
+        present = [bank for bank in banks if bank]
+        self.footprint.multiplied += top_k * len(present) * width * inner
+        self._expert_bytes += sum(bank.size for bank in set(present))
+        self._routers.append(logits)
 
     # Caches
 
     def pages(
-        self, kv_heads: int, head_size: int, window: int, dtype: np.dtype[Any]
+        self, kv_heads: int, head_size: int, window: int, dtype: np.dtype[Any], latent: bool = False
     ) -> tuple[list[str], int]:
         """Room for a layer's keys and values.
 
         Returns the inputs that locate them, and its place in the pool.
         """
-        key = kv_heads, head_size, window, dtype
+        key = kv_heads, head_size, window, dtype, latent
         pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key)
         self._pools[key] = grown = replace(pool, layers=pool.layers + 1)
         inputs = [
@@ -198,6 +206,7 @@ class Builder(Nodes):
 
     def finish(self, logits: Value) -> None:
         """`logits` must have that name."""
+        require(self._pools, "a model with no attention layer is not supported")
         self.outputs[logits.name] = np.float32, ("rows", logits.size)
         if self.target.on_gpu:  # spares the copy of all logits to the host
             self._shortlist = min(_SHORTLIST, logits.size)

@@ -1,7 +1,7 @@
 """What a graph takes on its device, and does for a token. It is known without reading a weight."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from .. import _binding
 from ..errors import SpillwayError
 from .interface import PagePool
+
+# From a router's logits, [tokens, experts], to the scores by which its layer chooses.
+Ranking = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,15 @@ class ExpertLayers:
     top_k: int
     width: int
     inner: int
-    formats: Sequence[tuple[int, ...]]  # for each layer, the GGUF types of gate, up and down
+    formats: Sequence[tuple[int, ...]]  # for each layer, the GGUF types of gate, up (-1 for none) and down
     names: Sequence[str] = ()  # of their nodes, which only `node_overrides` refers to
+    rankings: Sequence[Ranking] = field(default=(), compare=False)
+
+    def choose(self, logits: NDArray[np.float32]) -> NDArray[np.uint16]:
+        """From [tokens, layers x experts] to the experts' ids, [tokens, layers, top_k], best first."""
+        by_layer = np.split(logits, len(self.rankings), axis=1)
+        scores = np.stack([rank(own) for rank, own in zip(self.rankings, by_layer, strict=True)], axis=1)
+        return np.argsort(-scores, kind="stable")[..., : self.top_k].astype(np.uint16)
 
     def simulate(
         self,

@@ -15,7 +15,7 @@ The pools of pages, and `states`, are inputs too, which a run writes to. The out
 
     logits                    [R, vocabulary]        float32
     best_logits, best_tokens  [R, shortlist]         float32 and int64, best first; if there is a shortlist
-    routers                   [T, layers x experts]  float32, the scores that chose the experts; if asked
+    routers                   [T, layers x experts]  float32, the routers' logits; if asked
 """
 
 import math
@@ -50,10 +50,15 @@ class PagePool:
     head_size: int
     window: int  # the most tokens that a query sees, its own included; 0 for all
     dtype: np.dtype[Any]
+    latent: bool = False  # the values are part of the keys
+
+    @property
+    def planes(self) -> int:
+        """Each layer has one of keys, and then one of values."""
+        return self.layers * (1 if self.latent else 2)
 
     def shape(self, pages: int | str) -> tuple[Any, ...]:
-        """A layer's keys come before its values."""
-        return 2 * self.layers, pages, self.kv_heads, PAGE_TOKENS, self.head_size
+        return self.planes, pages, self.kv_heads, PAGE_TOKENS, self.head_size
 
     @property
     def page_bytes(self) -> int:

@@ -13,7 +13,7 @@ from onnx import StringStringEntryProto, TensorProto, helper, numpy_helper
 
 from ..sources.gguf_file import Shape, Tensor
 
-_DOMAINS = {"": 21, "pkg.nxrt": 1, "ai.spillway": 1}
+_DOMAINS = {"": 21, "ai.spillway": 1}
 
 Declared = tuple[DTypeLike, Sequence[int | str]]  # an input's or output's type and shape
 
@@ -39,8 +39,8 @@ def _location(path: Path) -> StringStringEntryProto:
     return entry
 
 
-def _external(tensor: Tensor, shape: Shape, folder: Path) -> TensorProto:
-    proto = TensorProto(name=tensor.name, data_type=TensorProto.UINT8, dims=shape)
+def _external(tensor: Tensor, folder: Path) -> TensorProto:
+    proto = TensorProto(name=tensor.name, data_type=TensorProto.UINT8, dims=tensor.packed_shape)
     proto.data_location = TensorProto.EXTERNAL
     proto.external_data.append(_location(tensor.file.relative_to(folder)))
     proto.external_data.add(key="offset", value=str(tensor.offset))
@@ -53,7 +53,7 @@ class Nodes:
 
     def __init__(self) -> None:
         self._nodes: list[_Node] = []
-        self._packed: dict[str, tuple[Tensor, Shape]] = {}
+        self._packed: dict[str, Tensor] = {}
         self._constants: dict[str, tuple[Callable[[], ArrayLike], Shape, np.dtype[Any]]] = {}
         self.inputs: dict[str, Declared] = {}
         self.outputs: dict[str, Declared] = {}
@@ -88,20 +88,20 @@ class Nodes:
         """A small tensor, copied in this type; empty for none."""
         return self.computed(tensor.name, tensor.decode, tensor.shape, dtype) if tensor else ""
 
-    def packed(self, tensor: Tensor, shape: Shape | None = None) -> str:
-        self._packed[tensor.name] = tensor, shape or tensor.packed_shape
+    def packed(self, tensor: Tensor) -> str:
+        self._packed[tensor.name] = tensor
         return tensor.name
 
     @property
     def weight_bytes(self) -> int:
         copied = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self._constants.values())
-        return copied + sum(tensor.size for tensor, _ in self._packed.values())
+        return copied + sum(tensor.size for tensor in self._packed.values())
 
     def serialize(self) -> tuple[bytes, Path]:
         """The model, and the folder that its weights' locations are relative to."""
         # ONNX Runtime refuses external data outside one folder, symlinks resolved.
-        folder = Path(os.path.commonpath({tensor.file.parent for tensor, _ in self._packed.values()}))
-        initializers = [_external(tensor, shape, folder) for tensor, shape in self._packed.values()]
+        folder = Path(os.path.commonpath({tensor.file.parent for tensor in self._packed.values()}))
+        initializers = [_external(tensor, folder) for tensor in self._packed.values()]
         for name, (compute, shape, dtype) in self._constants.items():
             initializers.append(numpy_helper.from_array(np.asarray(compute(), dtype).reshape(shape), name))
         nodes = []

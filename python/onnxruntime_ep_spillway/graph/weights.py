@@ -27,21 +27,20 @@ class Weights:
         return self._tensors[name].shape
 
     def take(self, name: str, shape: Shape) -> Tensor:
+        """Writers leave out leading axes of size 1."""
         found = self.shape_of(name)
-        require(found == shape, f"tensor {name} has shape {list(found)}, but must have {list(shape)}")
+        whole = (1,) * (len(shape) - len(found)) + found
+        require(whole == shape, f"tensor {name} has shape {list(found)}, but must have {list(shape)}")
         self._unused.pop(name, None)
-        self.used[name] = self._tensors[name]
-        return self._tensors[name]
+        self.used[name] = replace(self._tensors[name], shape=shape)
+        return self.used[name]
 
     def optional(self, name: str, shape: Shape) -> Tensor | None:
         return self.take(name, shape) if name in self else None
 
     def matrix(self, name: str, shape: Shape) -> Tensor:
-        """For the quantized product. One of a single row may be stored as a vector."""
-        if shape[0] == 1 and self.shape_of(name) == shape[1:]:
-            tensor = replace(self.take(name, shape[1:]), shape=shape)
-        else:
-            tensor = self.take(name, shape)
+        """For the quantized product."""
+        tensor = self.take(name, shape)
         require(
             shape[-1] % 32 == 0,
             f"tensor {name} has rows of {shape[-1]} elements, but they must be a multiple of 32",

@@ -1,4 +1,4 @@
-"""Causal attention with rotary positions, over a paged cache."""
+"""Causal attention, with or without rotary positions, over a paged cache."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
 from .gates import gate, norm
-from .rotary import Rotary
+from .rotary import Rotary, without_positions
 from .stream import Normalized, read_epsilon
 
 
@@ -41,14 +41,14 @@ class Attention:
     If `gated`, the queries' matrix has after each head a sigmoid gate for that head's result.
     `sinks` adds a learned score for each head, which takes weight from the keys.
     With `value_norm`, each head of the values has a norm without weights, and a layer without a matrix for
-    them takes the keys' product. `wide_range` is for a model that can pass FP16's limit in these layers too.
+    them takes the keys' product.
     """
 
     def __init__(
         self,
         g: Builder,
         keys: Fields,
-        rotary: Rotary,
+        rotary: Rotary | None,
         *,
         heads: Heads | None = None,
         scale: float | None = None,
@@ -56,15 +56,14 @@ class Attention:
         gated: bool = False,
         sinks: bool = False,
         value_norm: bool = False,
-        wide_range: bool = False,
     ) -> None:
         self._g, self._rotary, self._epsilon = g, rotary, read_epsilon(keys)
         self._heads = heads or read_heads(keys)
         self._scale = scale or self._heads.size**-0.5
         self._qk_norm, self._gated, self._sinks = qk_norm, gated, sinks
         self._value_norm = value_norm
-        self._dtype = g.dtype if wide_range else g.target.attention_dtype
-        self._rotations = rotary.add_rotations(g, self._dtype)
+        self._dtype = g.target.attention_dtype
+        self._rotations = rotary.add_rotations(g, self._dtype) if rotary else without_positions(g, keys)
 
     def __call__(self, block: str, x: Normalized, window: int = 0) -> Value:
         """`window` is the most tokens that a query sees, its own included; 0 for all."""
@@ -116,6 +115,6 @@ class Attention:
             scale=self._scale,
             local_window_size=window or -1,
             qk_norm_epsilon=self._epsilon,
-            rotary_interleaved=int(self._rotary.interleaved),
+            rotary_interleaved=int(bool(self._rotary and self._rotary.interleaved)),
         )
         return Value(name, query.width)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
+from .convolution import convolve
 from .gates import norm
 from .stream import read_epsilon
 
@@ -69,7 +70,9 @@ class DeltaNet:
 
     def __call__(self, block: str, x: Value) -> Value:
         mixed, gate = self._project(block, x)
-        mixed = self._recur(block, self._convolve(block, mixed), *self._project_gates(block, x))
+        mixed = self._recur(
+            block, convolve(self._g, block, mixed, self.sizes.taps), *self._project_gates(block, x)
+        )
         heads = self.sizes.value_heads
         mixed = norm(self._g, f"{block}.ssm_norm", mixed.split(heads), self._epsilon, gate.split(heads))
         return self._g.linear(mixed, f"{block}.ssm_out", x.width)
@@ -104,21 +107,6 @@ class DeltaNet:
             f"{block}.ssm_ba.ordered", [heads.part(0, d.group), heads.part(d.group, d.group)]
         )
         return [ordered.part(0, d.value_heads), ordered.part(d.value_heads, d.value_heads)]
-
-    def _convolve(self, block: str, x: Value) -> Value:
-        g, d, name = self._g, self.sizes, f"{block}.ssm_conv1d"
-        stored = g.weights.take(f"{name}.weight", (d.channels, d.taps))
-        taps = g.computed(stored.name, lambda: stored.decode().T, (d.taps, d.channels), g.dtype)
-        bias = g.decoded(g.weights.optional(f"{name}.bias", (d.channels,)), g.dtype)
-        state, offset = g.state((d.taps - 1) * d.channels, d.channels)
-        g.add(
-            "ai.spillway::SlotConv",
-            name,
-            [x.name, *state, taps, bias],
-            offset=offset,
-            input_columns=x.columns,
-        )
-        return Value(name, d.channels)
 
     def _recur(self, block: str, x: Value, beta: Value, alpha: Value) -> Value:
         g, d = self._g, self.sizes

@@ -7,8 +7,10 @@ import numpy as np
 from ..graph.builder import Builder
 from ..graph.values import Value
 
+Activation = Literal["silu", "sigmoid", "gelu"]  # GELU in its tanh form
 
-def gate(g: Builder, name: str, x: Value, by: Value, activation: Literal["silu", "sigmoid"]) -> Value:
+
+def gate(g: Builder, name: str, x: Value, by: Value, activation: Activation) -> Value:
     """x * activation(by). Both must have the same groups."""
     g.add(
         "ai.spillway::NormGate",
@@ -32,4 +34,19 @@ def norm(
     inputs = [x.name, weight, silu_gate.name if silu_gate else ""]
     gating = {"gate_columns": silu_gate.columns} if silu_gate else {}
     g.add("ai.spillway::NormGate", name, inputs, input_columns=x.columns, epsilon=epsilon, **gating)
+    return Value(name, x.width)
+
+
+def norm_of_gated(g: Builder, name: str, x: Value, silu_gate: Value, epsilon: float) -> Value:
+    """An RMS norm of each group of x * silu(gate). Each group has weights of its own."""
+    weight = g.decoded(g.weights.take(f"{name}.weight", (x.groups, x.size)), np.float32)
+    g.add(
+        "ai.spillway::NormGate",
+        name,
+        [x.name, weight, silu_gate.name],
+        input_columns=x.columns,
+        gate_columns=silu_gate.columns,
+        epsilon=epsilon,
+        gate_first=1,
+    )
     return Value(name, x.width)

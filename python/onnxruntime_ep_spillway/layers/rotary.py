@@ -51,6 +51,13 @@ class Rotary:
         )
 
 
+def without_positions(g: Builder, fields: Fields) -> str:
+    """In place of `Rotary.add_rotations`. Writers give the rotary keys to models that do not use them."""
+    g.footprint.longest_context = min(g.footprint.longest_context, fields.count("context_length"))
+    fields.skip_all("rope.")
+    return ""
+
+
 def read_rotary(
     fields: Fields,
     head_size: int,

@@ -1,53 +1,95 @@
 """How a token's experts are chosen, and how much each of them weighs."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..graph.builder import Builder
+from ..graph.footprint import Ranking
 from ..graph.values import Value
-from ..sources.checks import Fields
+from ..sources.checks import Fields, require
+from ..sources.gguf_file import Tensor
 from .stream import Normalized
 
-SIGMOID = 2  # GGUF's number for it, in `expert_gating_func`
+SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for them, in `expert_gating_func`
+_MOST_GROUPS = 32
 
 
 @dataclass(frozen=True)
 class Routes:
-    """The experts with the highest `scores` are chosen."""
-
-    scores: Value
-    weights: str = ""  # of the same shape; without them, the softmax of the scores
-    scale: float = 1.0  # of the weights, once they are normalized
-
-
-def _logits(g: Builder, block: str, x: Normalized, experts: int) -> Value:
-    name = f"{block}.ffn_gate_inp"
-    weight = g.weights.matrix(f"{name}.weight", (experts, x.width))
-    bias = g.decoded(g.weights.optional(f"{name}.bias", (experts,)), np.float32)
-    inputs = [x.name, g.packed(weight), bias, "", x.residual, x.weight]
-    g.add(
-        "ai.spillway::Router", name, inputs, float_output=1, epsilon=x.epsilon, **g.shape_attributes(weight)
-    )
-    return Value(name, experts)
+    logits: Value
+    choice_bias: str
+    ranking: Ranking
+    attributes: dict[str, Any]  # of the experts' node
 
 
-def softmax_router(g: Builder, block: str, x: Normalized, experts: int) -> Routes:
-    return Routes(_logits(g, block, x, experts))
+@dataclass(frozen=True)
+class Router:
+    """An expert weighs the softmax of its logit, or the sigmoid.
 
-
-class SigmoidRouter:
-    """An expert weighs the sigmoid of its logit.
-
-    A learned bias counts in the choice, but not in the weight.
+    With the sigmoid, a learned bias counts in the choice, but not in the weight. The experts may then form
+    groups, of which a token uses only the `open_groups` whose two best experts score highest together.
     """
 
-    def __init__(self, keys: Fields, scale: float = 1.0) -> None:
-        keys.allow("expert_gating_func", 0, SIGMOID)
-        self._scale = scale
+    sigmoid: bool = False
+    scale: float = 1.0  # of the weights, once they are normalized
+    groups: int = 1
+    open_groups: int = 1
 
     def __call__(self, g: Builder, block: str, x: Normalized, experts: int) -> Routes:
-        weights = g.add("Sigmoid", f"{block}.expert_weights", [_logits(g, block, x, experts).name])
-        bias = g.vector(f"{block}.exp_probs_b.bias", experts)
-        scores = g.add("Add", f"{block}.expert_scores", [weights, bias])
-        return Routes(Value(scores, experts), weights, self._scale)
+        name = f"{block}.ffn_gate_inp"
+        weight = g.weights.matrix(f"{name}.weight", (experts, x.width))
+        bias = g.decoded(g.weights.optional(f"{name}.bias", (experts,)), np.float32)
+        inputs = [x.name, g.packed(weight), bias, "", x.residual, x.weight]
+        g.add(
+            "ai.spillway::Router",
+            name,
+            inputs,
+            float_output=1,
+            epsilon=x.epsilon,
+            **g.shape_attributes(weight),
+        )
+
+        choice_bias = g.weights.take(f"{block}.exp_probs_b.bias", (experts,)) if self.sigmoid else None
+        attributes = {
+            "sigmoid": int(self.sigmoid),
+            "routed_scaling_factor": self.scale,
+            "groups": self.groups,
+            "open_groups": self.open_groups,
+        }
+        return Routes(
+            Value(name, experts),
+            g.decoded(choice_bias, np.float32),
+            partial(self._rank, choice_bias),
+            attributes,
+        )
+
+    def _rank(self, bias: Tensor | None, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if not bias:
+            return logits
+        scores = (np.exp(-np.logaddexp(0, -logits)) + bias.decode()).reshape(len(logits), self.groups, -1)
+        group_scores = np.sort(scores)[..., -2:].sum(-1)
+        closed = np.argsort(-group_scores, kind="stable")[:, self.open_groups :]
+        np.put_along_axis(scores, closed[..., None], -np.inf, axis=1)
+        return np.reshape(scores, logits.shape)
+
+
+def read_sigmoid_router(keys: Fields, scale: float = 1.0) -> Router:
+    keys.allow("expert_gating_func", 0, SIGMOID)
+    groups = max(keys.count("expert_group_count", 1, least=0, most=_MOST_GROUPS), 1)
+    open_groups = keys.count("expert_group_used_count", groups, least=0, most=groups) or groups
+    if open_groups == groups:
+        return Router(True, scale)
+    size, rest = divmod(keys.count("expert_count"), groups)
+    require(
+        size >= 2 and not rest,
+        f"expert_group_count is {groups}, which does not divide the experts into pairs or more",
+    )
+    require(
+        open_groups * size >= keys.count("expert_used_count"),
+        f"expert_group_used_count is {open_groups}, but those groups hold fewer experts than a token uses",
+    )
+    return Router(True, scale, groups, open_groups)

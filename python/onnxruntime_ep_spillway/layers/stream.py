@@ -69,7 +69,7 @@ class Stream:
         )
         # What the next norm has yet to apply.
         self._scale = embedding_scale
-        self._added: list[Value | None] = []
+        self._added: list[str] = []
         self._factor: Tensor | None = None
 
     def _read_blocks(self, keys: Fields) -> list[str]:
@@ -92,7 +92,7 @@ class Stream:
         g.add(
             "ai.spillway::ResidualNorm",
             name,
-            [self._residual, weight, *(value.name if value else "" for value in self._added)],
+            [self._residual, weight, *self._added],
             total,
             to=onnx_type(g.dtype),
             epsilon=self._epsilon,
@@ -104,7 +104,13 @@ class Stream:
 
     def add(self, branch: Value | Sum) -> None:
         assert not self._added, "each branch needs a norm after it"
-        self._added = [branch.first, branch.second, branch.gate] if isinstance(branch, Sum) else [branch]
+        parts = [branch.first, branch.second, branch.gate] if isinstance(branch, Sum) else [branch]
+        self._added = [part.name if part else "" for part in parts]
+
+    def add_normalized(self, branch: Value, name: str) -> None:
+        """After an RMS norm with the weights of this name. Its result stays in float32."""
+        self.add(branch)
+        self._added += ["", "", self._g.vector(f"{name}.weight", self._width)]
 
     def multiply(self, name: str) -> None:
         """The whole stream, after `add`, by the number that the file may have under this name."""
@@ -123,7 +129,7 @@ class Stream:
             g.footprint.looked_up_bytes = self._table.size
         else:  # a tied head is the embedding's own initializer, so that the device holds it once
             head = Matrix(name, self._table)
-        logits = g.product(wanted, head, 1 / logit_divisor / (cap or 1), float_output=True)
+        logits = g.product(wanted, head, 1 / logit_divisor / (cap or 1), float_output=1)
         if cap:
             inputs = [g.add("Tanh", "capped", [logits.name]), g.constant("cap", [cap], np.float32)]
             logits = Value(g.add("Mul", "logits", inputs), logits.size)

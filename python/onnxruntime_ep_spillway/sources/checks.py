@@ -42,8 +42,10 @@ class Fields:
         self._read.add(key)
         value = self._values.get(key, default)
         require(value is not None, f"{key} is missing")
-        if kind is int and isinstance(value, list) and value and value.count(value[0]) == len(value):
-            value = value[0]  # one entry a layer, all alike
+        if kind is int and isinstance(value, list) and value:
+            counts = [count for count in value if count != 0] or [0]
+            if counts.count(counts[0]) == len(counts):
+                value = counts[0]  # one entry a layer, alike in all the layers that have such a thing
         if kind is float and type(value) is int:
             value = float(value) if abs(value) < 1e300 else math.inf  # JSON's integers have no bound
         if kind is int and isinstance(value, float) and value.is_integer():
@@ -81,6 +83,10 @@ class Fields:
     def skip(self, *keys: str) -> None:
         """These may hold anything."""
         self._read.update(self._prefix + key for key in keys)
+
+    def skip_all(self, start: str) -> None:
+        """So may all whose names start so."""
+        self._read.update(key for key in self._values if key.startswith(self._prefix + start))
 
     def allow(self, key: str, *values: object) -> None:
         """The key is absent, or holds one of these values."""

@@ -43,7 +43,10 @@ FILE_TYPES = {
     "F32": LlamaFileType.ALL_F32,
 }
 _ROWS_AT_ONCE = 1024
-_EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d")
+_EXACT = (
+    *("ffn_gate_inp", "ffn_gate_inp_shexp"),
+    *("ssm_a", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d", "ssm_d", "ssm_norm"),
+)
 
 
 def start_gguf(
@@ -69,7 +72,7 @@ def check_type(weight_type: str) -> None:
 
 
 def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationType:
-    exact = len(shape) == 1 or name.endswith(".bias") or name.split(".")[-2] in _EXACT
+    exact = len(shape) == 1 or name.endswith(".bias") or name.removesuffix(".weight").split(".")[-1] in _EXACT
     if weight_type == "Q4_0" and not name.startswith("blk."):
         weight_type = "Q8_0"  # the head suffers most from four bits
     return GGMLQuantizationType["F32" if exact else weight_type]

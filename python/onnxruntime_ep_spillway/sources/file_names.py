@@ -12,10 +12,12 @@ from .json_files import read_json
 
 EXPORT_CONFIG = "genai_config.json"
 SHARD_SUFFIX = re.compile(r"-(\d{5})(-of-(\d{5})\.gguf)$", re.IGNORECASE)
+TIKTOKEN = "tiktoken.model"  # Kimi's, in place of tokenizer.json
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     rf"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|{re.escape(_INDEX)}"
+    rf"|{re.escape(TIKTOKEN)}"
 )
 
 # A weight type, such as Q4_K_M, IQ2_XS, BF16 or MXFP4_MOE.

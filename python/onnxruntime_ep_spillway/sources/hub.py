@@ -20,7 +20,7 @@ from ..errors import SpillwayError
 from .cache import DEFAULT_TYPE, Converted
 from .checks import require
 from .convert import check_type
-from .file_names import choose_gguf, description_names, names_in, weight_names
+from .file_names import TIKTOKEN, choose_gguf, description_names, names_in, weight_names
 from .listings import listing_path, recorded_names
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ def _gather(folder: Path, names: list[str], wanted: Wanted, obtain: Callable[[li
     check_type(wanted.quant.upper() or DEFAULT_TYPE)
     need(["config.json"])
     wanted.check_config(folder)
-    need(sorted({"tokenizer.json", *description_names(names)}))
+    need(sorted({TIKTOKEN if TIKTOKEN in names else "tokenizer.json", *description_names(names)}))
     need(weight_names(folder, names))
     return folder
 

@@ -47,17 +47,22 @@ _IRRELEVANT_KEYS = _any_of(
     # The tensors tell these.
     *("attention.head_dim", "expert_shared_count", "leading_dense_block_count", "vocab_size"),
     # Neither llama.cpp nor transformers reads these for our architectures.
-    *("attention.layer_norm_epsilon", "rope.scaling.yarn_ext_factor", "rope.scaling.yarn_log_multiplier"),
+    *("attention.layer_norm_epsilon", "rope.scaling.yarn_ext_factor"),
     # llama.cpp fills this from either of two settings with opposite effects, and then does not read it.
     "rope.scaling.yarn_attn_factor",
 )
 # llama.cpp reads these for few architectures, or for none.
 _SELDOM_READ_KEYS = _any_of(
     *("attention.sliding_window*", "*_swa", "expert_weights_norm"),
-    *("rope.scaling.yarn_truncate", "rope.scaling.yarn_beta_*", "ssm.*"),
+    *("rope.scaling.yarn_truncate", "rope.scaling.yarn_beta_*", "rope.scaling.yarn_log_multiplier", "ssm.*"),
 )
 # Those among them that our converter writes for any architecture.
-_OUR_KEYS = _any_of("attention.sliding_window", "expert_weights_norm", "rope.scaling.yarn_*")
+_OUR_KEYS = _any_of(
+    "attention.sliding_window",
+    "expert_weights_norm",
+    "rope.scaling.yarn_truncate",
+    "rope.scaling.yarn_beta_*",
+)
 
 # Vision towers, draft layers and classifiers; and scales for activations and caches, which stay unquantized.
 _IRRELEVANT_TENSORS = _any_of(
@@ -127,7 +132,6 @@ def _standard_keys(keys: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
     by_layer = keys.get("attention.head_count_kv")
     hybrid = any(key.startswith("ssm.") for key in keys)
     if hybrid and isinstance(by_layer, list) and 0 in by_layer:
-        keys["attention.head_count_kv"] = [heads for heads in by_layer if heads]
         keys.setdefault("attention.recurrent_layers", [not heads for heads in by_layer])
     return keys
 

@@ -14,8 +14,6 @@ from ..sources.checks import Fields, blaming, require
 from ..sources.pre_tokenizers import PRE_TOKENIZERS
 from .tokenizer import find_merges, require_short, spell_bytes
 
-NAME = "tiktoken.model"
-
 _LARGEST = 2**24  # in bytes; Kimi's has a sixth of that
 
 
@@ -29,7 +27,7 @@ def _read_tokens(path: Path) -> list[str]:
 
 def describe_tiktoken(path: Path, settings: dict[str, Any], size: int) -> dict[str, Any]:
     """What a tokenizer.json would hold. `settings` is tokenizer_config.json, and `size` bounds the ids."""
-    with blaming(NAME, ValueError):
+    with blaming(path.name, ValueError):
         require(
             "tokenization_kimi" in str(settings.get("auto_map")),
             "it does not say how text is cut into words, and only Kimi's rule is known",

@@ -14,6 +14,7 @@ from gguf import TokenType
 
 from ..errors import SpillwayError
 from ..sources.checks import Fields, blaming, require
+from ..sources.file_names import TIKTOKEN
 from ..sources.json_files import read_json
 from ..sources.pre_tokenizers import PRE_TOKENIZERS
 from ..sources.sampling_keys import describe_sampling
@@ -231,7 +232,7 @@ def read_vocabulary(folder: Path, size: int, config: dict[str, Any] | None = Non
     config = config or _optional(folder / "config.json")
     configs = [generation, config, Fields(config).get("text_config", dict, {})]
 
-    if (path := folder / tiktoken_file.NAME).exists() and not (folder / "tokenizer.json").exists():
+    if (path := folder / TIKTOKEN).exists() and not (folder / "tokenizer.json").exists():
         described = tiktoken_file.describe_tiktoken(path, settings, size)
     else:
         described = read_json(path := folder / "tokenizer.json")
