@@ -2,7 +2,8 @@
 
     python benchmarks/random_gguf.py OUTPUT [--model NAME] [--small]
 
-qwen3 is Qwen3-30B-A3B at Q4_K_M, qwen3.5 is Qwen3.5-35B-A3B at Q4_K_M, and gpt-oss is gpt-oss-20b in MXFP4.
+qwen3 is Qwen3-30B-A3B, qwen3.5 is Qwen3.5-35B-A3B, gemma4 is Gemma 4 26B-A4B, glm-flash is GLM-4.7-Flash and
+nemotron is Nemotron 3 Nano, all at Q4_K_M. gpt-oss is gpt-oss-20b in MXFP4.
 
 As in a trained model, each layer adds a small part to the residual stream, so that a route flipped by
 rounding changes the logits little. Routing follows the token, and some experts are more popular.
@@ -12,6 +13,7 @@ import argparse
 import functools
 import itertools
 import math
+import re
 import string
 from pathlib import Path
 
@@ -20,14 +22,27 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType, TokenType, dequantize
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
+from onnxruntime_ep_spillway.families import registry
+from onnxruntime_ep_spillway.families.header import ANY_TARGET
+from onnxruntime_ep_spillway.graph.builder import Builder
+from onnxruntime_ep_spillway.graph.weights import Weights
+from onnxruntime_ep_spillway.sources.checks import Fields
 from onnxruntime_ep_spillway.sources.convert import start_gguf
+from onnxruntime_ep_spillway.sources.gguf_file import FLOAT32, Tensor
+from random_shapes import MODELS, SMALL
 
-FULL = {"layers": 48, "hidden": 2048, "heads": 32, "experts": 128, "inner": 768, "vocabulary": 151936}
-SMALL = {"layers": 8, "hidden": 256, "heads": 4, "experts": 16, "inner": 256, "vocabulary": 2048}
-KV_HEADS, HEAD_SIZE, EXPERTS_USED = 4, 128, 8
-
-# The size of a matrix's output for an input of size 1.
-ATTENTION_GAIN, EXPERT_GAIN, ROUTER_GAIN, LOGIT_GAIN = 0.03, 0.08, 2.0, 2.0
+# The size of a matrix's output for an input of size 1, or a vector's value. The first pattern counts.
+GAINS = {
+    r".*\.bias|ffn_gate_inp_shexp.*": 0,
+    r"(output|ffn_gate_inp)\.weight": 2.0,
+    r"(attn_output|ssm_out)\.weight": 0.03,
+    r"ffn_down.*\.weight": 0.08,
+    r"ssm_a": -0.05,
+}
+# Gemma normalizes each branch, and does not scale its attention scores.
+GEMMA_GAINS = {r"post_(attention|ffw)_norm\.weight": 0.05, r"attn_q_norm\.weight": 1 / 16, r"token_embd.*": 1}
+EXACT = r".*(norm(_\d)?\.weight|\.bias|\.scale)|ffn_gate_inp.*|ssm_(a|d|conv1d.*)"
+FINER = r"(attn_v|attn_qkv|ffn_down.*)\.weight"  # Q4_K_M gives these more bits in some layers
 
 POOL_BLOCKS = 262147  # a prime above any row count, so that no two rows of a matrix are equal
 ALIGNMENT = 32
@@ -54,7 +69,7 @@ def block_pool(kind, deviation):
         scales, ratios = blocks[:, :4].view(np.float16), np.array([1, 7.5])
     else:
         scales, ratios = (
-            (blocks[:, :2] if kind == Type.Q8_0 else blocks[:, -2:]).view(np.float16),
+            (blocks[:, -2:] if kind == Type.Q6_K else blocks[:, :2]).view(np.float16),
             np.array([1]),
         )
     scales[:] = ratios
@@ -84,173 +99,84 @@ def tokenizer_metadata(size):
     }
 
 
-def common_values(layers, hidden, heads, kv_heads, head_size, experts, used, inner):
+class WantedWeights(Weights):
+    """Has whatever a family asks for, and notes it. Of optional tensors it has those that are `given`."""
+
+    def __init__(self, given):
+        super().__init__({})
+        self._given = given
+
+    def __contains__(self, name):
+        return name in self._given
+
+    def shape_of(self, name):
+        return self._given[name]
+
+    def take(self, name, shape):
+        self.used[name] = Tensor(name, FLOAT32, shape, Path(), 0)
+        return self.used[name]
+
+
+def wanted_shapes(model, size):
+    """By name, in the order that llama-quantize writes."""
+    given = dict.fromkeys(("token_embd.weight", "output.weight"), (size.vocabulary, size.hidden))
+    for layer in range(size.layers):
+        given |= {f"blk.{layer}.{name}": shape for name, shape in model.telling_tensors(layer).items()}
+    g = Builder({}, ANY_TARGET)
+    g.weights = WantedWeights(given)
+    registry.BY_ARCHITECTURE[model.architecture].build(g, Fields(model.keys))
+    # A matrix of one row is stored as a vector.
+    shapes = {name: tensor.shape for name, tensor in g.weights.used.items()}
+    shapes |= {name: shape[1:] for name, shape in shapes.items() if len(shape) == 2 and shape[0] == 1}
     return {
-        "block_count": layers,
-        "embedding_length": hidden,
-        "expert_feed_forward_length": inner,
-        "expert_count": experts,
-        "expert_used_count": used,
-        "attention.head_count": heads,
-        "attention.head_count_kv": kv_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
+        name: shapes[name]
+        for name in sorted(shapes, key=lambda name: split_name(name.removesuffix(".weight")))
     }
 
 
-def file_metadata(architecture, file_type, values, vocabulary):
-    general = {"general.architecture": architecture, "general.file_type": int(file_type)}
-    return (
-        general
-        | {f"{architecture}.{key}": value for key, value in values.items()}
-        | tokenizer_metadata(vocabulary)
+def split_name(name):
+    """The layer, or -1, and the name within it."""
+    found = re.fullmatch(r"blk\.(\d+)\.(.*)", name)
+    return (int(found[1]), found[2]) if found else (-1, name)
+
+
+def type_of(model, name, shape):
+    (layer, part), layers = split_name(name), model.keys["block_count"]
+    if re.fullmatch(EXACT, part) or len(shape) == 1:
+        return Type.F32
+    if model.architecture == "gpt-oss":
+        return Type.MXFP4 if "_exps" in part else Type.Q8_0
+    edge = layers // 8
+    is_finer_layer = not edge <= layer < layers - edge or (layer - edge) % 3 == 2
+    finer = part == "output.weight" or (is_finer_layer and re.fullmatch(FINER, part))
+    if shape[-1] % 256:  # llama-quantize falls back on blocks of 32
+        return Type.Q8_0 if finer else Type.Q5_0
+    return Type.Q6_K if finer else Type.Q4_K
+
+
+def gain_of(model, name):
+    root = math.sqrt(model.keys["embedding_length"])
+    own = {r"token_embd.*|ffn_gate_inp\.scale": root}
+    own = GEMMA_GAINS | own if model.architecture == "gemma4" else own
+    return next(
+        (gain for pattern, gain in (own | GAINS).items() if re.fullmatch(pattern, split_name(name)[1])), 1
     )
 
 
-def model_metadata(layers, hidden, heads, experts, inner, vocabulary):
-    values = common_values(layers, hidden, heads, KV_HEADS, HEAD_SIZE, experts, EXPERTS_USED, inner) | {
-        "context_length": 40960,
-        "feed_forward_length": inner * EXPERTS_USED,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 1e6,
-    }
-    return file_metadata("qwen3moe", LlamaFileType.MOSTLY_Q4_K_M, values, vocabulary)
+def describe(name, size):
+    """The metadata, and each tensor's type, shape and gain."""
+    model = MODELS[name][0](size)
+    file_type = LlamaFileType.MOSTLY_MXFP4_MOE if name == "gpt-oss" else LlamaFileType.MOSTLY_Q4_K_M
+    metadata = {"general.architecture": model.architecture, "general.file_type": int(file_type)}
+    metadata |= {f"{model.architecture}.{key}": value for key, value in model.keys.items()}
+    shapes = wanted_shapes(model, size)
+    tensors = {key: (type_of(model, key, shape), shape, gain_of(model, key)) for key, shape in shapes.items()}
+    return metadata | tokenizer_metadata(size.vocabulary), tensors
 
 
-def finer_type(layer, layers):
-    """Of the matrices to which Q4_K_M gives more bits in some layers."""
-    edge = layers // 8
-    return Type.Q6_K if not edge <= layer < layers - edge or (layer - edge) % 3 == 2 else Type.Q4_K
-
-
-def outer_tensors(hidden, vocabulary, head=Type.Q6_K, embedding=Type.Q4_K):
-    return {
-        "output": (head, (vocabulary, hidden), LOGIT_GAIN),
-        "output_norm": (Type.F32, (hidden,), 1),
-        "token_embd": (embedding, (vocabulary, hidden), math.sqrt(hidden)),
-    }
-
-
-def named(tensors):
-    return {
-        name if name.endswith((".bias", ".ssm_a")) else f"{name}.weight": entry
-        for name, entry in tensors.items()
-    }
-
-
-def list_tensors(layers, hidden, heads, experts, inner, vocabulary):
-    """Name to (type, shape, gain), in the order that llama-quantize writes."""
-    tensors = outer_tensors(hidden, vocabulary)
-    for n in range(layers):
-        finer = finer_type(n, layers)
-        layer = {
-            "attn_k": (Type.Q4_K, (KV_HEADS * HEAD_SIZE, hidden), 1),
-            "attn_k_norm": (Type.F32, (HEAD_SIZE,), 1),
-            "attn_norm": (Type.F32, (hidden,), 1),
-            "attn_output": (Type.Q4_K, (hidden, heads * HEAD_SIZE), ATTENTION_GAIN),
-            "attn_q": (Type.Q4_K, (heads * HEAD_SIZE, hidden), 1),
-            "attn_q_norm": (Type.F32, (HEAD_SIZE,), 1),
-            "attn_v": (finer, (KV_HEADS * HEAD_SIZE, hidden), 1),
-            "ffn_down_exps": (finer, (experts, hidden, inner), EXPERT_GAIN),
-            "ffn_gate_exps": (Type.Q4_K, (experts, inner, hidden), 1),
-            "ffn_gate_inp": (Type.F32, (experts, hidden), ROUTER_GAIN),
-            "ffn_norm": (Type.F32, (hidden,), 1),
-            "ffn_up_exps": (Type.Q4_K, (experts, inner, hidden), 1),
-        }
-        tensors |= {f"blk.{n}.{name}": entry for name, entry in layer.items()}
-    return named(tensors)
-
-
-def qwen3(**size):
-    return model_metadata(**size), list_tensors(**size)
-
-
-def qwen35(layers, hidden, heads, experts, inner, vocabulary):
-    values = common_values(layers, hidden, heads, 2, 256, experts, 8, inner) | {
-        "context_length": 262144,
-        "expert_shared_feed_forward_length": inner,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 1e7,
-        "rope.dimension_count": 64,
-        "rope.dimension_sections": [11, 11, 10, 0],
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": 128,
-        "ssm.group_count": heads,
-        "ssm.time_step_rank": 2 * heads,
-        "ssm.inner_size": 256 * heads,
-    }
-    tensors, width = outer_tensors(hidden, vocabulary), 256 * heads
-    for n in range(layers):
-        finer = finer_type(n, layers)
-        attention = {
-            "attn_q": (Type.Q4_K, (2 * width, hidden), 1),
-            "attn_k": (Type.Q4_K, (512, hidden), 1),
-            "attn_v": (finer, (512, hidden), 1),
-            "attn_output": (Type.Q4_K, (hidden, width), ATTENTION_GAIN),
-            **dict.fromkeys(("attn_q_norm", "attn_k_norm"), (Type.F32, (256,), 1)),
-        }
-        delta_net = {
-            "attn_qkv": (finer, (2 * width, hidden), 1),
-            "attn_gate": (Type.Q4_K, (width, hidden), 1),
-            "ssm_a": (Type.F32, (2 * heads,), -0.05),
-            "ssm_dt.bias": (Type.F32, (2 * heads,), 0),
-            "ssm_conv1d": (Type.F32, (2 * width, 4), 1),
-            "ssm_norm": (Type.F32, (128,), 1),
-            "ssm_out": (Type.Q4_K, (hidden, width), ATTENTION_GAIN),
-            **dict.fromkeys(("ssm_alpha", "ssm_beta"), (Type.Q4_K, (2 * heads, hidden), 1)),
-        }
-        layer = (attention if n % 4 == 3 else delta_net) | {
-            "ffn_gate_inp": (Type.F32, (experts, hidden), ROUTER_GAIN),
-            "ffn_gate_inp_shexp": (Type.F32, (hidden,), 0),
-            **dict.fromkeys(("attn_norm", "post_attention_norm"), (Type.F32, (hidden,), 1)),
-        }
-        for suffix, count in (("exps", (experts,)), ("shexp", ())):
-            layer[f"ffn_down_{suffix}"] = (finer, (*count, hidden, inner), EXPERT_GAIN)
-            layer |= {
-                f"ffn_{part}_{suffix}": (Type.Q4_K, (*count, inner, hidden), 1) for part in ("gate", "up")
-            }
-        tensors |= {f"blk.{n}.{name}": layer[name] for name in sorted(layer)}
-    return file_metadata("qwen35moe", LlamaFileType.MOSTLY_Q4_K_M, values, vocabulary), named(tensors)
-
-
-def gpt_oss(layers, hidden, heads, experts, inner, vocabulary):
-    kv_heads = min(heads, 8)
-    values = common_values(layers, hidden, heads, kv_heads, 64, experts, 4, inner) | {
-        "context_length": 131072,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-        "attention.sliding_window": 128,
-        "rope.freq_base": 1.5e5,
-        "rope.scaling.type": "yarn",
-        "rope.scaling.factor": 32.0,
-        "rope.scaling.original_context_length": 4096,
-    }
-    layer = {
-        "attn_q": (Type.Q8_0, (64 * heads, hidden), 1),
-        **dict.fromkeys(("attn_k", "attn_v"), (Type.Q8_0, (64 * kv_heads, hidden), 1)),
-        "attn_output": (Type.Q8_0, (hidden, 64 * heads), ATTENTION_GAIN),
-        "ffn_gate_inp": (Type.F32, (experts, hidden), ROUTER_GAIN),
-        "ffn_down_exps": (Type.MXFP4, (experts, hidden, inner), EXPERT_GAIN),
-        **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (Type.MXFP4, (experts, inner, hidden), 1)),
-    }
-    layer |= {f"{name}.bias": (Type.F32, shape[:-1], 0) for name, (_, shape, _) in layer.items()}
-    layer |= dict.fromkeys(("attn_norm", "post_attention_norm"), (Type.F32, (hidden,), 1))
-    layer["attn_sinks"] = (Type.F32, (heads,), 1)
-    tensors = outer_tensors(hidden, vocabulary, Type.Q8_0, Type.Q8_0)
-    tensors |= {f"blk.{n}.{name}": layer[name] for n in range(layers) for name in sorted(layer)}
-    return file_metadata("gpt-oss", LlamaFileType.MOSTLY_MXFP4_MOE, values, vocabulary), named(tensors)
-
-
-# Each gives metadata and tensors for a size, whose keys are FULL's.
-MODELS = {
-    "qwen3": (qwen3, FULL),
-    "qwen3.5": (qwen35, dict(zip(FULL, (40, 2048, 16, 256, 512, 248320), strict=True))),
-    "gpt-oss": (gpt_oss, dict(zip(FULL, (24, 2880, 64, 32, 2880, 201088), strict=True))),
-}
-
-
-def make_pieces(random, kind, shape, gain):
+def make_pieces(random, name, kind, shape, gain):
     deviation = gain / math.sqrt(shape[-1])
-    if len(shape) == 1:
+    if len(shape) == 1 or shape[-1] == 1 or name.endswith("norm.weight"):
         yield np.full(shape, gain, np.float32)
     elif kind == Type.F32:
         # An expert with a longer row in the router is chosen more often.
@@ -266,13 +192,13 @@ def make_pieces(random, kind, shape, gain):
             left, start = left - len(piece), 0
 
 
-def write_model(path, size, describe=qwen3):
-    (metadata, tensors), random = describe(**size), np.random.default_rng(0)
-    start_gguf(path, metadata, {name: entry[:2] for name, entry in tensors.items()}).close()
+def write_model(path, size, name="qwen3"):
+    (metadata, tensors), random = describe(name, size), np.random.default_rng(0)
+    start_gguf(path, metadata, {key: entry[:2] for key, entry in tensors.items()}).close()
     with path.open("ab") as file:
-        for entry in tensors.values():
+        for key, entry in tensors.items():
             file.write(bytes(-file.tell() % ALIGNMENT))
-            for piece in make_pieces(random, *entry):
+            for piece in make_pieces(random, key, *entry):
                 file.write(piece)
 
 
@@ -286,6 +212,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} already exists")
-    describe, full = MODELS[arguments.model]
-    write_model(arguments.output, SMALL if arguments.small else full, describe)
+    write_model(arguments.output, SMALL if arguments.small else MODELS[arguments.model][1], arguments.model)
     print(f"{arguments.output}: {arguments.output.stat().st_size / 1e9:.2f} GB")

@@ -22,13 +22,10 @@ MIB = 2**20
 def large(tmp_path_factory):
     """Qwen3-30B-A3B's header, before 18.6 GB of holes."""
     script, path = benchmark_script("random_gguf"), tmp_path_factory.mktemp("plan") / "large.gguf"
-    size = script["FULL"]
-    layout = {name: entry[:2] for name, entry in script["list_tensors"](**size).items()}
-    script["start_gguf"](
-        path,
-        script["model_metadata"](**size | {"vocabulary": 2048}) | {"qwen3moe.vocab_size": size["vocabulary"]},
-        layout,
-    ).close()
+    size = script["MODELS"]["qwen3"][1]
+    layout = {name: entry[:2] for name, entry in script["describe"]("qwen3", size)[1].items()}
+    metadata, _ = script["describe"]("qwen3", size._replace(vocabulary=2048))
+    script["start_gguf"](path, metadata | {"qwen3moe.vocab_size": size.vocabulary}, layout).close()
     with path.open("ab") as file:
         file.truncate(19 * 10**9)
     return path

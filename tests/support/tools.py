@@ -5,6 +5,7 @@ import runpy
 import tempfile
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from onnxruntime_ep_spillway.cli import commands
@@ -19,7 +20,10 @@ PROSE = (
 
 @functools.cache
 def benchmark_script(name):
-    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / f"{name}.py"))
+    folder = Path(__file__).parents[2] / "benchmarks"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return runpy.run_path(str(folder / f"{name}.py"))
 
 
 @functools.cache
@@ -31,7 +35,7 @@ def _folder():
 def small_model(**size):
     """A Qwen3 MoE in Q4_K_M: 8 layers that use 8 of 16 experts, which come in two sizes."""
     script, path = benchmark_script("random_gguf"), Path(tempfile.mkdtemp(dir=_folder().name), "small.gguf")
-    script["write_model"](path, script["SMALL"] | size)
+    script["write_model"](path, script["SMALL"]._replace(**size))
     return path
 
 
