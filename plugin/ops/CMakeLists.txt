@@ -21,6 +21,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   quantized/moe_packed.cc
   quantized/packed_contract.cc
   quantized/scaling_contract.cc
+  quantized/with_shared_expert.cc
   recurrent/slots.cc
   session.cc
 )

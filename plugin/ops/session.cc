@@ -66,6 +66,12 @@ void Session::run_experts(int layer, const ExpertCall& call, Context& context) {
   });
 }
 
+cuda::SideStream* Session::side_stream() {
+  cuda::SideStream* stream = nullptr;
+  with_experts(experts_, [&](auto& experts) { stream = experts.side_stream(); });
+  return stream;
+}
+
 void Session::finish_initialization() {
   if constexpr (kWithCuda) {
     if (tactics_) tactics_->save();

@@ -54,6 +54,7 @@ class Session {
   int add_experts(offload::ExpertSource source);
   int expert_layers() const;
   void run_experts(int layer, const ExpertCall& call, Context& context);
+  cuda::SideStream* side_stream();  // as in GpuExperts
 
   // Saves new tactics and places the experts, once every kernel exists and the other weights are on the
   // device. Later calls do nothing, so the first run can stand in where the runtime has no hook for this.

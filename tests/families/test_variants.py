@@ -1,5 +1,6 @@
 """The forms in which the families are published: each runs, or is refused by name."""
 
+import itertools
 import json
 import re
 import shutil
@@ -194,3 +195,18 @@ def test_a_latent_cache_holds_one_vector_a_token():
     )
     mebibytes = float(re.search(r"KV cache +([\d.]+) MiB", text)[1])
     assert mebibytes == pytest.approx(3 * 3 * (512 + 64) * 576 * 2 / 2**20, abs=0.05)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_shared_expert_with_two_formats_and_with_scales(rows, device, tmp_path):
+    metadata, tensors = as_published("glm4moe")
+    for layer, (part, scale) in itertools.product((1, 2), {"gate": 2, "up": 0.25, "down": 4}.items()):
+        name = f"blk.{layer}.ffn_{part}_shexp"
+        _, shape, values = tensors[f"{name}.weight"]
+        kind = GGMLQuantizationType.F16 if (layer, part) == (1, "up") else GGMLQuantizationType.F32
+        tensors[f"{name}.weight"] = kind, shape, quantize(values / scale, kind)
+        tensors[f"{name}.scale"] = as_tensor(np.float32([scale]))
+    model = Model(save_gguf(tmp_path / "mixed.gguf", metadata, tensors), device=device)
+    expected = tiny("glm4moe").expected(TOKENS[:rows])
+    assert_close(model.logits(TOKENS[:rows], rows), expected, 1e-3 if device == "cpu" else 0.03)

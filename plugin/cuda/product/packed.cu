@@ -14,8 +14,8 @@ constexpr int kMostRoutesALaunch = 1 << 20;  // within the grid's limit
 bool suits_few_rows(const PackedMatMul& problem) {
   const Properties& gpu = properties();
   const bool splits = gpu.architecture == 90 && is_half(problem.type);  // it can then divide the columns
-  const int64_t blocks =
-      int64_t{ceil_div(problem.rows, kFewRows)} * problem.heads * ceil_div(problem.weights.rows, 16);
+  const int64_t blocks = int64_t{ceil_div(problem.rows, kFewRows)} * problem.heads *
+                         ceil_div(problem.weights.rows + problem.up.rows, 16);
   return problem.rows <= (splits && blocks > 4 * gpu.multiprocessors ? 2 : 6) * kFewRows;
 }
 
@@ -67,10 +67,16 @@ void multiply(Product product, Stream stream) {
 void matmul(const PackedMatMul& problem, Stream stream) {
   const Bank& weights = problem.weights;
   const Tactic& tactic = problem.tactic;
-  if (tactic.kernel == Tactic::Kernel::automatic && problem.input_pitch == 0 && is_narrow(problem))
+  const auto epilogue = problem.raw_sums      ? Product::Epilogue::raw
+                        : problem.up.rows > 0 ? Product::Epilogue::pair
+                        : problem.stored_up   ? Product::Epilogue::gate_stored
+                                              : Product::Epilogue::activate;
+  const bool plain = problem.input_pitch == 0 && problem.up.rows == 0 && !problem.stored_up;
+  if (tactic.kernel == Tactic::Kernel::automatic && plain && is_narrow(problem))
     return multiply_narrow(problem, stream);
   Product product{.bank = weights,
-                  .epilogue = problem.raw_sums ? Product::Epilogue::raw : Product::Epilogue::activate,
+                  .up = problem.up,
+                  .epilogue = epilogue,
                   .activation = problem.activation,
                   .heads = problem.heads,
                   .head_bytes = weights.planes[kCodes].expert_bytes,
@@ -83,8 +89,10 @@ void matmul(const PackedMatMul& problem, Stream stream) {
                   .type = problem.type,
                   .round_weights = problem.round_weights,
                   .pending = problem.constant_weights ? Product::Pending::input : Product::Pending::anything};
-  for (Part part : {kCodes, kScales, kZeros})
+  for (Part part : {kCodes, kScales, kZeros}) {
     product.places[part] = reinterpret_cast<uintptr_t>(weights.planes[part].data);
+    product.up_places[part] = reinterpret_cast<uintptr_t>(problem.up.planes[part].data);
+  }
   const int most = kMostRoutesALaunch / problem.heads;
   for (int64_t row = 0; row < problem.rows; row += most) {
     const int64_t route = row * problem.heads;
@@ -93,6 +101,7 @@ void matmul(const PackedMatMul& problem, Stream stream) {
         static_cast<const uint8_t*>(problem.input) + route * product.input_pitch * size_of(problem.type);
     product.output = static_cast<uint8_t*>(problem.output) +
                      route * weights.rows * size_of(problem.raw_sums ? DType::f32 : problem.type);
+    if (problem.stored_up) product.stored_up = problem.stored_up + route * weights.rows;
     multiply(product, stream);
   }
 }

@@ -39,6 +39,9 @@ struct PackedMatMul {
   // Several heads each have a matrix, as experts do. The input is then [rows, heads, input_pitch], and the
   // output [rows, heads, weights.rows]. There is no bias or factor.
   int heads = 1, input_pitch = 0;
+  // With rows, the output is activation(the product, that with `up`). The two need one format.
+  Bank up;
+  const float* stored_up = nullptr;  // or the raw sums of such a second product, which has run before
 };
 
 void matmul(const PackedMatMul& problem, Stream stream);

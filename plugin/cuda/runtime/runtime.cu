@@ -203,6 +203,27 @@ double Event::seconds_since(const Event& start) const {
   return milliseconds * 1e-3;
 }
 
+void SideStream::run(Stream main, const std::function<void(Stream)>& aside,
+                     const std::function<void()>& beside) {
+  forked_.record(main);
+  forked_.hold(stream_.get());
+  // A broken capture takes in no other stream, whose work would then really run.
+  if (is_capturing(main) != is_capturing(stream_.get())) {
+    aside(main);
+    return beside();
+  }
+  std::exception_ptr failure;
+  try {
+    aside(stream_.get());
+    beside();
+  } catch (...) {  // the work so far still uses its memory
+    failure = std::current_exception();
+  }
+  finished_.record(stream_.get());
+  finished_.hold(main);
+  if (failure) std::rethrow_exception(failure);
+}
+
 std::string describe(const Fault& fault) {
   switch (fault.code) {
     case Fault::doorbell_deadline:

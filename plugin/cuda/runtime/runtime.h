@@ -105,6 +105,18 @@ class Event {
   Owned<CUevent_st> event_;
 };
 
+// A second stream, for work that may run beside that of a first. Both can be part of one capture.
+class SideStream {
+ public:
+  // `aside` queues work, on the stream that it is given, which follows all that `main` has so far. Then
+  // `beside` queues work on `main`. What comes later on `main` waits for both.
+  void run(Stream main, const std::function<void(Stream)>& aside, const std::function<void()>& beside);
+
+ private:
+  Owned<CUstream_st> stream_ = create_stream();
+  Event forked_, finished_;
+};
+
 // What a kernel found wrong with data that only the device sees. It lives in pinned memory, and the
 // session turns it into an error when the run ends. The kernel carries on without reading out of bounds.
 struct Fault {

@@ -109,7 +109,7 @@ void check_expert_inputs(const Node& node, const ExpertContract& contract) {
   const int rows = input.shape ? count_rows(*input.shape, contract.layer.width(), "input") : -1;
   if (scores.shape) check_router(*scores.shape, rows, contract.layer.experts, contract.scores_name);
   if (mixing.shape) check_router(*mixing.shape, rows, contract.layer.experts, "router_weights");
-  require_output(node, input.type);
+  if (contract.has_one_output) require_output(node, input.type);
 }
 
 void check_router(const Shape& shape, int rows, int experts, const char* what) {

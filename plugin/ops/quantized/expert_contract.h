@@ -21,7 +21,7 @@ struct ExpertContract {
   Source sources[kProjections];
   const char* scores_name;
   int mixing_input = -1, choice_bias_input = -1;
-  bool check_scales = false;
+  bool check_scales = false, has_one_output = true;
   bool may_be_prepacked = false;  // the banks' formats are raw integers, but nothing has said so
 };
 

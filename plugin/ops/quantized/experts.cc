@@ -1,14 +1,23 @@
-// ai.spillway's Experts: any expert layer of a GGUF file, with its routing.
+// ai.spillway's Experts: any expert layer of a GGUF file, with its routing; and ExpertsWithShared, which
+// also has a dense layer beside it.
 #include "ops/contract/ragged.h"
 #include "ops/quantized/expert_kernel.h"
 #include "ops/quantized/packed_contract.h"
+#include "ops/quantized/with_shared_expert.h"
 
 namespace spillway::ops {
 namespace {
 
 // Weights are [experts, rows, row bytes]. Without `up`, the activation has no gate, unless the attribute
 // swiglu_fusion says that `gate` holds both.
-enum Input { kInput, kLogits, kChoiceBias, kWeights, kBiases = kWeights + int{kProjections} };
+enum Input {
+  kInput,
+  kLogits,
+  kChoiceBias,
+  kWeights,
+  kBiases = kWeights + int{kProjections},
+  kShared = kBiases + int{kProjections}
+};
 const std::vector<bool> kOptionalInputs = {false, false, true, false, true, false, true, true, true};
 const std::string kNames[] = {"gate", "up", "down"};
 
@@ -61,7 +70,8 @@ ExpertContract read_contract(const Node& node) {
   require(!has_up || fusion == Fusion::separate, "with swiglu_fusion there is no input up");
   require_type(node, DType::f32, {kLogits, kChoiceBias});
 
-  ExpertContract contract{.scores_name = "logits", .choice_bias_input = kChoiceBias};
+  ExpertContract contract{
+      .scores_name = "logits", .choice_bias_input = kChoiceBias, .has_one_output = !node.input(kShared)};
   ExpertLayer& layer = contract.layer;
   layer.experts = count_experts(gate[0]);
   layer.routing = read_grouped_routing(node, layer.experts);
@@ -87,6 +97,24 @@ Operator experts() {
       .check = [](const Node& node, Session&) { read_contract(node); },
       .create = [](const Node& node,
                    Session& session) { return create_expert_kernel(node, read_contract(node), session); }};
+}
+
+Operator experts_with_shared() {
+  Operator op = experts();
+  op.name = "ExpertsWithShared";
+  std::vector<bool>& optional = op.schema->optional_inputs;
+  optional.insert(optional.end(), {false, false, true, true, true, true, true, false, true, true});
+  op.schema->infer_further = {
+      [](const Node& node) { return Value{.type = node.input(0).type, .shape = node.input(kShared).shape}; }};
+  op.check = [](const Node& node, Session&) {
+    read_shared_expert(node, kShared, read_contract(node).layer.activation);
+  };
+  op.create = [](const Node& node, Session& session) {
+    const ExpertContract contract = read_contract(node);
+    return with_shared_expert(create_expert_kernel(node, contract, session), node, kShared,
+                              contract.layer.activation, session);
+  };
+  return op;
 }
 
 }  // namespace spillway::ops

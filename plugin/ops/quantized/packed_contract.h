@@ -14,6 +14,7 @@ Operator matmul_packed();
 Operator moe_packed();
 Operator block_quantized_moe();
 Operator experts();
+Operator experts_with_shared();
 Operator gather_block_quantized();
 Operator matmul_nbits();
 Operator moe();

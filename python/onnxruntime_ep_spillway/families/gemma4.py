@@ -34,19 +34,23 @@ def _attention(g: Builder, keys: Fields, pattern: list[bool], windowed: bool) ->
     return Attention(g, keys, rotary, heads=heads, scale=1.0, qk_norm="head", value_norm=True)
 
 
-def _route(g: Builder, stream: Stream, experts: Experts, block: str) -> Value:
-    """The router and the experts each have their own norm of the stream."""
-    x = stream.norm(f"{block}.pre_ffw_norm_2")
+def _mixture(g: Builder, keys: Fields, stream: Stream, experts: Experts, block: str) -> Value:
+    """The dense layer, the experts and their router each have their own norm of the stream."""
+    dense_x, x = stream.norm(f"{block}.ffn_norm"), stream.norm(f"{block}.pre_ffw_norm_2")
     scale = g.weights.take(f"{block}.ffn_gate_inp.scale", (x.width,))
     weight = g.computed(scale.name, lambda: scale.decode() * x.width**-0.5, scale.shape, np.float32)
-    return experts(block, x, stream.norm(f"{block}.router_norm", weight))
+    routed_by, size = stream.norm(f"{block}.router_norm", weight), keys.count("feed_forward_length")
+    routed, dense = experts.with_shared(block, x, routed_by, dense_x, size, suffix="")
+    dense = norm(g, f"{block}.post_ffw_norm_1", dense, read_epsilon(keys))
+    routed = norm(g, f"{block}.post_ffw_norm_2", routed, read_epsilon(keys))
+    return Value(g.add("Add", f"{block}.ffn_sum", [dense.name, routed.name]), x.width)
 
 
 def build(g: Builder, keys: Fields) -> None:
     for key in ("attention.shared_kv_layers", "embedding_length_per_layer_input"):  # of E2B and E4B
         keys.allow(key, 0)
     stream = Stream(g, keys, embedding_scale=keys.count("embedding_length") ** 0.5)
-    epsilon, size = read_epsilon(keys), keys.count("feed_forward_length")
+    size = keys.count("feed_forward_length")
     pattern, window = (
         keys.items("attention.sliding_window_pattern", bool),
         keys.count("attention.sliding_window"),
@@ -60,11 +64,10 @@ def build(g: Builder, keys: Fields) -> None:
     for block, windowed in zip(stream.blocks, pattern, strict=True):
         mixed = attentions[windowed](block, stream.norm(f"{block}.attn_norm"), window if windowed else 0)
         stream.add_normalized(mixed, f"{block}.post_attention_norm")
-        result = feed_forward(g, block, stream.norm(f"{block}.ffn_norm"), size, activation="gelu")
         if experts:
-            dense = norm(g, f"{block}.post_ffw_norm_1", result, epsilon)
-            routed = norm(g, f"{block}.post_ffw_norm_2", _route(g, stream, experts, block), epsilon)
-            result = Value(g.add("Add", f"{block}.ffn_sum", [dense.name, routed.name]), dense.width)
+            result = _mixture(g, keys, stream, experts, block)
+        else:
+            result = feed_forward(g, block, stream.norm(f"{block}.ffn_norm"), size, "gelu")
         stream.add_normalized(result, f"{block}.post_ffw_norm")
         stream.multiply(f"{block}.layer_output_scale")
     capped = keys.get("final_logit_softcapping", float, _USUAL_CAP) != 0

@@ -2,7 +2,7 @@
 
 from ..graph.builder import Builder
 from ..layers.attention import Attention
-from ..layers.experts import Experts, latent_experts
+from ..layers.experts import Experts, WithSharedExpert, latent_experts
 from ..layers.feed_forward import relu2_feed_forward
 from ..layers.mamba2 import Mamba2
 from ..layers.routing import read_sigmoid_router
@@ -42,9 +42,10 @@ def build(g: Builder, keys: Fields) -> None:
     keys.skip("attention.layer_norm_epsilon")  # llama.cpp asks for it, though no norm uses it
 
     def mixture(block: str, x: Normalized) -> Sum:
-        routed = latent_experts(g, experts, block, x, latent_size) if latent_size else experts(block, x)
         shared_size = keys.count("expert_shared_feed_forward_length")
-        return Sum(routed, relu2_feed_forward(g, block, x, shared_size, "_shexp"))
+        if latent_size:
+            return latent_experts(g, experts, block, x, latent_size, shared_size)
+        return WithSharedExpert(g, experts, shared_size, gated=False)(block, x)
 
     for block in stream.blocks:
         x = stream.norm(f"{block}.attn_norm")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..graph.builder import Builder, Matrix
 from ..graph.values import Value
 from ..sources.checks import Fields
@@ -44,11 +46,47 @@ class Experts:
         self._size = keys.count("expert_feed_forward_length", 0, least=0) or keys.count("feed_forward_length")
         self._normalizes = keys.get("expert_weights_norm", bool, normalizes)
 
-    def __call__(self, block: str, x: Value, routed_by: Normalized | None = None) -> Value:
-        """`routed_by` is the router's input, if that is not `x`."""
-        g, name, normalized = self._g, f"{block}.experts", routed_by or x
-        assert isinstance(normalized, Normalized)
-        routes = self._router(g, block, normalized, self._count)
+    def __call__(self, block: str, x: Normalized) -> Value:
+        name, inputs, attributes = self._routed(block, x, x)
+        return Value(self._g.add("ai.spillway::Experts", name, inputs, **attributes), x.width)
+
+    def with_shared(
+        self, block: str, x: Value, routed_by: Normalized, shared_x: Value, size: int, suffix: str = "_shexp"
+    ) -> tuple[Value, Value]:
+        """Also a dense layer of `size`, with the same activation. It runs while the misses are served.
+
+        The experts, the router and that layer each have an input. `suffix` ends the names of its matrices.
+        """
+        g, width = self._g, shared_x.width
+        name, inputs, attributes = self._routed(block, x, routed_by)
+        inward = [
+            g.matrix(f"{block}.ffn_{part}{suffix}", (size, width))
+            for part in (["gate", "up"] if self._gated else ["up"])
+        ]
+        down = g.matrix(f"{block}.ffn_down{suffix}", (width, size))
+        g.footprint.multiplied += (len(inward) + 1) * size * width
+        inputs.append(shared_x.name)
+        for part, matrix in {
+            "gate": inward[0],
+            "up": inward[1] if self._gated else None,
+            "down": down,
+        }.items():
+            if matrix:
+                inputs += [
+                    g.packed(matrix.weight),
+                    g.decoded(matrix.bias, np.float32),
+                    g.decoded(matrix.scale, np.float32),
+                ]
+                attributes[f"shared_{part}_type"] = matrix.weight.type.id
+            else:
+                inputs += ["", "", ""]
+        g.add("ai.spillway::ExpertsWithShared", name, inputs, f"{name}.shared", **attributes)
+        return Value(name, x.width), Value(f"{name}.shared", width)
+
+    def _routed(self, block: str, x: Value, routed_by: Normalized) -> tuple[str, list[str], dict[str, Any]]:
+        """A node's name, inputs and attributes."""
+        g, name = self._g, f"{block}.experts"
+        routes = self._router(g, block, routed_by, self._count)
         gate, up, down = self._matrices(block, x.width)
         g.experts(
             name,
@@ -58,7 +96,8 @@ class Experts:
             (gate.weight, up.weight if up else None, down.weight),
         )
 
-        attributes: dict[str, Any] = {**routes.attributes, **self._activation}
+        attributes: dict[str, Any] = {"k": self._used, "normalize_routing_weights": int(self._normalizes)}
+        attributes |= {**routes.attributes, **self._activation}
         if gate is up:
             attributes["swiglu_fusion"], up = _HALVES, None
         weights, biases = [], []
@@ -69,15 +108,7 @@ class Experts:
                 attributes[f"{part}_type"] = matrix.weight.type.id
             if matrix and matrix.scale:
                 attributes[f"{part}_scales"] = partial(_numbers, matrix.scale)
-        g.add(
-            "ai.spillway::Experts",
-            name,
-            [x.name, routes.logits.name, routes.choice_bias, *weights, *biases],
-            k=self._used,
-            normalize_routing_weights=int(self._normalizes),
-            **attributes,
-        )
-        return Value(name, x.width)
+        return name, [x.name, routes.logits.name, routes.choice_bias, *weights, *biases], attributes
 
     def _matrices(self, block: str, width: int) -> tuple[Matrix, Matrix | None, Matrix]:
         """The one that is activated, the one that multiplies that, and the last."""
@@ -94,10 +125,14 @@ class Experts:
         return bank("gate", self._size, width), bank("up", self._size, width), down
 
 
-def latent_experts(g: Builder, experts: Experts, block: str, x: Normalized, size: int) -> Value:
-    """The experts work on a narrower projection of the input, while the router sees all of it."""
-    routed = experts(block, g.linear(x, f"{block}.ffn_latent_down", size), x)
-    return g.linear(routed, f"{block}.ffn_latent_up", x.width)
+def latent_experts(
+    g: Builder, experts: Experts, block: str, x: Normalized, size: int, shared_size: int
+) -> Sum:
+    """The experts work on a narrower projection of the input. The router and the shared one see it all."""
+    routed, shared = experts.with_shared(
+        block, g.linear(x, f"{block}.ffn_latent_down", size), x, x, shared_size
+    )
+    return Sum(g.linear(routed, f"{block}.ffn_latent_up", x.width), shared)
 
 
 class WithSharedExpert:
@@ -110,7 +145,7 @@ class WithSharedExpert:
         self._g, self._experts, self._size, self._gated = g, experts, size, gated
 
     def __call__(self, block: str, x: Normalized) -> Sum:
-        routed, shared = self._experts(block, x), feed_forward(self._g, block, x, self._size, "_shexp")
+        routed, shared = self._experts.with_shared(block, x, x, x, self._size)
         if not self._gated:
             return Sum(routed, shared)
         return Sum(routed, shared, self._g.linear(x, f"{block}.ffn_gate_inp_shexp", 1, float_output=1))
