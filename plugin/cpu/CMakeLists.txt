@@ -2,6 +2,7 @@ target_sources(spillway_host PRIVATE
   attention.cc
   convert.cc
   experts.cc
+  indexer.cc
   isa.cc
   layer.cc
   mamba2.cc

@@ -1,9 +1,11 @@
 #include "cpu/attention.h"
 
+#include <span>
 #include <vector>
 
 #include "base/error.h"
 #include "cpu/kernels.h"
+#include "cpu/rows.h"
 #include "cpu/split.h"
 
 namespace spillway::cpu {
@@ -11,12 +13,7 @@ namespace {
 
 const float* floats(const void* data) { return static_cast<const float*>(data); }
 
-// An entry of the batch. Its new tokens take the places [past, total) of the cache; any others are padding.
-struct Entry {
-  int index, first_token, tokens, past, total;
-};
-
-Entry read_last(const Attention& p, int index) {
+BatchEntry read_last(const Attention& p, int index) {
   const int last = p.lengths.last[index];
   require(last >= 0 && last < p.present.capacity && last + 1 - p.tokens <= p.past.capacity, "seqlens_k is ",
           last, ", which does not fit the query and the cache");
@@ -24,24 +21,25 @@ Entry read_last(const Attention& p, int index) {
   return {index, 0, p.tokens, std::max(last + 1 - p.tokens, 0), last + 1};
 }
 
-Entry read_starts(const Attention& p, int index) {
-  const int start = p.lengths.starts[index], end = p.lengths.starts[index + 1], past = p.lengths.pasts[index];
-  require(start >= 0 && start <= end && end <= p.tokens, "a sequence has the tokens from ", start, " to ",
-          end, " of ", p.tokens);
-  require(past >= 0 && past <= p.present.capacity - (end - start), "a sequence has a past of ", past,
-          " tokens, which does not fit its table of pages");
-  const int total = past + end - start, first_seen = std::max(past + 1 - p.scoring.window, 0);
-  for (int i = first_seen / kPageTokens; end > start && i <= (total - 1) / kPageTokens; ++i) {
-    const int page = p.pages.table[int64_t{index} * p.pages.per_entry + i];
-    require(page >= 0 && page < p.pages.count, "page ", page, " is not among the ", p.pages.count);
+// How many of its first tokens see every key up to their own, and so can read the cache together.
+int count_dense_tokens(const Selection& selection, const BatchEntry& entry) {
+  if (!selection.indices) return entry.tokens;
+  int dense = 0;
+  for (int token = 0; token < entry.tokens; ++token) {
+    const int count = selection.counts[entry.first_token + token], visible = entry.past + token + 1;
+    require(count > 0 && count <= selection.width, "a token selects ", count, " keys");
+    const int32_t* const indices = selection.indices + int64_t{entry.first_token + token} * selection.width;
+    const auto [least, most] = std::ranges::minmax(std::span(indices, count));
+    require(least >= 0 && most < visible, "a token selects keys outside the ", visible, " that it can see");
+    dense += token == dense && count == visible;
   }
-  return {index, start, end - start, past, total};
+  return dense;
 }
 
 // One key-value head of one entry, and the queries that share it, ordered by token and then by head.
 class SharedHead {
  public:
-  SharedHead(const Attention& problem, const Entry& entry, int head)
+  SharedHead(const Attention& problem, const BatchEntry& entry, int head)
       : p_(problem), entry_(entry), head_(head) {
     const Strides& strides = p_.present.strides;
     const int32_t* pages =
@@ -60,7 +58,8 @@ class SharedHead {
     if (!p_.latent.used) append(p_.value, false, p_.past.values, p_.present.values);
   }
 
-  void attend(int64_t first, int count, const Kernels& isa) const {
+  // With `selected` keys, the queries must be of one token.
+  void attend(int64_t first, int count, std::span<const int32_t> selected, const Kernels& isa) const {
     const Scoring& scoring = p_.scoring;
     const int group = p_.heads / p_.kv_heads;
     Query queries[kBlockQueries];
@@ -70,13 +69,17 @@ class SharedHead {
       const auto head = static_cast<int>(head_ * group + (first + i) % group);
       read_query(token, head, query.values);
       for (int j = 0; j < p_.head_size; ++j) query.values[j] *= scoring.scale;
-      query.end = scoring.causal ? std::min(entry_.past + token + 1, entry_.total) : entry_.total;
-      query.begin = std::max(query.end - scoring.window, 0);
+      const int own_end = std::min(entry_.past + token + 1, entry_.total);
+      query.begin = std::max(own_end - scoring.window, 0);
+      query.end = scoring.causal ? own_end : entry_.total;
+      if (!selected.empty()) query.begin = 0, query.end = static_cast<int>(selected.size());
       query.sink = !scoring.has_sink ? -INFINITY : scoring.sink ? floats(scoring.sink)[head] : 0;
       query.output =
           static_cast<float*>(p_.output) + p_.output_strides(entry_.index, head, entry_.first_token + token);
     }
-    isa.attend(queries, count, cache_, scoring.softcap);
+    HeadCache cache = cache_;
+    cache.selected = selected.data();
+    isa.attend(queries, count, cache, scoring.softcap);
   }
 
  private:
@@ -124,19 +127,11 @@ class SharedHead {
                   pairs = p_.rotary.pairs;
     if (place >= p_.rotary.length) return;
     const float *cos = floats(p_.rotary.cos) + place * pairs, *sin = floats(p_.rotary.sin) + place * pairs;
-    const auto turn = [&](int64_t i, float& x, float& y) {
-      const float a = x, b = y;
-      x = a * cos[i] - b * sin[i], y = b * cos[i] + a * sin[i];
-    };
-    if (p_.rotary.interleaved) {
-      for (int64_t i = 0; i < pairs; ++i) turn(i, to[2 * i], to[2 * i + 1]);
-    } else {
-      for (int64_t i = 0; i < pairs; ++i) turn(i, to[i], to[i + pairs]);
-    }
+    cpu::rotate(cos, sin, p_.rotary.pairs, p_.rotary.interleaved, to);
   }
 
   const Attention& p_;
-  const Entry& entry_;
+  const BatchEntry& entry_;
   const int head_;
   int64_t start_;  // of this head in the cache, or in its first page
   HeadCache cache_;
@@ -144,16 +139,35 @@ class SharedHead {
 
 }  // namespace
 
-void attend(const Attention& problem, Parallel& parallel) {
+BatchEntry read_paged_entry(const int32_t* starts, const int32_t* pasts, int tokens, const Pages& pages,
+                            int window, int index) {
+  const int start = starts[index], end = starts[index + 1], past = pasts[index];
+  require(start >= 0 && start <= end && end <= tokens, "a sequence has the tokens from ", start, " to ", end,
+          " of ", tokens);
+  require(past >= 0 && past <= pages.per_entry * kPageTokens - (end - start), "a sequence has a past of ",
+          past, " tokens, which does not fit its table of pages");
+  const int total = past + end - start, first_seen = std::max(past + 1 - window, 0);
+  for (int i = first_seen / kPageTokens; end > start && i <= (total - 1) / kPageTokens; ++i) {
+    const int page = pages.table[int64_t{index} * pages.per_entry + i];
+    require(page >= 0 && page < pages.count, "page ", page, " is not among the ", pages.count);
+  }
+  return {index, start, end - start, past, total};
+}
+
+void attend(const Attention& problem, Parallel& parallel, const Selection& selection) {
   Attention p = problem;
   if (p.value_size == 0) p.value_size = p.head_size;
   for (const int size : {p.head_size, p.value_size})
     require(size % kHeadSizeStep == 0, "the head size is ", size, ", not a multiple of ", kHeadSizeStep);
-  std::vector<Entry> entries;
+  std::vector<BatchEntry> entries;
+  std::vector<int> dense_tokens;  // of each
   int64_t written = 0;
   for (int index = 0; index < p.batch; ++index) {
-    const Entry entry = p.lengths.starts ? read_starts(p, index) : read_last(p, index);
-    if (entry.tokens > 0) entries.push_back(entry);
+    const BatchEntry entry = p.lengths.starts ? read_paged_entry(p.lengths.starts, p.lengths.pasts, p.tokens,
+                                                                 p.pages, p.scoring.window, index)
+                                              : read_last(p, index);
+    if (entry.tokens > 0)
+      entries.push_back(entry), dense_tokens.push_back(count_dense_tokens(selection, entry));
     written += p.pages.table || p.past.keys == p.present.keys ? entry.tokens : p.present.capacity;
   }
   if (entries.empty()) return;
@@ -164,26 +178,37 @@ void attend(const Attention& problem, Parallel& parallel) {
 
   // Each block of queries reads the cache anew, so blocks are as large as still gives every thread one.
   struct Block {
-    const Entry* entry;
+    const BatchEntry* entry;
     int head, first, count;
+    std::span<const int32_t> selected;
   };
   std::vector<Block> blocks;
   int64_t work = 0;
-  for (const Entry& entry : entries) {
-    const int queries = entry.tokens * (p.heads / p.kv_heads);
+  const int group = p.heads / p.kv_heads;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const BatchEntry& entry = entries[i];
+    const int queries = dense_tokens[i] * group;
     const auto size = static_cast<int>(
-        std::min<int64_t>(ceil_div(queries, ceil_div(parallel.threads(), heads)), kBlockQueries));
+        std::clamp<int64_t>(ceil_div(queries, ceil_div(parallel.threads(), heads)), 1, kBlockQueries));
     for (int head = 0; head < p.kv_heads; ++head) {
-      for (int first = (queries - 1) / size * size; first >= 0; first -= size) {  // the most keys first
+      for (int first = round_up(queries, size) - size; first >= 0; first -= size) {  // the most keys first
         blocks.push_back({&entry, head, first, std::min(size, queries - first)});
         work += int64_t{8 + size} * entry.total * p.head_size / 2;
+      }
+      for (int token = dense_tokens[i]; token < entry.tokens; ++token) {
+        const int64_t row = entry.first_token + token;
+        const std::span selected(selection.indices + row * selection.width, selection.counts[row]);
+        for (int done = 0; done < group; done += kBlockQueries)
+          blocks.push_back(
+              {&entry, head, token * group + done, std::min(kBlockQueries, group - done), selected});
+        work += (8 + group) * std::ssize(selected) * p.head_size / 2;
       }
     }
   }
   const Kernels& isa = kernels();
   for_each_row(parallel, std::ssize(blocks), work / std::ssize(blocks), [&](int64_t i) {
     const Block& block = blocks[i];
-    SharedHead(p, *block.entry, block.head).attend(block.first, block.count, isa);
+    SharedHead(p, *block.entry, block.head).attend(block.first, block.count, block.selected, isa);
   });
 }
 

@@ -79,8 +79,10 @@ struct HeadCache {
   int size, value_size;        // multiples of 16; a value is the start of its row
   const int32_t* pages;        // for each kPageTokens keys; or null
   int64_t page_step;
+  const int32_t* selected = nullptr;  // the place of each key, where only some are seen
 
   int64_t offset(int64_t key) const {
+    if (selected) key = selected[key];
     return pages ? pages[key / kPageTokens] * page_step + key % kPageTokens * size : key * size;
   }
 };

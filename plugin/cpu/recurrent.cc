@@ -12,7 +12,7 @@ const float* floats(const void* data) { return static_cast<const float*>(data); 
 
 // The channels [first, first + count) of one sequence.
 void convolve(const SlotConv& p, const SlotSequence& sequence, int first, int count, const Kernels& isa) {
-  const int history = p.taps - 1;
+  const int history = p.history();
   const auto input_at = [&](int64_t position) {
     if (position >= 0) return floats(p.input.data) + p.input(sequence.start + position, 0) + first;
     return floats(sequence.slot) + (history + sequence.replays + position) * p.channels + first;
@@ -22,10 +22,10 @@ void convolve(const SlotConv& p, const SlotSequence& sequence, int first, int co
     for (int i = 0; i < count; ++i) output[i] = p.bias ? floats(p.bias)[first + i] : 0;
     for (int tap = 0; tap < p.taps; ++tap) {
       const float* const weights = floats(p.weight) + int64_t{tap} * p.channels + first;
-      const float* const input = input_at(position - history + tap);
+      const float* const input = input_at(position - history + tap * p.dilation);
       for (int i = 0; i < count; ++i) output[i] += weights[i] * input[i];
     }
-    isa.activate({Activation::Kind::silu}, output, nullptr, count, output);
+    if (p.silu) isa.activate({Activation::Kind::silu}, output, nullptr, count, output);
   }
   // Entries only move towards the front.
   const int kept = history + (sequence.tentative ? sequence.length : 0);

@@ -7,9 +7,15 @@
 namespace spillway::cpu {
 
 void run(const ResidualNorm& problem, Parallel& parallel);
+void run(const StreamMix& problem, Parallel& parallel);
+void run(const BlockConv& problem, Parallel& parallel);
 void run(const NormGate& problem, Parallel& parallel);
 void run(const Rotations& problem, Parallel& parallel);
 
 float sum_of_squares(const float* values, int count);
+// An RMS norm, which may work in place.
+void normalize(const float* from, const float* weight, int size, float epsilon, float* to);
+// Turns element i with element i + pairs, or if `interleaved`, neighbours.
+void rotate(const float* cosines, const float* sines, int pairs, bool interleaved, float* values);
 
 }  // namespace spillway::cpu

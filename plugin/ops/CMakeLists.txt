@@ -1,5 +1,6 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention/cached.cc
+  attention/cached_indexer.cc
   attention/contract.cc
   attention/group_query.cc
   ceilings.cc

@@ -22,6 +22,7 @@ std::span<const Operator> operators() {
     list.push_back(experts());
     list.push_back(experts_with_shared());
     list.push_back(group_query_attention());
+    list.push_back(cached_indexer());
     add_cached_attention_operators(list);
     add_dense_product_operators(list);
     add_residual_operators(list);

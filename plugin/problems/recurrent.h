@@ -28,7 +28,8 @@ struct RaggedBatch {
   cuda::Fault* fault;
 };
 
-// A depthwise causal convolution, then SiLU. A slot holds the last taps - 1 inputs, then the recorded ones.
+// A depthwise causal convolution whose taps are `dilation` tokens apart, perhaps followed by SiLU. A slot
+// holds the inputs that the next token reaches, then the recorded ones.
 struct SlotConv {
   RaggedBatch batch;
   Slots slots;
@@ -36,10 +37,12 @@ struct SlotConv {
   const void *weight, *bias;  // [taps, channels]; [channels] or null
   void* output;               // [tokens, channels]
   DType type;
-  int channels, taps;
+  int channels, taps, dilation;
+  bool silu;
 
+  int history() const { return (taps - 1) * dilation; }
   int64_t slot_floats() const {
-    return int64_t{taps - 1 + (slots.tentative ? kMaxSpeculation : 0)} * channels;
+    return int64_t{history() + (slots.tentative ? kMaxSpeculation : 0)} * channels;
   }
 };
 

@@ -18,16 +18,40 @@ struct View {
 
 // sum = residual * residual_scale + (branch + second * sigmoid(second_gate)) * branch_scale, and its RMS
 // norm. With `branch_weight`, the branch first has an RMS norm of its own.
+//
+// Hyper-connections have several residual streams, each of which is summed and normalized by itself. An
+// operand then has a vector for each stream of a row, or one that they all share.
 struct ResidualNorm {
-  const float *residual, *weight;  // [rows, width] and [width]; the width is a multiple of 8
-  const void *branch, *second;     // [rows, width] of `branch_type`, or null
+  const float *residual, *weight;  // [rows, streams or 1, width] and [streams, width], a multiple of 8
+  const void *branch, *second;     // [rows, streams or 1, width] of `branch_type`, or null
   const float* second_gate;        // [rows], or null for a factor of 1
   const float* branch_weight;      // [width] or null
-  float* sum;
-  void* normalized;  // of `type`
+  const float* shares;             // [rows, streams] or null: 2 * sigmoid(share) multiplies `branch_scale`
+  float* sum;                      // [rows, streams, width]
+  void* normalized;                // the same, of `type`
   DType branch_type, type;
-  int rows, width;
+  int rows, streams, width;
+  bool residual_by_stream, branch_by_stream;
   float residual_scale, branch_scale, epsilon;
+};
+
+// The mean over a row's streams of input * sigmoid(gate).
+struct StreamMix {
+  const void *input, *gate;  // [rows, streams, width]
+  void* output;              // [rows, width]
+  DType type;
+  int rows, streams, width;
+};
+
+// A short causal convolution of each column within blocks of rows. A row adds deltas of its own to the taps:
+// output[r, c] = the sum over t of (taps[t, c] + deltas[r, t, c / group_size]) * input[r - t, c].
+struct BlockConv {
+  const void* input;  // [rows, width]
+  View deltas;        // [rows, tap_count, width / group_size]
+  const float* taps;  // [tap_count, width]
+  void* output;       // like the input
+  DType type;
+  int rows, width, block, tap_count, group_size;
 };
 
 // Each group of the input, through an RMS norm if there is a weight, times the activated gate if there is

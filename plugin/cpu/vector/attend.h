@@ -11,14 +11,14 @@ namespace {
 constexpr int kTileKeys = kPageTokens, kKeyVectors = kTileKeys / kLanes;
 
 // Asks for the next tile's keys and values a line at a time. Every loop over a tile does a part of that, so
-// that memory is never idle while a few queries are computed.
+// that memory is never idle while a few queries are computed. Selected keys are not fetched.
 class Fetcher {
  public:
   Fetcher(const HeadCache& cache, int64_t first, int64_t count)
       : keys_(cache.keys),
         values_(cache.values),
         at_(count > 0 ? cache.offset(first) : 0),
-        end_(at_ + count * cache.size) {}
+        end_(cache.selected ? at_ : at_ + count * cache.size) {}
 
   SPILLWAY_INLINE void advance() {
     if (at_ >= end_) return;
@@ -34,17 +34,23 @@ class Fetcher {
 
 struct KeyTile {
   int first, count;
-  Floats keys[kMaxLatentSize][kKeyVectors];  // lanes past the last key repeat it
+  Floats keys[kMaxLatentSize][kKeyVectors];              // lanes past the last key repeat it
+  const float* values;                                   // [count, the cache's size]
+  alignas(64) float gathered[kTileKeys * kMaxHeadSize];  // those, if they are not neighbours in the cache
 
   SPILLWAY_INLINE void fill(const HeadCache& cache, Fetcher& fetcher) {
-    const float* const from = cache.keys + cache.offset(first);
+    int64_t offsets[kTileKeys];
+    for (int key = 0; key < kTileKeys; ++key) offsets[key] = cache.offset(first + std::min(key, count - 1));
+    values = cache.selected ? gathered : cache.values + offsets[0];
+    for (int key = 0; cache.selected && key < count; ++key)
+      memcpy(gathered + key * cache.size, cache.values + offsets[key], cache.size * sizeof(float));
+
     for (int key = 0; key < kTileKeys; key += kLanes) {
       for (int column = 0; column < cache.size; column += kLanes) {
         Floats square[kLanes];
         SPILLWAY_UNROLL
         for (int row = 0; row < kLanes; ++row) {
-          const int64_t place = std::min(key + row, count - 1);
-          square[row] = load<Floats>(from + place * cache.size + column);
+          square[row] = load<Floats>(cache.keys + offsets[key + row] + column);
           if (row % 2 == 0) fetcher.advance();
         }
         transpose(square);
@@ -124,8 +130,7 @@ void attend_tile(const Query* queries, Softmax* softmax, int count, const KeyTil
       keep[r] = weigh(scores[r], queries[r], tile.first, softcap, softmax[r]);
       from[r] = reinterpret_cast<const float*>(scores[r]), to[r] = softmax[r].sums;
     }
-    multiply_strips(from, cache.values + cache.offset(tile.first), cache.size, keys, cache.value_size, keep,
-                    to, fetcher);
+    multiply_strips(from, tile.values, cache.size, keys, cache.value_size, keep, to, fetcher);
   }
   if constexpr (kRows > 1) attend_tile<kRows / 2>(queries, softmax, count, tile, cache, softcap, fetcher);
 }

@@ -1,5 +1,6 @@
 #include <numbers>
 
+#include "cuda/norm/hyper_connection.h"
 #include "cuda/norm/rows.h"
 #include "cuda/runtime/activation.cuh"
 #include "cuda/runtime/rows.cuh"
@@ -9,14 +10,19 @@ namespace {
 
 constexpr int kPiece = 8;  // columns that a thread takes at once
 
-// Each thread keeps its first piece in registers, so most rows are read once.
+// A "row" of the grid is one stream of one row. Each thread keeps its first piece in registers, so most
+// are read once.
 template <class Branch, class T, bool kNormsBranch>
 __global__ void __launch_bounds__(kMaxRowThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
   using Floats = Vector<float, kPiece>;
-  const int64_t row = thread_row(), start = row * p.width;
+  const unsigned item = thread_row(), row = item / p.streams;
+  const int64_t start = int64_t{item} * p.width, shared_start = int64_t{row} * p.width;
+  const int64_t branch_start = p.branch_by_stream ? start : shared_start;
+  const float* const residual = p.residual + (p.residual_by_stream ? start : shared_start);
+  const float* const weight = p.weight + item % p.streams * p.width;
   const unsigned first = threadIdx.x * kPiece, step = blockDim.x * kPiece;
-  if (row == 0 && first < p.width) prefetch(p.weight + first);
+  if (row == 0 && first < p.width) prefetch(weight + first);
   if (kNormsBranch && row == 0 && first < p.width) prefetch(p.branch_weight + first);
   await_previous();
   if (row >= p.rows) return;
@@ -26,25 +32,26 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     float squares = 0;
 #pragma unroll 1
     for (unsigned column = first; column < p.width; column += step) {
-      const Loaded<Branch, kPiece> branch(static_cast<const Branch*>(p.branch) + start + column);
+      const Loaded<Branch, kPiece> branch(static_cast<const Branch*>(p.branch) + branch_start + column);
       for (int i = 0; i < kPiece; ++i) squares += branch[i] * branch[i];
     }
     branch_factor = rsqrtf(__fdividef(row_sum<1>(squares), p.width) + p.epsilon);
   }
 
   const float gate = p.second_gate ? p.second_gate[row] : INFINITY;
+  const float scale = p.shares ? 2 * precise_sigmoid(p.shares[item]) * p.branch_scale : p.branch_scale;
   const auto load_sum = [&](unsigned column) {
     const auto load = [&](const void* data) {
-      return data ? Loaded<Branch, kPiece>(static_cast<const Branch*>(data) + start + column)
+      return data ? Loaded<Branch, kPiece>(static_cast<const Branch*>(data) + branch_start + column)
                   : Loaded<Branch, kPiece>{};
     };
     const auto branch = load(p.branch), second = load(p.second);
-    Floats sum = load_vector<kPiece>(p.residual + start + column);
+    Floats sum = load_vector<kPiece>(residual + column);
     const float share = p.second_gate ? precise_sigmoid(gate) : 1;
     const Floats gains = kNormsBranch ? load_vector<kPiece>(p.branch_weight + column) : Floats{};
     for (int i = 0; i < kPiece; ++i) {
       const float added = kNormsBranch ? branch[i] * branch_factor * gains.at[i] : branch[i];
-      sum.at[i] = sum.at[i] * p.residual_scale + (added + second[i] * share) * p.branch_scale;
+      sum.at[i] = sum.at[i] * p.residual_scale + (added + second[i] * share) * scale;
     }
     return sum;
   };
@@ -54,7 +61,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     return total;
   };
   Floats sum{}, weights{};
-  if (first < p.width) weights = load_vector<kPiece>(p.weight + first), sum = load_sum(first);
+  if (first < p.width) weights = load_vector<kPiece>(weight + first), sum = load_sum(first);
   float squares = squares_of(sum);
 #pragma unroll 1
   for (unsigned column = first + step; column < p.width; column += step)
@@ -63,7 +70,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
 #pragma unroll 1
   for (unsigned column = first; column < p.width; column += step) {
-    if (column != first) weights = load_vector<kPiece>(p.weight + column), sum = load_sum(column);
+    if (column != first) weights = load_vector<kPiece>(weight + column), sum = load_sum(column);
     Floats normalized;
     for (int i = 0; i < kPiece; ++i) normalized.at[i] = sum.at[i] * factor * weights.at[i];
     store_rounded(static_cast<T*>(p.normalized) + start + column, normalized);
@@ -120,6 +127,21 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
   }
 }
 
+template <class T>
+__global__ void block_conv_kernel(const __grid_constant__ BlockConv p) {
+  const int64_t item = thread_item();
+  const int row = item / p.width, column = item % p.width;
+  await_previous();
+  if (row >= p.rows) return;
+  float sum = 0;
+  for (int tap = 0; tap < p.tap_count && tap <= row % p.block; ++tap) {
+    const float delta = static_cast<const T*>(p.deltas.data)[p.deltas(row, tap) + column / p.group_size];
+    const float input = static_cast<const T*>(p.input)[item - int64_t{tap} * p.width];
+    sum += (p.taps[tap * p.width + column] + delta) * input;
+  }
+  static_cast<T*>(p.output)[item] = sum;
+}
+
 // Whole turns are dropped in float64: a float32 angle would be wrong at a late position.
 __global__ void rotations_kernel(const Rotations p) {
   const int64_t item = thread_item(), count = int64_t{p.tokens} * p.pairs;
@@ -138,11 +160,27 @@ __global__ void rotations_kernel(const Rotations p) {
 void run(const ResidualNorm& p, Stream stream) {
   require(vector_aligned(p.residual, p.weight, p.branch, p.second, p.branch_weight, p.sum, p.normalized),
           "every tensor must be aligned to ", kVectorBytes, " bytes");
+  const int items = narrow<int>(int64_t{p.rows} * p.streams, "the number of streams");
   visit_half(p.branch_type, [&]<class Branch>(Branch) {
     visit_half(p.type, [&]<class T>(T) {
       launch(p.branch_weight ? residual_norm_kernel<Branch, T, true> : residual_norm_kernel<Branch, T, false>,
-             threads_per_row(p.rows, p.width / kPiece), stream, p);
+             threads_per_row(items, p.width / kPiece), stream, p);
     });
+  });
+}
+
+void run(const StreamMix& p, Stream stream) {
+  pre_mix({.streams = {p.input, p.type, p.rows, p.streams, p.width},
+           .gates = {p.gate, p.type, true},
+           .output = p.output,
+           .scale = 1.f / p.streams,
+           .sigmoid = true},
+          stream);
+}
+
+void run(const BlockConv& p, Stream stream) {
+  visit_half(p.type, [&]<class T>(T) {
+    launch(block_conv_kernel<T>, thread_per_item(int64_t{p.rows} * p.width), stream, p);
   });
 }
 

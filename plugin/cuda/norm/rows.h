@@ -7,6 +7,8 @@
 namespace spillway::cuda {
 
 void run(const ResidualNorm& problem, Stream stream);
+void run(const StreamMix& problem, Stream stream);
+void run(const BlockConv& problem, Stream stream);
 void run(const NormGate& problem, Stream stream);
 void run(const Rotations& problem, Stream stream);
 

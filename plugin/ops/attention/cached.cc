@@ -1,9 +1,10 @@
 // ai.spillway's CachedAttention and LatentAttention, and the Rotations that they take.
 #include "cpu/attention.h"
 #include "cpu/rows.h"
+#include "cuda/attention/sparse/attention.h"
 #include "cuda/norm/rows.h"
 #include "ops/attention/contract.h"
-#include "ops/contract/ragged.h"
+#include "ops/attention/pool.h"
 
 namespace spillway::ops {
 namespace {
@@ -46,25 +47,25 @@ class Rotations : public Kernel {
   float magnitude_;
 };
 
-// Causal attention that writes the new keys and values into `pool`, an input of the graph:
+// Attention that writes the new keys and values into `pool`, which is
 // [2 x layers, pages, kv_heads, 64, head size], with a layer's keys before its values.
-// `table` [sequences or more, any] has the page of each 64 tokens. `starts` [sequences + 1] says where each
-// sequence's tokens begin, and `pasts` [sequences] how many it has had. No node may compute these three.
+// With the attribute store_only, that is all that is wanted of it, and its output means nothing.
 class PoolKernel : public Kernel {
  protected:
   // Three inputs with the new tokens come before these.
-  enum { kPool = 3, kTable, kStarts, kPasts, kRotations, kOwnInputs };
+  enum { kPool = 3, kRotations = kPool + PagedBatch::kInputs, kOwnInputs };
 
   PoolKernel(const Node& node, const Session& session)
       : fixed_(read_attention(node, nullptr)),
         device_(session.device()),
-        layer_(ranged_attribute(node, "layer", 0, 0, 1 << 16)) {
+        stores_only_(flag(node, "store_only")),
+        layer_(PagedBatch::read_layer(node, kPool)) {
     activation_type(fixed_.type, session);
-    require_type(node, fixed_.type, {1, 2, kPool, kRotations});
-    require_type(node, DType::i32, {kTable, kStarts, kPasts});
+    require_type(node, fixed_.type, {1, 2, kRotations});
     require(fixed_.scoring.scale > 0, "scale must be given");
     read_preparation(node, fixed_);
-    fixed_.scoring.causal = true;
+    fixed_.scoring.causal = flag(node, "causal", true) || stores_only_;
+    if (stores_only_) fixed_.scoring.window = 1;
   }
 
   problems::Attention begin(Context& context) const {
@@ -74,13 +75,14 @@ class PoolKernel : public Kernel {
     return p;
   }
 
-  void finish(Context& context, problems::Attention& p) const {
+  void finish(Context& context, problems::Attention& p, const problems::Selection& selection = {}) const {
     bind_sequences(context, p);
     bind_rotations(context.input(kRotations), p);
     const int width = p.heads * p.value_size;
     p.output = context.output(0, {p.tokens, width}).data;
     p.output_strides = problems::Strides::by_token(0, width, p.value_size);
-    device_ == Device::cpu ? cpu::attend(p, context.parallel()) : run_attention(p, context);
+    if (device_ == Device::cpu) return cpu::attend(p, context.parallel(), selection);
+    selection.indices ? run_sparse(p, selection, context) : run_attention(p, context);
   }
 
   static void bind_heads(const problems::View& view, problems::Heads& heads) {
@@ -91,32 +93,28 @@ class PoolKernel : public Kernel {
   }
 
   problems::Attention fixed_;  // what the attributes settle
+  const Device device_;
+  const bool stores_only_;
 
  private:
+  static void run_sparse(problems::Attention& p, const problems::Selection& selection, Context& context) {
+    if constexpr (kWithCuda) {
+      if (!complete(p, context)) return;
+      const cuda::SparseAttention sparse{
+          p, p.type, p.type, p.type, selection.indices, selection.counts, selection.width};
+      cuda::attend(sparse, context.scratch(cuda::workspace_bytes(sparse)), context.stream());
+    }
+  }
+
   void bind_sequences(Context& context, problems::Attention& p) const {
-    using problems::kPageTokens;
     const int planes = p.latent.used ? 1 : 2;
-    const Tensor pool = context.input(kPool), table = context.input(kTable), pasts = context.input(kPasts);
-    p.batch = limited(pasts.shape.elements(), 1, problems::kMaxAttentionBatch, "the number of sequences");
-    p.lengths = {.starts = input_data<int32_t>(context, kStarts, "starts", {p.batch + 1}),
-                 .pasts = pasts.as<int32_t>(),
-                 .settled = true};
-    require(rows_in(table, "table") >= p.batch, "table must have a row for each of ", p.batch,
-            " sequences, got ", table.shape);
-    require(pool.shape.rank() == 5 && pool.shape[0] >= planes * (layer_ + 1) && pool.shape[2] == p.kv_heads &&
-                pool.shape[3] == kPageTokens && pool.shape[4] == p.head_size,
-            "pool must be [at least ", planes * (layer_ + 1), ", pages, ", p.kv_heads, ", ", kPageTokens,
-            ", ", p.head_size, "], got ", pool.shape);
-    p.pages = {.table = table.as<int32_t>(),
-               .per_entry = limited(table.shape[1], 1, problems::kMaxAttentionLength / kPageTokens,
-                                    "the table's width"),
-               .size = kPageTokens,
-               .count = narrow<int>(pool.shape[1], "the number of pages"),
-               .mapped = true};
-    const int64_t plane = pool.bytes() / pool.shape[0];
-    uint8_t* const keys = pool.as<uint8_t>() + planes * layer_ * plane;
-    p.present = {keys, keys + (planes - 1) * plane, p.pages.per_entry * kPageTokens,
-                 problems::Strides::by_head(p.kv_heads, kPageTokens, p.head_size)};
+    const PagedBatch batch(context, kPool, planes * (layer_ + 1), p.kv_heads, p.head_size);
+    p.batch = batch.sequences;
+    p.lengths = {.starts = batch.starts, .pasts = batch.pasts, .settled = true};
+    p.pages = batch.pages;
+    p.present = {batch.plane(planes * layer_), batch.plane(planes * (layer_ + 1) - 1),
+                 p.pages.per_entry * problems::kPageTokens,
+                 problems::Strides::by_head(p.kv_heads, problems::kPageTokens, p.head_size)};
   }
 
   static void bind_rotations(const Tensor& rotations, problems::Attention& p) {
@@ -133,7 +131,6 @@ class PoolKernel : public Kernel {
     p.rotary.by_token = true;
   }
 
-  Device device_;
   int layer_;  // within the pool
 };
 
@@ -141,9 +138,10 @@ Value infer_attention(const Node& node) {
   return rows_of(node, node.input(0).type, Columns(node, "query_columns").width());
 }
 
+// With `indices` and `counts`, which an indexer makes, each token sees only those keys.
 class CachedAttention : public PoolKernel {
  public:
-  enum { kQuery, kKey, kValue, kQueryNorm = kOwnInputs, kKeyNorm, kSinks };
+  enum { kQuery, kKey, kValue, kQueryNorm = kOwnInputs, kKeyNorm, kSinks, kIndices, kCounts };
 
   CachedAttention(const Node& node, const Session& session)
       : PoolKernel(node, session),
@@ -151,7 +149,12 @@ class CachedAttention : public PoolKernel {
         key_(node, "key_columns"),
         value_(node, "value_columns") {
     require_type(node, fixed_.type, {kQueryNorm, kKeyNorm, kSinks});
-    require_pairs(node, {kQueryNorm});
+    require_type(node, DType::i32, {kIndices, kCounts});
+    require_pairs(node, {kQueryNorm, kIndices});
+    const bool sees_all_before =
+        fixed_.scoring.causal && fixed_.scoring.window == problems::kMaxAttentionLength;
+    require(!node.input(kIndices) || sees_all_before || stores_only_,
+            "indices need causal attention without a window");
     require(key_.size == query_.size && value_.size == query_.size && value_.groups == key_.groups &&
                 query_.groups % key_.groups == 0,
             "the heads of query, key and value do not go together");
@@ -168,7 +171,14 @@ class CachedAttention : public PoolKernel {
     bind_heads(value_.in(context.input(kValue), p.tokens, "value"), p.value);
     bind_norms(context, p, kQueryNorm);
     p.scoring.sink = input_data(context, kSinks, "sinks", {p.heads});
-    finish(context, p);
+    problems::Selection selection{};
+    if (const Tensor indices = context.input(kIndices); indices && !stores_only_) {
+      require(rows_in(indices, "indices") == p.tokens, "indices must have a row for each token, got ",
+              indices.shape);
+      selection = {indices.as<int32_t>(), input_data<int32_t>(context, kCounts, "counts", {p.tokens}),
+                   limited(indices.shape[1], 1, 1 << 24, "the width of indices")};
+    }
+    finish(context, p, selection);
   }
 
  private:
@@ -217,7 +227,8 @@ class LatentAttention : public PoolKernel {
 void add_cached_attention_operators(std::vector<Operator>& list) {
   list.push_back(ragged_operator<Rotations>("Rotations", {false, false}, Rotations::infer));
   list.push_back(ragged_operator<CachedAttention>(
-      "CachedAttention", {false, false, false, false, false, false, false, true, true, true, true},
+      "CachedAttention",
+      {false, false, false, false, false, false, false, true, true, true, true, true, true},
       infer_attention));
   list.push_back(
       ragged_operator<LatentAttention>("LatentAttention", std::vector<bool>(9, false), infer_attention));

@@ -8,6 +8,7 @@
 
 namespace spillway::ops {
 
+Operator cached_indexer();
 void add_cached_attention_operators(std::vector<Operator>& list);
 void add_dense_product_operators(std::vector<Operator>& list);
 void add_residual_operators(std::vector<Operator>& list);

@@ -1,4 +1,4 @@
-// ai.spillway's ResidualNorm and NormGate. problems/rows.h has their formulas.
+// ai.spillway's ResidualNorm, StreamMix, BlockConv and NormGate. problems/rows.h has their formulas.
 #include "cpu/rows.h"
 #include "cuda/norm/rows.h"
 #include "ops/contract/ragged.h"
@@ -6,14 +6,24 @@
 namespace spillway::ops {
 namespace {
 
-// The outputs are the norm, of the type `to`, and the sum in float32.
+constexpr int kWidest = 1 << 20;
+
+int read_streams(const Node& node) { return ranged_attribute(node, "streams", 1, 1, 64); }
+
+// The last dimension that an input declares; negative if it is not known.
+int64_t declared_width(const Value& input) {
+  return input.shape && !input.shape->empty() ? input.shape->back() : -1;
+}
+
+// A row's streams lie side by side. The outputs are the norm, of the type `to`, and the sum in float32.
 class ResidualNorm : public Kernel {
  public:
-  enum Input { kResidual, kWeight, kBranch, kSecond, kSecondGate, kBranchWeight };
+  enum Input { kResidual, kWeight, kBranch, kSecond, kSecondGate, kBranchWeight, kShares };
 
   ResidualNorm(const Node& node, const Session& session) : device_(session.device()) {
     fixed_.type = activation_type(type_attribute(node, "to"), session);
-    require_type(node, DType::f32, {kResidual, kWeight, kSecondGate, kBranchWeight});
+    require_type(node, DType::f32, {kResidual, kWeight, kSecondGate, kBranchWeight, kShares});
+    fixed_.streams = read_streams(node);
     const Value& branch = node.input(kBranch);
     require(branch || !node.input(kBranchWeight), "branch_weight needs a branch");
     fixed_.branch_type = branch ? activation_type(branch.type, session) : fixed_.type;
@@ -27,23 +37,31 @@ class ResidualNorm : public Kernel {
     problems::ResidualNorm p = fixed_;
     const Tensor residual = context.input(kResidual);
     p.rows = rows_in(residual, "residual");
-    p.width = limited(residual.shape[1], 1, 1 << 20, "the width");
-    require(p.width % 8 == 0, "the width must be a multiple of 8, got ", p.width);
-    p.residual = residual.as<float>();
-    p.weight = input_data<float>(context, kWeight, "weight", {p.width});
-    p.branch = input_data(context, kBranch, "branch", residual.shape);
-    p.second = input_data(context, kSecond, "second", residual.shape);
+    const int all = limited(context.input(kWeight).shape.elements(), 1, kWidest, "the width");
+    require(all % (8 * p.streams) == 0, "a stream's width must be a multiple of 8, got ", all, " for ",
+            p.streams);
+    p.width = all / p.streams;
+    p.weight = input_data<float>(context, kWeight, "weight", {all});
+
+    const Tensor branch = context.input(kBranch);
+    p.residual_by_stream = residual.shape[1] == all;
+    p.branch_by_stream = branch.shape == Shape{p.rows, all};
+    const Shape branch_shape{p.rows, p.branch_by_stream ? all : p.width};
+    p.residual =
+        input_data<float>(context, kResidual, "residual", {p.rows, p.residual_by_stream ? all : p.width});
+    p.branch = data_of(branch, "branch", branch_shape);
+    p.second = input_data(context, kSecond, "second", branch_shape);
     p.second_gate = input_data<float>(context, kSecondGate, "second_gate", {p.rows, 1});
     p.branch_weight = input_data<float>(context, kBranchWeight, "branch_weight", {p.width});
-    p.normalized = context.output(0, residual.shape).data;
-    p.sum = context.output(1, residual.shape).as<float>();
+    p.shares = input_data<float>(context, kShares, "shares", {p.rows, p.streams});
+    p.normalized = context.output(0, {p.rows, all}).data;
+    p.sum = context.output(1, {p.rows, all}).as<float>();
     if (device_ == Device::cpu) return cpu::run(p, context.parallel());
     if constexpr (kWithCuda) cuda::run(p, context.stream());
   }
 
   static Value infer_sum(const Node& node) {
-    const std::optional<Shape>& shape = node.input(kResidual).shape;
-    return rows_of(node, DType::f32, shape && !shape->empty() ? shape->back() : -1);
+    return rows_of(node, DType::f32, declared_width(node.input(kWeight)));
   }
 
   static Value infer_norm(const Node& node) {
@@ -53,6 +71,81 @@ class ResidualNorm : public Kernel {
  private:
   Device device_;
   problems::ResidualNorm fixed_{};  // what the attributes settle
+};
+
+class StreamMix : public Kernel {
+ public:
+  enum Input { kInput, kGate };
+
+  StreamMix(const Node& node, const Session& session)
+      : device_(session.device()),
+        type_(activation_type(node.input(kInput).type, session)),
+        streams_(read_streams(node)) {
+    require_type(node, type_, {kGate});
+  }
+
+  void run(Context& context) override {
+    const Tensor input = context.input(kInput);
+    const int rows = rows_in(input, "input");
+    const int width = limited(input.shape[1] / streams_, 1, kWidest, "a stream's width");
+    const Shape shape{rows, streams_ * width};
+    const problems::StreamMix p{data_of(input, "input", shape),
+                                input_data(context, kGate, "gate", shape),
+                                context.output(0, {rows, width}).data,
+                                type_,
+                                rows,
+                                streams_,
+                                width};
+    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+    if constexpr (kWithCuda) cuda::run(p, context.stream());
+  }
+
+  static Value infer(const Node& node) {
+    const int64_t all = declared_width(node.input(kInput));
+    return rows_of(node, node.input(kInput).type, all < 0 ? all : all / read_streams(node));
+  }
+
+ private:
+  Device device_;
+  DType type_;
+  int streams_;
+};
+
+// The deltas' columns have a group for each tap.
+class BlockConv : public Kernel {
+ public:
+  enum Input { kInput, kDeltas, kTaps };
+
+  BlockConv(const Node& node, const Session& session)
+      : device_(session.device()), deltas_(node, "delta_columns") {
+    fixed_.type = activation_type(node.input(kInput).type, session);
+    require_type(node, fixed_.type, {kDeltas});
+    require_type(node, DType::f32, {kTaps});
+    fixed_.block = ranged_attribute(node, "block", 0, 1, kWidest);
+    fixed_.group_size = ranged_attribute(node, "group_size", 0, 1, kWidest / deltas_.size);
+    fixed_.width = deltas_.size * fixed_.group_size;
+    fixed_.tap_count = limited(deltas_.groups, 1, 64, "the number of taps");
+  }
+
+  void run(Context& context) override {
+    problems::BlockConv p = fixed_;
+    p.rows = rows_in(context.input(kInput), "input");
+    p.input = input_data(context, kInput, "input", {p.rows, p.width});
+    p.deltas = deltas_.in(context.input(kDeltas), p.rows, "deltas");
+    p.taps = input_data<float>(context, kTaps, "taps", {p.tap_count, p.width});
+    p.output = context.output(0, {p.rows, p.width}).data;
+    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+    if constexpr (kWithCuda) cuda::run(p, context.stream());
+  }
+
+  static Value infer(const Node& node) {
+    return rows_of(node, node.input(kInput).type, declared_width(node.input(kInput)));
+  }
+
+ private:
+  Device device_;
+  Columns deltas_;
+  problems::BlockConv fixed_{};
 };
 
 class NormGate : public Kernel {
@@ -106,8 +199,10 @@ class NormGate : public Kernel {
 }  // namespace
 
 void add_residual_operators(std::vector<Operator>& list) {
-  list.push_back(ragged_operator<ResidualNorm>("ResidualNorm", {false, false, true, true, true, true},
+  list.push_back(ragged_operator<ResidualNorm>("ResidualNorm", {false, false, true, true, true, true, true},
                                                ResidualNorm::infer_norm, {ResidualNorm::infer_sum}));
+  list.push_back(ragged_operator<StreamMix>("StreamMix", {false, false}, StreamMix::infer));
+  list.push_back(ragged_operator<BlockConv>("BlockConv", {false, false, false}, BlockConv::infer));
   list.push_back(ragged_operator<NormGate>("NormGate", {false, true, true}, NormGate::infer));
 }
 

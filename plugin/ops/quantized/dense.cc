@@ -13,7 +13,6 @@ namespace {
 Bank read_weights(const Node& node, const Session& session) {
   activation_type(node.input(0).type, session);
   require_bytes(node.input(1), "B");
-  require(node.input(1).constant, "B must be a constant");
   Bank weights;
   weights.format = format_from_id(required_int(node, "packed_type"), "packed_type");
   weights.rows = matrix_side(required_int(node, "N"), "N");
@@ -21,7 +20,8 @@ Bank read_weights(const Node& node, const Session& session) {
   return weights;
 }
 
-// With the attribute float_output, Y is float32 whatever A is. With relu2, it is max(Y, 0) squared.
+// With the attribute float_output, Y is float32 whatever A is. Or else `activation` may name a function of
+// it.
 class Dense : public Kernel {
  public:
   enum Input { kA, kB, kBias, kFactor };
@@ -29,10 +29,15 @@ class Dense : public Kernel {
   Dense(const Node& node, const Session& session)
       : session_(session),
         float_output_(flag(node, "float_output")),
-        relu2_(flag(node, "relu2")),
+        constant_(node.input(kB).constant),
+        activation_(choice<Activation::Kind>(node, "activation",
+                                             {{"identity", Activation::Kind::identity},
+                                              {"relu2", Activation::Kind::relu2},
+                                              {"silu", Activation::Kind::silu}})),
         weights_(read_weights(node, session)) {
     require_type(node, DType::f32, {kBias, kFactor});
-    require(!float_output_ || !relu2_, "float_output and relu2 do not go together");
+    require(!float_output_ || activation_ == Activation::Kind::identity,
+            "float_output and an activation do not go together");
   }
 
   void run(Context& context) override { run_product(bind(context), session_, context); }
@@ -54,8 +59,8 @@ class Dense : public Kernel {
     p.weights.bias.data = input_data<uint8_t>(context, kBias, "bias", {weights_.rows});
     p.weights.factor.data = input_data<uint8_t>(context, kFactor, "factor", {1});
     p.output = context.output(0, {p.rows, weights_.rows});
-    p.activation.kind = relu2_ ? Activation::Kind::relu2 : Activation::Kind::identity;
-    p.constant = true;
+    p.activation.kind = activation_;
+    p.constant = constant_;
     p.tactic = tactic_for(tactics, p.rows);
     p.float_output = float_output_;
     return p;
@@ -64,7 +69,8 @@ class Dense : public Kernel {
   const Session& session_;
 
  private:
-  bool float_output_, relu2_;
+  bool float_output_, constant_;
+  Activation::Kind activation_;
   Bank weights_;  // without data
 };
 
@@ -77,8 +83,9 @@ class Router : public Dense {
   Router(const Node& node, const Session& session)
       : Dense(node, session), epsilon_(node.float_attribute("epsilon").value_or(1e-5f)) {
     require_type(node, DType::f32, {kResidual, kNormWeight});
-    require(flag(node, "float_output") && node.input(kNormWeight).constant && !node.input(kFactor),
-            "a router needs float_output and a constant norm_weight, and takes no factor");
+    require(flag(node, "float_output") && node.input(kB).constant && node.input(kNormWeight).constant &&
+                !node.input(kFactor),
+            "a router needs float_output, a constant B and a constant norm_weight, and takes no factor");
   }
 
   void run(Context& context) override {
@@ -108,7 +115,9 @@ class HeadDense : public Kernel {
   enum Input { kA, kB };
 
   HeadDense(const Node& node, const Session& session)
-      : session_(session), heads_(read_heads(node)), weights_(read_weights(node, session)) {}
+      : session_(session), heads_(read_heads(node)), weights_(read_weights(node, session)) {
+    require(node.input(kB).constant, "B must be a constant");
+  }
 
   void run(Context& context) override {
     const Tensor input = context.input(kA), codes = context.input(kB);

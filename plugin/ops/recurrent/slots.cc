@@ -55,13 +55,16 @@ class SlotConv : public SlotKernel {
   enum { kWeight = kOwnInputs, kBias };
 
   SlotConv(const Node& node, const Session& session)
-      : SlotKernel(node, session), input_(node, "input_columns") {
+      : SlotKernel(node, session),
+        input_(node, "input_columns"),
+        dilation_(ranged_attribute(node, "dilation", 1, 1, 64)),
+        silu_(flag(node, "silu", true)) {
     require_type(node, type_, {kWeight, kBias});
     require(input_.groups == 1, "the input's columns must be one group");
   }
 
   void run(Context& context) override {
-    problems::SlotConv p{.channels = input_.size};
+    problems::SlotConv p{.channels = input_.size, .dilation = dilation_, .silu = silu_};
     p.taps = limited(rows_in(context.input(kWeight), "weight"), 2, 1 << 10, "the number of taps");
     p.weight = input_data(context, kWeight, "weight", {p.taps, p.channels});
     p.bias = input_data(context, kBias, "bias", {p.channels});
@@ -78,6 +81,8 @@ class SlotConv : public SlotKernel {
 
  private:
   Columns input_;
+  int dilation_;
+  bool silu_;
 };
 
 class SlotDeltaNet : public SlotKernel {

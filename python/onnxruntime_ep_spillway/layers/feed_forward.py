@@ -14,5 +14,5 @@ def feed_forward(g: Builder, block: str, x: Value, size: int, activation: Activa
 
 def relu2_feed_forward(g: Builder, block: str, x: Value, size: int) -> Value:
     """down(relu(up(x)) ** 2)"""
-    inner = g.linear(x, f"{block}.ffn_up", size, relu2=1)
+    inner = g.linear(x, f"{block}.ffn_up", size, activation="relu2")
     return g.linear(inner, f"{block}.ffn_down", x.width)

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/attention/sparse/best_entries.cuh"
-#include "cuda/attention/sparse/pooling.cuh"
+#include "cuda/attention/sparse/paged_tokens.cuh"
 #include "cuda/attention/sparse/scores.cuh"
 #include "cuda/attention/sparse/workspace.h"
 
@@ -57,7 +57,7 @@ class Steps {
     work_ = {space_.take<View>(p.tokens), space_.take<int32_t>(masked), space_.take<int32_t>(masked),
              p.head_size <= 128 ? 128 : kMaxIndexHeadSize};
     spans_ = space_.take<int32_t>(int64_t{p.batch} * ceil_div(p.mask_width, kScanThreads));
-    if (p.reuse.indices) return;
+    if (p.reuse.indices || p.kept == 0) return;
 
     work_.pitch = round_up(p.capacity, 4 * kScoreGroup);
     const int quads = ceil_div(p.heads, kQuad);
@@ -86,9 +86,21 @@ class Steps {
     for (; work_.first < p.tokens; work_.first += round_) {
       work_.count = std::min(round_, p.tokens - work_.first);
       if (work_.first > 0) pool({}, work_.count, stream);
-      score(stream);
-      launch(best_entries_kernel, {dim3(work_.count), kScanThreads, BestEntries::shared_bytes(p.kept)},
-             stream, p, work_);
+      choose(stream);
+    }
+  }
+
+  // `paged` is the problem that this one scores for. With nothing to keep, one round only stores the keys.
+  void run(const PagedIndexer& paged, Stream stream) {
+    const int round = p.kept > 0 ? round_ : p.tokens, query_heads = p.kept > 0 ? round_up(p.heads, kQuad) : 0;
+    for (; work_.first < p.tokens; work_.first += round) {
+      work_.count = std::min(round, p.tokens - work_.first);
+      const Grid grid{dim3(ceil_div(work_.count * (1 + query_heads), Team::kPerBlock)), Team::kThreads,
+                      Team::shared_bytes(p.head_size)};
+      visit_half(p.type, [&]<class T>(T) {
+        launch(paged_tokens_kernel<T>, grid, stream, paged, p, work_, query_heads);
+      });
+      if (p.kept > 0) choose(stream);
     }
   }
 
@@ -109,7 +121,7 @@ class Steps {
     });
   }
 
-  void score(Stream stream) const {
+  void choose(Stream stream) const {
     const int tile = std::min(ceil_div(p.tokens, p.batch), kWarp);
     const Grid grid{
         dim3(ceil_div(p.capacity, kScoreWarps * entries_per_warp(work_.dim)), ceil_div(work_.count, tile)),
@@ -118,6 +130,8 @@ class Steps {
       launch(work_.dim == 128 ? score_kernel<T, 128> : score_kernel<T, kMaxIndexHeadSize>, grid, stream, p,
              work_, tile);
     });
+    launch(best_entries_kernel, {dim3(work_.count), kScanThreads, BestEntries::shared_bytes(p.kept)}, stream,
+           p, work_);
   }
 
   Indexer p;
@@ -138,6 +152,29 @@ void select(const Indexer& p, void* workspace, Stream stream) {
                      pending.past_gates, pending.keys, pending.gates, p.capture.output),
       "every tensor must be aligned to ", kVectorBytes, " bytes");
   Steps(p, workspace).run(stream);
+}
+
+void run(const PagedIndexer& p, const Scratch& scratch, Stream stream) {
+  require(vector_aligned(p.query.data, p.key.data, p.query_norm, p.key_norm, p.pool),
+          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  Indexer scoring{.ratio = p.ratio,
+                  .kept = p.selection.indices ? p.kept : 0,
+                  .scale = 1,
+                  .type = p.type,
+                  .batch = p.batch.sequences,
+                  .tokens = p.batch.tokens,
+                  .heads = p.heads,
+                  .head_size = p.head_size,
+                  .entries = static_cast<uint8_t*>(p.pool) + kPageTokens * p.head_size * size_of(p.type),
+                  .entry_type = p.type,
+                  .capacity = p.pages.per_entry * p.page_entries(),
+                  .pages = p.pages,
+                  .page_step = p.page_elements(),
+                  .indices = p.selection.indices,
+                  .width = p.selection.width,
+                  .counts = p.selection.counts};
+  scoring.pages.size = p.page_entries();
+  Steps(scoring, scratch(workspace_bytes(scoring))).run(p, stream);
 }
 
 }  // namespace spillway::cuda

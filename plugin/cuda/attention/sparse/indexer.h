@@ -3,11 +3,11 @@
 
 #include "base/dtype.h"
 #include "cuda/runtime/runtime.h"
+#include "problems/indexer.h"
 
 namespace spillway::cuda {
 
-inline constexpr int kMaxIndexHeadSize = 256, kMaxIndexHeads = 1024;
-inline constexpr int kMaxKeptEntries = 4096, kMaxEntries = 1 << 24, kMaxCompressRatio = 4096;
+inline constexpr int kMaxEntries = 1 << 24, kMaxCompressRatio = 4096;
 
 // The values of the operators' status outputs.
 enum class SelectionStatus : int32_t { ok, invalid, overflow };
@@ -48,6 +48,9 @@ struct Indexer {
   DType entry_type;
   int capacity;
   bool pools_all;
+  // With a table, the entries are in pages of `pages.size`, which lie `page_step` elements apart.
+  Pages pages;
+  int64_t page_step;
   PendingTokens pending;
 
   // A packed batch: [batch + 1], [batch], and the numbers of entries and pending tokens as [batch, 2].
@@ -80,5 +83,7 @@ struct Indexer {
 
 int64_t workspace_bytes(const Indexer& problem);
 void select(const Indexer& problem, void* workspace, Stream stream);
+
+void run(const PagedIndexer& problem, const Scratch& scratch, Stream stream);
 
 }  // namespace spillway::cuda

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(Team::kThreads)
   Angles<T> angles{};
   if (p.rotary.pairs > 0 && part != Part::value) {
     const Rotary& rotary = p.rotary;
-    const int64_t row = token.position(p);
+    const int64_t row = rotary.by_token ? token.index : token.position(p);
     if (row >= 0 && row < rotary.length) {
       angles = {static_cast<const T*>(rotary.cos) + row * rotary.pairs,
                 static_cast<const T*>(rotary.sin) + row * rotary.pairs, rotary.pairs, rotary.offset,

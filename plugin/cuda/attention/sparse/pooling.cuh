@@ -240,18 +240,35 @@ __device__ void store_terms(uint4* quad, int head, int column, Floats x) {
   to[4] = pack_floats<H>(x);
 }
 
-// `item` counts the round's heads, of which each token has whole quads.
+// `item` counts the round's heads, of which each token has whole quads. Without a team, the head is padding.
+__device__ __forceinline__ void store_head(const Indexer& p, const IndexerWork& work, const Team* team,
+                                           int item, float weight) {
+  uint4* const quad = work.queries + int64_t{item / kQuad} * work.dim;
+  for (int column = Team::lane() * kChunk; column < work.dim; column += Team::kLanes * kChunk) {
+    const Floats x = team && column < p.head_size ? team->chunk(column) : Floats{};
+    p.entry_type == DType::f16 ? store_terms<__half>(quad, item % kQuad, column, x)
+                               : store_terms<__nv_bfloat16>(quad, item % kQuad, column, x);
+  }
+  if (Team::lane() == 0) work.weights[item] = team ? p.scale * weight : 0;
+}
+
+// The last of `count` requests that starts no later than `token`.
+__device__ __forceinline__ int request_of(const int32_t* starts, int count, int token) {
+  int request = 0;
+  for (int end = count; end - request > 1;) {
+    const int middle = (request + end) / 2;
+    (starts[middle] <= token ? request : end) = middle;
+  }
+  return request;
+}
+
 template <class T>
 __device__ void prepare_query(const Indexer& p, const IndexerWork& work, void* shared, int item) {
   const int heads = round_up(p.heads, kQuad), token = work.first + item / heads, head = item % heads;
   if (item >= work.count * heads) return;
   Team team(shared, p.head_size);
   if (head < p.heads) {
-    int request = p.starts ? 0 : token / (p.tokens / p.batch);
-    for (int end = p.batch; p.starts && end - request > 1;) {
-      const int middle = (request + end) / 2;
-      (p.starts[middle] <= token ? request : end) = middle;
-    }
+    const int request = p.starts ? request_of(p.starts, p.batch, token) : token / (p.tokens / p.batch);
     const int64_t position =
         p.gated    ? p.positions[token]
         : p.starts ? int64_t{p.pasts[request]} + token - p.starts[request]
@@ -261,16 +278,10 @@ __device__ void prepare_query(const Indexer& p, const IndexerWork& work, void* s
     team.prepare([&](int column) { return load_floats(query + column); }, static_cast<const T*>(p.query_norm),
                  p.epsilon, angles_at<T>(p, request, position));
   }
-  uint4* const quad = work.queries + int64_t{item / kQuad} * work.dim;
-  for (int column = Team::lane() * kChunk; column < work.dim; column += Team::kLanes * kChunk) {
-    const Floats x = head < p.heads && column < p.head_size ? team.chunk(column) : Floats{};
-    p.entry_type == DType::f16 ? store_terms<__half>(quad, head % kQuad, column, x)
-                               : store_terms<__nv_bfloat16>(quad, head % kQuad, column, x);
-  }
-  if (Team::lane() > 0) return;
   const T* const weights = static_cast<const T*>(p.head_weights);
-  work.weights[item] =
-      head >= p.heads ? 0 : p.scale * (weights ? float(weights[int64_t{token} * p.heads + head]) : 1);
+  const bool exists = head < p.heads;
+  const float weight = exists && weights ? float(weights[int64_t{token} * p.heads + head]) : 1;
+  store_head(p, work, exists ? &team : nullptr, item, weight);
 }
 
 // What a launch does for each request.

@@ -19,6 +19,13 @@ __device__ __forceinline__ uint32_t ordered(float score) {
   return isnan(score) ? 0 : bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
+// An entry that no query sees may have no page. It then reads some other, and its score is dropped.
+__device__ __forceinline__ int64_t entry_offset(const Indexer& p, int request, unsigned entry) {
+  if (!p.pages.table) return (int64_t{request} * p.capacity + entry) * p.head_size;
+  const unsigned page = p.pages.table[int64_t{request} * p.pages.per_entry + entry / p.pages.size];
+  return min(page, p.pages.count - 1u) * p.page_step + entry % p.pages.size * p.head_size;
+}
+
 // Entries of float32 become the sum of two in bfloat16, as queries do.
 template <class T, int kDim>
 class EntryTile {
@@ -32,8 +39,8 @@ class EntryTile {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int i = 0; i < 2 * kStack; ++i) {
-      const int64_t entry = int64_t{request} * p.capacity + min(first + i * 8 + lane / 4, p.capacity - 1);
-      const T* const from = static_cast<const T*>(p.entries) + entry * p.head_size;
+      const int entry = min(first + i * 8 + lane / 4, p.capacity - 1);
+      const T* const from = static_cast<const T*>(p.entries) + entry_offset(p, request, entry);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int column = step * 32 + lane % 4 * kChunk;
