@@ -50,7 +50,9 @@ class Model:
     `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`;
     or a folder that onnxruntime-genai's builder wrote.
     `context` is the most tokens of prompt and reply together. `dtype` is "bf16" or "fp16" on the GPU.
-    `draft` speculates: with "ngram" from the text so far, or else with a small model of the same vocabulary.
+    `draft` speculates: "mtp" with the model's own layer for multi-token prediction, which is the default
+    where it has one; "ngram" from the text so far; "none" not at all. Or it names a DFlash file, or a small
+    model of the same vocabulary.
     `chat_template` replaces the model's. It is a file, a template's text, or the name of a format.
     `sequences` is the most replies that run at once, and `cache_tokens` the size of the KV cache that they
     share. `host_cache_bytes` bounds what is kept of earlier texts once that is full.

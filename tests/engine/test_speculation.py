@@ -21,14 +21,7 @@ PROMPT = random_tokens(14, seed=3)
 SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 7}
 
 
-@pytest.fixture(autouse=True)
-def every_length(monkeypatch):
-    lengths = itertools.cycle([7, 2, 0, 5, 1, 3, 7, 4, 6])
-    monkeypatch.setattr(
-        Pacer,
-        "choose",
-        lambda _, offers, most: [min(each.tokens, next(lengths), most // len(offers)) for each in offers],
-    )
+pytestmark = pytest.mark.usefixtures("every_length")
 
 
 def check_reply(model, name, settings=GREEDY, count=60, prompt=PROMPT):

@@ -15,6 +15,7 @@ NAMES = [
     *("deepseek2", "gemma4", "glm4moe", "gpt-oss", "granitehybrid", "minimax-m2", "nemotron_h_moe"),
     *("qwen2", "qwen35moe", "qwen3moe"),
 ]
+WITHOUT_A_FILE = ["qwen4exp"]  # of llama.cpp's
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +38,10 @@ def run_recorded(folder, path=None, **settings):
     ("device", "dtype", "bound"),
     [("cpu", "fp32", 1e-4), pytest.param("gpu", "fp16", 0.003, marks=pytest.mark.gpu)],
 )
-@pytest.mark.parametrize("writer", ["llama.cpp", "spillway"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [*((name, "llama.cpp") for name in NAMES), *((name, "spillway") for name in NAMES + WITHOUT_A_FILE)],
+)
 def test_matches_the_record(name, writer, device, dtype, bound, families, tmp_path):
     path = tmp_path / "model.gguf" if writer == "spillway" else None
     if path:

@@ -66,6 +66,20 @@ _HYBRID_EXPERTS = _HYBRID | {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 96,
 }
+_FLASH_NEXT = {
+    "hc_lowrank": 64,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 10,  # with few, many entries would tie at a score of zero
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 300,
+    "split_ngram_parts": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.25},
+}
 _GLM = {
     "num_hidden_layers": 3,
     "n_routed_experts": 8,
@@ -150,6 +164,7 @@ MODELS = {
         _HYBRID_EXPERTS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
     ),
     "qwen35": ("qwen3_5_text", _HYBRID | {"linear_num_value_heads": 2, "tie_word_embeddings": True}),
+    "qwen4exp": ("qwen4_exp_text", _HYBRID_EXPERTS | _FLASH_NEXT),
     "olmoe": ("olmoe", {"num_experts": 8, "num_experts_per_tok": 4, "num_key_value_heads": 4}),
     "gpt-oss": (
         "gpt_oss",

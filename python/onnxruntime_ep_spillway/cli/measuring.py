@@ -15,6 +15,7 @@ from .model_flags import (
     Context,
     CpuThreads,
     DeviceName,
+    Draft,
     Dtype,
     Extra,
     ModelFlags,
@@ -39,7 +40,9 @@ def perplexity(
     from ..text.tokenizer import read_enough
 
     text = read_enough(file, chunks and chunks * context)
-    model = ModelFlags(context=context, device=device, dtype=dtype, offload=offloading).open(source)
+    model = ModelFlags(context=context, draft="none", device=device, dtype=dtype, offload=offloading).open(
+        source
+    )
     with blaming(file):
         figure = model.perplexity(text, chunks)
     print(f"perplexity: {figure:.4f}")
@@ -134,6 +137,11 @@ def bench(
     text: Annotated[
         Path | None, Option(metavar="FILE", help="UTF-8 text to run, in place of the default.")
     ] = None,
+    acceptance: Annotated[
+        float | None,
+        Option(metavar="P", help="Also time drafts, simulating that each guess is right with this chance."),
+    ] = None,
+    draft: Draft = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
     context: Context = None,
     device: DeviceName = "auto",
@@ -146,7 +154,12 @@ def bench(
     from .._opening import read_model
     from ..tools import bench as timing
 
+    require(acceptance is None or 0 <= acceptance <= 1, f"--acceptance is {acceptance}, but must be 0 to 1")
+    require(
+        draft is None or acceptance is not None, "--draft needs --acceptance: the bench runs a given text"
+    )
+    drafts = None if acceptance is None else timing.Drafts(draft or "mtp", acceptance)
     result = timing.bench(
-        read_model(source, context), chosen, offload, dtype, prompt_tokens, tokens, text, sequences
+        read_model(source, context), chosen, offload, dtype, prompt_tokens, tokens, text, sequences, drafts
     )
     print(json.dumps(result, indent=2) if as_json else timing.tabulate(result))

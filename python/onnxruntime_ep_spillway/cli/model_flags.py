@@ -28,6 +28,14 @@ CpuThreads = Annotated[int, Option(help="Threads for misses, or for the CPU devi
 Context = Annotated[int | None, Option(min=2, help="Tokens of prompt and reply; 4096 if not given.")]
 Sequences = Annotated[int | None, Option(min=1, max=64, help="The most replies that run at once.")]
 CacheTokens = Annotated[int | None, Option(min=2, help="Tokens that the KV cache holds for all replies.")]
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="mtp|ngram|none|FILE",
+        help="What guesses ahead: the model's own layer (the default, if it has one), the text so far, "
+        "nothing, or a DFlash file or small model.",
+    ),
+]
 Extra = Annotated[
     list[str] | None, Option("--option", metavar="KEY=VALUE", help="Any option key; repeatable.")
 ]
@@ -107,10 +115,7 @@ class ModelFlags:
     chat_template: Annotated[
         str | None, Option(metavar="FILE|NAME", help="A Jinja template or a format, in place of the model's.")
     ] = None
-    draft: Annotated[
-        str | None,
-        Option(metavar="MODEL|ngram", help="Speculate with a small model, or from the text so far."),
-    ] = None
+    draft: Draft = None
     device: DeviceName = "auto"
     dtype: Dtype = "auto"
     offload: OffloadFlags

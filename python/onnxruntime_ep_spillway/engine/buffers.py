@@ -59,6 +59,12 @@ class Buffer:
             raise SpillwayError(f"out of memory: {self.size} bytes are needed for {purpose}") from error
         self.address = self._bytes.ctypes.data
 
+    @classmethod
+    def holding(cls, device: Device, values: NDArray[Any], purpose: str) -> "Buffer":
+        buffer = cls(device, values.shape, values.dtype, purpose)
+        buffer.write(values)
+        return buffer
+
     def write(self, values: NDArray[Any], start: int = 0) -> None:
         """From the element `start` on. `values` must be contiguous, and of this type."""
         copy(self.device, self.address + start * self.dtype.itemsize, values.ctypes.data, values.nbytes)

@@ -28,6 +28,10 @@ class PagedPlace(Place):
     replays: int = 0  # as in Checkpoint
     last_checkpoint: int = 0
 
+    def latest(self, count: int) -> tuple[int, ...]:
+        """The last tokens that it has taken in, of which up to a page may be asked for."""
+        return (self.path[-1].tokens[-count:] + self.tail.tokens[-count:])[-count:]
+
 
 def _first_page(pool: PagePool, length: int) -> int:
     """The first that the token after `length` sees."""
@@ -51,6 +55,7 @@ class Cache:
             )
             for pool, count in zip(sizes.pools, sizes.pages, strict=True)
         ]
+        self.recurrent = sizes.recurrent
         self.states: Store | None = None
         if sizes.slots:
             buffer = Buffer(device, (sizes.slots, sizes.state_floats), np.float32, "the recurrent states")
@@ -84,7 +89,7 @@ class Cache:
         return place
 
     def _resumable(self, found: Match, tokens: Sequence[int]) -> Iterator[tuple[int, Checkpoint | None]]:
-        if self.states:
+        if self.recurrent:
             return found.checkpoints(tokens)
         whole_pages = range((found.length - 1) // PAGE_TOKENS * PAGE_TOKENS, 0, -PAGE_TOKENS)
         return ((length, None) for length in (found.length, *whole_pages))
@@ -166,7 +171,7 @@ class Cache:
             if pool.window:
                 self._leave_behind(place, pool, pages)
         due = place.length in place.marks or place.length >= place.last_checkpoint + self._interval
-        if self.states and place.slot and due and place.length > place.last_checkpoint:
+        if self.recurrent and self.states and place.slot and due and place.length > place.last_checkpoint:
             self._keep_state(place, self.states.duplicate(place.slot))
 
     def _finish_page(self, place: PagedPlace) -> None:
@@ -205,7 +210,7 @@ class Cache:
         place.last_checkpoint = place.length
 
     def close(self, place: PagedPlace, precious: bool = True, damaged: bool = False) -> None:
-        if place.slot and place.length and not damaged:
+        if self.recurrent and place.slot and place.length and not damaged:
             place.slot.precious = precious
             self._keep_state(place, place.slot)
         elif place.slot:

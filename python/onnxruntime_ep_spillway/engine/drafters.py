@@ -1,4 +1,4 @@
-"""The two sources of guesses: the text so far, and a smaller model."""
+"""What a drafter does, and the two that any model can have: the text so far, and a smaller model."""
 
 import math
 import statistics

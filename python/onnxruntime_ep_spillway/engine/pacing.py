@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 # Failed drafts may cost a share of the time so far, and a stake that is a share of the reply to come. The
 # rest of 5% covers a step that costs more than its estimate.
-_ALLOWANCE, _STAKE = 0.02, 0.02
+ALLOWANCE, _STAKE = 0.02, 0.02
+ATTACHED_ALLOWANCE = 0.01  # where even a plain step stores keys and values for the drafter
 _USUAL_REPLY = 100  # tokens
 _STREAKS = 8  # longer ones count as the longest
 _CHECK_EVERY = 16  # steps, of which one is plain so that its cost stays known
@@ -29,6 +30,8 @@ class Offer:
     streak: int = 0  # how many of the latest tokens its source got right
     seconds_each: float = 0.0  # for one more guess in every sequence
     seconds_first: float = 0.0  # on top, to catch up with the text
+    seconds_once: float = 0.0  # for a draft of any length, in all sequences together
+    places: int = 0  # in the cache, that a draft of any length needs
 
 
 class Acceptance:
@@ -57,8 +60,11 @@ class Acceptance:
 class Pacer:
     """For batches of one size. With `redoes`, a step that rejects a token keeps none of its work."""
 
-    def __init__(self, sequences: int, acceptance: Acceptance, redoes: bool = False) -> None:
+    def __init__(
+        self, sequences: int, acceptance: Acceptance, redoes: bool = False, allowance: float = ALLOWANCE
+    ) -> None:
         self._sequences, self._acceptance, self._redoes = sequences, acceptance, redoes
+        self._allowance = allowance
         # By the number of guesses in a step: the cost of each, times the number of sequences.
         self._slopes = [_FIRST_SLOPE] * (_MOST_GUESSES + 1)
         self._latest_slope = 1.0  # until one is measured, a guess may cost as much as a token
@@ -78,6 +84,7 @@ class Pacer:
         if len(self._plain_times) < 3 or self._unchecked >= _CHECK_EVERY:
             return best
         each, first = max(offer.seconds_each for offer in offers) / self._plain, 0.0
+        once = max(offer.seconds_once for offer in offers) / self._plain
         # That each sequence's next guess is accepted. The likeliest joins the step first.
         chances = [self._acceptance.chance(offer.streak) if offer.tokens else 0.0 for offer in offers]
         for guesses in range(1, min(most, _MOST_GUESSES) + 1):
@@ -90,7 +97,7 @@ class Pacer:
             chances[index] *= self._acceptance.chance(offer.streak + count) if count < offer.tokens else 0
             expected += chance / self._sequences
             first += offer.seconds_first / self._plain if count == 1 else 0
-            extra, drafting = guesses / self._sequences * self._slopes[guesses], max(counts) * each
+            extra, drafting = guesses / self._sequences * self._slopes[guesses], max(counts) * each + once
             worst = max(extra, guesses / self._sequences * self._latest_slope) * (1 + self._redoes)
             # A long draft must leave enough for another try.
             if (worst + drafting) * min(max(counts), 2) + first > self._credit:
@@ -104,11 +111,11 @@ class Pacer:
         if guesses == 0:
             self._plain_times.append(step_seconds)
             self._plain, self._unchecked = min(self._plain_times), 0  # so that a gain is never noise
-            self._credit += _ALLOWANCE - (seconds - step_seconds) / self._plain
+            self._credit += self._allowance - (seconds - step_seconds) / self._plain
             self._slopes = [_FIRST_SLOPE + (slope - _FIRST_SLOPE) * _FADING for slope in self._slopes]
         elif self._plain:
             self._unchecked += 1
-            self._credit += tokens / self._sequences * (1 + _ALLOWANCE) - seconds / self._plain
+            self._credit += tokens / self._sequences * (1 + self._allowance) - seconds / self._plain
             # Other sizes learn a little too. One stalled step must not rule them all out.
             measured = min(max((step_seconds / self._plain - 1) * self._sequences / guesses, 0), 1.5)
             self._latest_slope = measured

@@ -1,6 +1,6 @@
 """Runs a ragged batch through a graph. It holds no sequence: the pieces say where theirs are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -13,7 +13,7 @@ from .buffers import Buffer
 from .cache import Cache, PagedPlace
 from .outputs import Outputs
 from .session import UNCAPTURED, Bound, Call, Session
-from .sizes import CHUNK, STEP_ROWS, Sizes, pages_in, step_rows
+from .sizes import CHUNK, STEP_ROWS, Sizes, gpu_options, pages_in, step_rows
 
 _MOST_GRAPHS = 48  # each takes a few megabytes of the device
 _INT32 = np.dtype(np.int32)
@@ -36,7 +36,6 @@ def _pack(pieces: Sequence[Piece], sequences: int) -> dict[str, list[int]]:
         slots.append(place.slot.index or 0 if place.slot else 0)
         tentative.append(count if piece.tentative else 0)
         replays.append(place.replays)
-        place.replays = 0  # this run applies them
     zeros = [0] * (sequences - len(pieces))
     return {
         "tokens": tokens,
@@ -59,8 +58,15 @@ class Runner:
         sizes: Sizes,
         cache: Cache,
         speculative: bool,
+        borrowed: Mapping[str, Buffer],
+        by_token: Mapping[str, Buffer],
     ) -> None:
-        """Its buffers come before the session, whose expert cache takes the memory that is then free."""
+        """Its buffers come before the session, whose expert cache takes the memory that is then free.
+
+        `borrowed` has weights. `by_token` has further inputs and outputs, with a row for each token of a run.
+        """
+        offload = gpu_options(offload) if device.kind == "gpu" else offload
+        self._by_token = by_token
         self._graph, self._device, self._most_sequences = graph, device, sizes.sequences
         longest = CHUNK[device.kind] + STEP_ROWS
         self._small_inputs = Buffer(
@@ -79,6 +85,7 @@ class Runner:
             pool.name: store.buffer for pool, store in zip(graph.pools, cache.stores, strict=True)
         }
         self._fixed |= {"states": cache.states.buffer} if cache.states else {}
+        self._fixed |= borrowed
         rows = min(sizes.sequences * (MOST_TENTATIVE if speculative else 1), STEP_ROWS)
         self._outputs = Outputs(device, rows, graph.vocabulary, graph.shortlist)
         self._steps: dict[tuple[int, int], Call] = {}  # by their tokens and sequences
@@ -100,6 +107,8 @@ class Runner:
         inputs = _pack(pieces, sequences)
         self._small_inputs.write(np.fromiter(chain.from_iterable(inputs.values()), _INT32))
         for row, piece in enumerate(pieces):
+            if "replays" in self._graph.inputs:  # this run applies them
+                piece.place.replays = 0
             if self._shown[row] != (piece.place, piece.place.version):
                 self._show(row, piece.place)
 
@@ -138,12 +147,14 @@ class Runner:
         new_turn: bool = False,
         prompt: bool = False,
     ) -> Call:
-        bound = {
-            name: Bound(buffer.address, buffer.shape, buffer.dtype) for name, buffer in self._fixed.items()
-        }
+        bound = {name: Bound(each.address, each.shape, each.dtype) for name, each in self._fixed.items()}
         address = self._small_inputs.address
         for name, values in inputs.items():
-            if name in self._graph.inputs:
-                bound[name] = Bound(address, (len(values),), _INT32)
+            bound[name] = Bound(address, (len(values),), _INT32)
             address += len(values) * _INT32.itemsize
-        return self.session.prepare(bound, outputs.bound(len(inputs["rows"])), graph_id, new_turn, prompt)
+        results = outputs.bound(len(inputs["rows"]))
+        for name, each in self._by_token.items():
+            side = bound if name in self._graph.inputs else results
+            side[name] = Bound(each.address, (len(inputs["tokens"]), *each.shape[1:]), each.dtype)
+        read = {name: tensor for name, tensor in bound.items() if name in self._graph.inputs}
+        return self.session.prepare(read, results, graph_id, new_turn, prompt)

@@ -184,6 +184,12 @@ class Sampler:
         """The token at this position of the text. It is the same with a shortlist as without one."""
         return self._race(*(self._from_shortlist(scores) or self._from_all(scores)), position)
 
+    def choose_among(self, logits: Logits, tokens: Tokens, position: int) -> int:
+        """A drafter's guess, as if there were only these few tokens."""
+        logits = self._adjustments.apply(logits, tokens) if self._adjustments else logits
+        best = np.argsort(-logits, kind="stable")[: self._top_k or None]
+        return self._race(logits[best], tokens[best], position) if logits[best[0]] > -math.inf else 0
+
     def choose_allowed(self, scores: Scores, position: int, constraint: Constraint) -> int:
         """As if the tokens that the constraint rules out had no chance, before any other setting applies."""
         logits, tokens, ceiling = self._shortlist(scores) or _NO_SHORTLIST

@@ -1,5 +1,6 @@
 """How large a model's caches are, and the options that its session gets."""
 
+import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from ..sources.checks import require
 
 KEY = "session.moe.offload."
 PROFILE_KEY = KEY + "popularity_file"
+_GROUP_KEY = KEY + "budget_group"
+_SHARED_KEYS = (_GROUP_KEY, KEY + "gpu_device_mem_limit", "ep.spillway.deterministic")  # with a drafter
 
 # The most tokens of a run. On the GPU every chunk of a prompt streams the cold experts once, so chunks are
 # long.
@@ -21,6 +24,7 @@ USUAL_SEQUENCES = 16
 
 _SPARE_SLOTS = 2  # for checkpoints, while every sequence is running
 _MOST_HOST_BYTES = 8 << 30
+_DRAFTERS_SHARE = 1 / 8
 _HEADROOM = 2 << 30  # for activations and the experts' working memory, before anything counts as spare
 
 
@@ -52,6 +56,7 @@ class Sizes:
     pages: tuple[int, ...]  # of each pool
     state_floats: int
     slots: int
+    recurrent: bool  # else the slots hold only what a drafter carries from token to token
     host_bytes: int
 
     @property
@@ -110,6 +115,7 @@ def choose_sizes(
         tuple(map(pages_of, model.pools)),
         model.state_floats,
         slots,
+        model.recurrent,
         host_bytes,
     )
 
@@ -122,7 +128,28 @@ def spare_on(kind: str, model: Footprint, offload: OffloadOptions, free_bytes: i
     if limit != "0":  # the user wants the rest of the device left alone
         return 0
     experts = model.experts.simulate({}).expert_bytes if model.experts else 0
-    return max(free_bytes - model.dense_bytes - experts - _HEADROOM, 0)
+    return max(free_bytes - model.dense_bytes - model.drafter_bytes - experts - _HEADROOM, 0)
+
+
+def has_room_for_drafter(model: Footprint, offload: OffloadOptions, free_bytes: int) -> bool:
+    """Whether its memory would be unused, or is little of an expert cache that takes what is left."""
+    if not model.experts:
+        return model.dense_bytes + model.drafter_bytes + _HEADROOM <= free_bytes
+    plan = model.experts.simulate(gpu_options(offload).entries(), None, free_bytes, model.dense_bytes)
+    unused = plan.available_bytes - plan.cache_bytes - _HEADROOM
+    yielded = plan.cache_bytes * _DRAFTERS_SHARE if plan.reserved_bytes else 0
+    return bool(model.drafter_bytes <= max(unused, yielded))
+
+
+def paired_options(offload: OffloadOptions, kind: str) -> tuple[OffloadOptions, OffloadOptions]:
+    """For a drafter's session, which is resident, and for the model's beside it."""
+    if kind == "gpu":
+        shared = {_GROUP_KEY: offload.extra.get(_GROUP_KEY) or uuid.uuid4().hex}
+    else:  # each session has its own threads, which would spin while the other's work
+        shared = {"session.force_spinning_stop": "1"}
+    inherited = {key: value for key, value in offload.extra.items() if key in _SHARED_KEYS}
+    resident = OffloadOptions(mode="disabled", cpu_threads=offload.cpu_threads, extra=inherited | shared)
+    return resident, replace(offload, extra={**offload.extra, **shared})
 
 
 def gpu_options(offload: OffloadOptions) -> OffloadOptions:

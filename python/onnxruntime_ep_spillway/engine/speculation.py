@@ -1,11 +1,11 @@
 """Speculative decoding: a drafter guesses the next tokens, and the model checks them all in one step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..graph.interface import MOST_TENTATIVE
 from .batch import Backend, Piece
 from .drafters import Drafter
-from .pacing import Acceptance, Offer, Pacer
+from .pacing import ALLOWANCE, Acceptance, Offer, Pacer
 from .requests import Generation, Request
 
 
@@ -21,11 +21,17 @@ def capture_drafts(backend: Backend, context: int) -> None:
             backend.close(place, damaged=True)
 
 
+def _reserve(backend: Backend, request: Generation, offer: Offer, count: int) -> int:
+    """How many of `count` guesses the cache has room for."""
+    room = backend.reserve(request.place, max(1 + count, offer.places))
+    return min(count, room - 1) if room >= offer.places else 0
+
+
 class Speculator:
     """It remembers what drafts were worth. With `redoes`, the backend cannot keep part of a draft's work."""
 
-    def __init__(self, drafter: Drafter, redoes: bool = False) -> None:
-        self.drafter, self._redoes = drafter, redoes
+    def __init__(self, drafter: Drafter, redoes: bool = False, allowance: float = ALLOWANCE) -> None:
+        self.drafter, self._redoes, self._allowance = drafter, redoes, allowance
         self._acceptance = Acceptance()
         self._pacers: dict[int, Pacer] = {}  # by the size of the batch
         self._batch: list[Generation] = []  # of the last step that could have had drafts
@@ -50,7 +56,7 @@ class Speculator:
             return
 
         pacer = self._pacers.get(len(replies)) or self._pacers.setdefault(
-            len(replies), Pacer(len(replies), self._acceptance, self._redoes)
+            len(replies), Pacer(len(replies), self._acceptance, self._redoes, self._allowance)
         )
         if replies != self._batch:
             for request in set(replies).difference(
@@ -62,10 +68,10 @@ class Speculator:
         offers = [
             self.drafter.offer(each, min(MOST_TENTATIVE, each.end - len(each.tokens)) - 1) for each in replies
         ]
-        chosen = pacer.choose(offers, backend.step_rows - len(replies))
+        chosen = self._choose(pacer, offers, backend.step_rows - len(replies))
         counts = {
-            each: count and backend.reserve(each.place, 1 + count) - 1
-            for each, count in zip(replies, chosen, strict=True)
+            each: count and _reserve(backend, each, offer, count)
+            for each, offer, count in zip(replies, offers, chosen, strict=True)
         }
         guesses, self._guessed = self.drafter.guess(counts), 0
         for request, offer in zip(replies, offers, strict=True):
@@ -74,6 +80,9 @@ class Speculator:
             piece.rows, piece.tentative = len(piece.tokens), len(piece.tokens) > 1
             self._guessed += piece.rows - 1
             self._step.append((len(request.tokens), offer, guesses[request]))
+
+    def _choose(self, pacer: Pacer, offers: Sequence[Offer], most: int) -> list[int]:
+        return pacer.choose(offers, most)
 
     def learn(self, step_seconds: float, seconds: float, untypical: bool) -> None:
         """After the step. `seconds` also holds the drafting."""

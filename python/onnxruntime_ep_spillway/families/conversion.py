@@ -1,8 +1,11 @@
 """Describes a safetensors model in GGUF's terms, by what its family says."""
 
+import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from ..errors import SpillwayError
 from ..sources.checkpoint import Checkpoint, Source, expert_half, stack, stored_tensors
 from ..sources.checks import Fields, blaming, require
 from ..sources.gguf_file import FLOAT32, Tensor
@@ -19,8 +22,9 @@ _OUTSIDE_BLOCKS = {
     "output": r"lm_head",
 }
 _WITHOUT_SUFFIX = (".ssm_a", ".ssm_d")
-_UNNEEDED = re.compile(  # for images, sound and drafts, or derived
-    r"(model\.(visual|vision_tower|audio_tower|embed_vision|embed_audio)|mtp)\..*|.*rotary_emb\.inv_freq"
+_COPIES = (".embed_tokens.weight", ".shared_head.head.weight")  # of the model's, in a block for prediction
+_UNNEEDED = re.compile(  # for images and sound, or derived
+    r"model\.(visual|vision_tower|audio_tower|embed_vision|embed_audio)\..*|.*rotary_emb\.inv_freq"
 )
 
 
@@ -52,11 +56,36 @@ def _patterns(family: Family) -> dict[str, re.Pattern[str]]:
     return {name: re.compile(rf"{pattern}(\.weight|(?P<bias>[._]bias))?") for name, pattern in names.items()}
 
 
-def _without_prediction_layers(stored: Tensors, config: Settings, first: int) -> Tensors:
-    """Some checkpoints number their layers for multi-token prediction after the model's own."""
+def _uniform(name: str) -> str:
+    name = name.replace(".block_sparse_moe.", ".mlp.").replace(".language_model.", ".")
+    return re.sub(r"^backbone\.", "model.", name)
+
+
+def _split_off_prediction(stored: Tensors, config: Settings, layers: int) -> tuple[Tensors, Tensors]:
+    """The model's own tensors; and those of its first block for multi-token prediction, as the next layer's.
+
+    That block is stored under `mtp`, or is numbered after the model's own.
+    """
     count = config.count("num_nextn_predict_layers", 0, least=0, most=64)
-    prefixes = tuple(f"model.layers.{layer}." for layer in range(first, first + count))
-    return {name: source for name, source in stored.items() if not name.startswith(prefixes)}
+    prefixes = ("mtp.", *(f"model.layers.{layer}." for layer in range(layers, layers + count)))
+    own, block, first = {}, {}, f"model.layers.{layers}."
+    for name, source in stored.items():
+        if not name.startswith(prefixes):
+            own[name] = source
+            continue
+        name = re.sub(r"^mtp\.(layers\.0\.|(?!layers\.))", first, name)
+        if name.startswith(first) and not name.endswith(_COPIES):
+            block[name] = source
+    return own, block
+
+
+def _with_one_more_layer(keys: Keys) -> Keys:
+    """The block for prediction has attention."""
+    keys = keys | {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+    for key, of_attention in {"attention.recurrent_layers": min, "attention.compress_ratios": max}.items():
+        if key in keys:
+            keys[key] = [*keys[key], of_attention(keys[key])]
+    return keys
 
 
 def _renamed(stored: Tensors, family: Family) -> Tensors:
@@ -64,12 +93,8 @@ def _renamed(stored: Tensors, family: Family) -> Tensors:
     patterns = _patterns(family)
     groups: dict[tuple[int, bool, int, str], dict[int, Source]] = {}
     for original, source in stored.items():
-        if _UNNEEDED.fullmatch(original):
-            continue
-        uniform = original.replace(".block_sparse_moe.", ".mlp.").replace(".language_model.", ".")
-        uniform = re.sub(r"^backbone\.", "model.", uniform)
         matches = [
-            (n, name, m) for n, (name, p) in enumerate(patterns.items()) if (m := p.fullmatch(uniform))
+            (n, name, m) for n, (name, p) in enumerate(patterns.items()) if (m := p.fullmatch(original))
         ]
         require(matches, f"tensor {original} is not supported")
         order, name, match = matches[0]
@@ -99,8 +124,24 @@ def _with_gate_and_up_apart(tensors: Tensors) -> Tensors:
 def describe_checkpoint(folder: Path) -> Checkpoint:
     """All but the tokenizer. The result has passed the checks of a GGUF file."""
     family, config, keys = read_settings(folder)
-    stored = _without_prediction_layers(stored_tensors(folder), config, keys["block_count"])
-    tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored, family), Fields(keys)))
+    stored = {
+        _uniform(name): each for name, each in stored_tensors(folder).items() if not _UNNEEDED.fullmatch(name)
+    }
+    own, block = _split_off_prediction(stored, config, keys["block_count"])
+    model = _describe(family, config, keys, own, folder)
+    if block and family.predicts:
+        try:
+            return _describe(family, config, _with_one_more_layer(keys), own | block, folder)
+        except SpillwayError as error:
+            logging.getLogger(__name__).warning("The layer for multi-token prediction is left out: %s", error)
+    return model
+
+
+def _describe(family: Family, config: Settings, keys: Keys, stored: Tensors, folder: Path) -> Checkpoint:
+    stored = dict(stored)
+    odd_tensors, more_keys = family.take_apart(stored)
+    keys = keys | more_keys
+    tensors = _with_gate_and_up_apart(family.arrange(_renamed(stored, family) | odd_tensors, Fields(keys)))
     tensors |= family.derive(config)
     tied = config.get("tie_word_embeddings", bool, False)
     require(
@@ -116,5 +157,7 @@ def describe_checkpoint(folder: Path) -> Checkpoint:
     name = family.architectures[config.model_type]
     metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
     shapes = {key: Tensor(key, FLOAT32, source.shape, folder, 0) for key, source in tensors.items()}
-    registry.build(metadata, shapes, ANY_TARGET)
+    registry.build(
+        metadata, shapes, replace(ANY_TARGET, drafter="mtp" if "nextn_predict_layers" in keys else None)
+    )
     return Checkpoint(metadata, tensors)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..graph.builder import Builder
 from ..layers.experts import dense_or_shared_experts
 from ..layers.latent_attention import LatentAttention, read_latent_sizes
+from ..layers.prediction import run_blocks
 from ..layers.rotary import Rotary, read_rotary, yarn_magnitude
 from ..layers.routing import SIGMOID, SOFTMAX, Router, read_sigmoid_router
 from ..layers.stream import Stream
@@ -38,10 +39,12 @@ def build(g: Builder, keys: Fields) -> None:
     stream, sizes = Stream(g, keys), read_latent_sizes(keys)
     attention = LatentAttention(g, keys, sizes, *_rotary_and_gain(keys, sizes.rotated))
     feed_forward = dense_or_shared_experts(g, keys, _router(g, keys, stream.blocks))
-    for block in stream.blocks:
+
+    def add_block(block: str) -> None:
         stream.add(attention(block, stream.norm(f"{block}.attn_norm")))
         stream.add(feed_forward(block, stream.norm(f"{block}.ffn_norm")))
-    stream.finish()
+
+    run_blocks(g, keys, stream, add_block)
 
 
 FAMILY = Family(
@@ -52,4 +55,5 @@ FAMILY = Family(
     deepseek2_checkpoint.arrange,
     defaults=deepseek2_checkpoint.DEFAULTS,
     own_keys=("expert_weights_norm", "rope.scaling.yarn_log_multiplier"),
+    predicts=True,
 )

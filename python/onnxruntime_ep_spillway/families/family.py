@@ -34,6 +34,10 @@ COMMON_NAMES = {
     "ffn_gate_exps": r"mlp\.experts\.(?P<expert>\d{1,9})\.(w1|gate_proj)",
     "ffn_up_exps": r"mlp\.experts\.(?P<expert>\d{1,9})\.(w3|up_proj)",
     "ffn_down_exps": r"mlp\.experts\.(down_proj|(?P<expert>\d{1,9})\.(w2|down_proj))",
+    "nextn.eh_proj": r"(eh_proj|fc)",
+    "nextn.enorm": r"(enorm|pre_fc_norm_embedding)",
+    "nextn.hnorm": r"(hnorm|pre_fc_norm_hidden)",
+    "nextn.shared_head_norm": r"(shared_head\.)?norm",
 }
 
 
@@ -57,3 +61,7 @@ class Family:
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Wildcards for keys that llama.cpp reads for this family, though it skips them for most.
     own_keys: tuple[str, ...] = ()
+    # Whether `build` can make a drafter of a layer for multi-token prediction.
+    predicts: bool = False
+    # Removes the stored tensors that no pattern suits. Returns them under GGUF's names, or as keys.
+    take_apart: Callable[[Tensors], tuple[Tensors, Keys]] = lambda _: ({}, {})

@@ -3,6 +3,7 @@
 from ..graph.builder import Builder
 from ..layers.attention import Attention, read_heads
 from ..layers.experts import dense_or_shared_experts
+from ..layers.prediction import run_blocks
 from ..layers.rotary import read_rotary
 from ..layers.routing import read_sigmoid_router
 from ..layers.stream import Stream
@@ -22,10 +23,12 @@ def build(g: Builder, keys: Fields) -> None:
     )
     router = read_sigmoid_router(keys, keys.positive("expert_weights_scale", 1.0))
     feed_forward = dense_or_shared_experts(g, keys, router)
-    for block in stream.blocks:
+
+    def add_block(block: str) -> None:
         stream.add(attention(block, stream.norm(f"{block}.attn_norm")))
         stream.add(feed_forward(block, stream.norm(f"{block}.post_attention_norm")))
-    stream.finish()
+
+    run_blocks(g, keys, stream, add_block)
 
 
 def describe(config: Settings) -> Keys:
@@ -39,4 +42,5 @@ FAMILY = Family(
     describe,
     {"post_attention_norm": r"post_attention_layernorm", **EXPERT_NAMES},
     own_keys=("expert_weights_norm",),
+    predicts=True,
 )

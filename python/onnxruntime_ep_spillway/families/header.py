@@ -1,6 +1,6 @@
 """What is known of a GGUF model before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from .._binding import check_weight_format
 from ..graph.builder import Builder
-from ..graph.footprint import ExpertLayers
-from ..graph.interface import Target
+from ..graph.footprint import ExpertLayers, Footprint
+from ..graph.interface import Attached, Target
 from ..sources.checks import blaming, require
-from ..sources.gguf_file import Tensor, read_gguf
+from ..sources.gguf_file import GgufFile, Tensor, read_gguf
 from ..sources.writers import standardize
 from . import registry
 
@@ -28,9 +28,10 @@ class Header:
     context: int
     vocabulary: int
     experts: ExpertLayers | None
+    drafter: Attached = None  # one whose keys and tensors are among these
 
     def build(self, target: Target) -> Builder:
-        return registry.build(self.metadata, self.tensors, target)
+        return registry.build(self.metadata, self.tensors, replace(target, drafter=self.drafter))
 
 
 def choose_context(context: int | None, longest: int) -> int:
@@ -40,13 +41,21 @@ def choose_context(context: int | None, longest: int) -> int:
     return chosen
 
 
+def check_file(file: GgufFile, drafter: Attached = None) -> Footprint:
+    checked = registry.build(file.metadata, file.tensors, replace(ANY_TARGET, drafter=drafter))
+    for tensor in checked.weights.used.values():
+        check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")
+    return checked.footprint
+
+
+def standardize_model(file: GgufFile) -> GgufFile:
+    return standardize(file, {name: family.own_keys for name, family in registry.BY_ARCHITECTURE.items()})
+
+
 def read_gguf_header(path: Path, context: int | None = None) -> Header:
     file = read_gguf(path)
     with blaming(path):
-        file = standardize(file, {name: family.own_keys for name, family in registry.BY_ARCHITECTURE.items()})
-        checked = registry.build(file.metadata, file.tensors, ANY_TARGET)
-        for tensor in checked.weights.used.values():
-            check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")
-        sizes = checked.footprint
+        file = standardize_model(file)
+        sizes = check_file(file)
         chosen = choose_context(context, sizes.longest_context)
     return Header(path, file.metadata, file.tensors, chosen, sizes.vocabulary, sizes.experts)

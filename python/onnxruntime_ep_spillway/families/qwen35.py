@@ -12,21 +12,26 @@ from .family import Family, Tensors
 from .qwen2moe import describe_mixture
 from .settings import Keys, Settings, describe_decoder, rope_parameters
 
-_NAMES = {
+NAMES = {
     "attn_qkv": r"linear_attn\.in_proj_qkv",
     "attn_gate": r"linear_attn\.in_proj_z",
     "ssm_beta": r"linear_attn\.in_proj_b",
     "ssm_alpha": r"linear_attn\.in_proj_a",
+    **qwen3next.NAMES,
 }
 
 
-def describe(config: Settings) -> Keys:
+def describe_attention(config: Settings) -> Keys:
     keys = describe_decoder(config, qwen3next.ROTARY_SHARE, rope_keys=("mrope_section", "mrope_interleaved"))
     # The sections matter only to images, but llama.cpp requires them.
     sections = [*rope_parameters(config)[0].items("mrope_section", int, [11, 11, 10]), 0][:4]
     size = keys["attention.key_length"]
     require(all(0 <= section <= size for section in sections), f"mrope_section must hold 0 to {size}")
-    keys |= {"rope.dimension_sections": sections} | qwen3next.describe_delta_net(config)
+    return keys | {"rope.dimension_sections": sections}
+
+
+def describe(config: Settings) -> Keys:
+    keys = describe_attention(config) | qwen3next.describe_delta_net(config)
     return keys | describe_mixture(config) if config.model_type == "qwen3_5_moe_text" else keys
 
 
@@ -55,7 +60,8 @@ FAMILY = Family(
     partial(qwen3next.build, tiled=True),
     {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"},
     describe,
-    _NAMES | qwen3next.NAMES,
+    NAMES,
     arrange,
     own_keys=("ssm.*",),
+    predicts=True,
 )

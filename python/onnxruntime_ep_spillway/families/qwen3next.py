@@ -7,8 +7,9 @@ import numpy as np
 
 from ..graph.builder import Builder
 from ..layers.attention import Attention, read_heads
-from ..layers.delta_net import DeltaNet, read_delta_sizes, read_recurrent_layers
+from ..layers.delta_net import DeltaNet, read_delta_sizes, read_recurrent_blocks
 from ..layers.experts import dense_layer, has_experts
+from ..layers.prediction import run_blocks
 from ..layers.rotary import read_rotary
 from ..layers.stream import Stream
 from ..sources.checkpoint import Source, mapped, permuted, row_range
@@ -37,16 +38,19 @@ def build(g: Builder, keys: Fields, tiled: bool) -> None:
     attention = Attention(g, keys, rotary, qk_norm="head", gated=True)
     delta_net = DeltaNet(g, keys, tiled=tiled)
     feed_forward = mixture(g, keys, normalizes=True) if has_experts(keys) else dense_layer(g, keys)
-    for block, recurrent in zip(stream.blocks, read_recurrent_layers(keys, len(stream.blocks)), strict=True):
+    recurrent = read_recurrent_blocks(keys, stream.blocks)
+
+    def add_block(block: str) -> None:
         x = stream.norm(f"{block}.attn_norm")
-        stream.add(delta_net(block, x) if recurrent else attention(block, x))
+        stream.add(delta_net(block, x) if block in recurrent else attention(block, x))
         stream.add(feed_forward(block, stream.norm(f"{block}.post_attention_norm")))
-    stream.finish()
+
+    run_blocks(g, keys, stream, add_block)
 
 
-def describe_delta_net(config: Settings) -> Keys:
+def describe_delta_net(config: Settings, gates: tuple[str, ...] = ("silu", "swish")) -> Keys:
     gate = config.get("output_gate_type", str, "silu")
-    require(gate in ("silu", "swish"), f"output_gate_type '{gate}' is not supported")
+    require(gate in gates, f"output_gate_type '{gate}' is not supported")
     heads = config.count("linear_num_value_heads")
     values: dict[str, Any] = {
         "ssm.conv_kernel": config.count("linear_conv_kernel_dim"),
@@ -72,11 +76,11 @@ def describe(config: Settings) -> Keys:
 
 
 def in_llama_cpps_form(name: str, source: Source) -> Source:
-    if name.endswith("norm.weight") and ".ssm_" not in name:  # transformers adds the one at each use
+    if "norm" in name and ".ssm_" not in name:  # transformers adds the one at each use
         return mapped(source, lambda weights: weights + 1)
     if name.endswith(".ssm_a"):
         return mapped(source, lambda logarithms: -np.exp(logarithms))
-    if ".ssm_conv1d." in name and source.shape[1:-1] == (1,):
+    if "_conv1d." in name and source.shape[1:-1] == (1,):
         return Source(source.shape[::2], source.read)
     return source
 
@@ -97,5 +101,11 @@ def arrange(tensors: Tensors, keys: Fields) -> Tensors:
 
 
 FAMILY = Family(
-    partial(build, tiled=False), {"qwen3_next": "qwen3next"}, describe, NAMES, arrange, own_keys=("ssm.*",)
+    partial(build, tiled=False),
+    {"qwen3_next": "qwen3next"},
+    describe,
+    NAMES,
+    arrange,
+    own_keys=("ssm.*",),
+    predicts=True,
 )

@@ -9,6 +9,7 @@ from ..sources.checks import Fields
 from ..sources.gguf_file import Tensor
 from . import (
     deepseek2,
+    dflash,
     gemma4,
     glm4moe,
     gpt_oss,
@@ -22,6 +23,7 @@ from . import (
     qwen2moe,
     qwen3,
     qwen3next,
+    qwen4exp,
     qwen35,
 )
 
@@ -41,6 +43,7 @@ _MODULES = [
     qwen3,
     qwen3next,
     qwen35,
+    qwen4exp,
 ]
 _FAMILIES = [module.FAMILY for module in _MODULES]
 BY_MODEL_TYPE = {kind: family for family in _FAMILIES for kind in family.architectures}
@@ -66,12 +69,19 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 def build(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], target: Target) -> Builder:
-    """Checks a model's keys and the names and shapes of its tensors, by building it. No weight is read."""
+    """Checks a model's keys and the names and shapes of its tensors, by building it. No weight is read.
+
+    Those of a DFlash drafter may be among them.
+    """
     name = metadata["general.architecture"]
     g, keys = Builder(tensors, target), Fields(metadata, f"{name}.")
     BY_ARCHITECTURE[name].build(g, keys)
     keys.skip("expert_shared_feed_forward_length")  # the tensors tell whether there is a shared expert
     keys.allow("attention.rope_pattern", [True] * keys.count("block_count"))
     keys.refuse_unread(_NEUTRAL)
+    if target.drafter == "dflash":
+        keys = Fields(metadata, f"{dflash.ARCHITECTURE}.")
+        dflash.build(g, keys)
+        keys.refuse_unread(_NEUTRAL)
     g.weights.refuse_unused()
     return g

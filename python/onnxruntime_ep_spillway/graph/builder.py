@@ -11,12 +11,12 @@ from numpy.typing import DTypeLike
 from ..sources.checks import require
 from ..sources.gguf_file import Shape, Tensor
 from .footprint import ExpertLayers, Footprint, Ranking
-from .interface import MOST_TENTATIVE, Graph, PagePool, Target
-from .nodes import Nodes
+from .interface import MOST_TENTATIVE, SHORTLIST, BlockDrafts, ChainDrafts, Graph, PagePool, Target
+from .ngrams import NgramTable
+from .nodes import Declared, Node, Nodes
 from .values import Value
 from .weights import Weights
 
-_SHORTLIST = 64  # covers the usual values of top-k
 _MOST_JOINED = 3  # matrices in one node
 _STATE_ALIGNMENT = 64  # floats
 
@@ -31,12 +31,32 @@ class Matrix:
     scale: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Ends:
+    """A model's first and last matrix."""
+
+    table: Tensor
+    head: Matrix
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The nodes of one graph."""
+
+    nodes: list[Node]
+    outputs: dict[str, Declared]
+
+
 def _follows(first: Tensor, second: Tensor) -> bool:
     return (first.file, first.offset + first.size) == (second.file, second.offset)
 
 
 class Builder(Nodes):
-    """One build checks a file's shapes, measures its footprint, and can then become a graph."""
+    """One build checks a file's shapes, measures its footprint, and can then become a graph.
+
+    The model's layers end with `finish`. A drafter then adds the nodes that fill its caches, calls
+    `begin_draft`, adds those that guess, and calls `finish_draft`.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], target: Target) -> None:
         super().__init__()
@@ -45,6 +65,13 @@ class Builder(Nodes):
         self._pools: dict[tuple[int, int, int, np.dtype[Any], bool], PagePool] = {}
         self._routers: list[Value] = []
         self._expert_bytes = self._shortlist = 0
+        self._places: dict[str, int] = {}  # of each layer in its pool
+        self.ngrams: NgramTable | None = None
+        # For a drafter: the residual stream as it enters each layer, and as it leaves the last.
+        self.layer_inputs: list[Value] = []
+        self.ends: Ends | None = None
+        self._model: _Part | None = None
+        self._drafter: tuple[_Part, ChainDrafts | BlockDrafts] | None = None
 
     # Weights and products
 
@@ -60,10 +87,10 @@ class Builder(Nodes):
             self.weights.optional(f"{name}.scale", shape[:-2] or (1,)),
         )
 
-    def linear(self, x: Value, name: str, rows: int, **attributes: int) -> Value:
+    def linear(self, x: Value, name: str, rows: int, factor: float = 1.0, **attributes: int | str) -> Value:
         """`x` must be a whole matrix, here and below. `attributes` are further ones of Dense."""
         self.footprint.multiplied += rows * x.width
-        return self.product(x, self.matrix(name, (rows, x.width)), 1.0, **attributes)
+        return self.product(x, self.matrix(name, (rows, x.width)), factor, **attributes)
 
     def linears(self, x: Value, block: str, parts: Mapping[str, int]) -> list[Value]:
         """Several products of one input. `parts` has each matrix's rows. Where they can, they run as one."""
@@ -84,7 +111,7 @@ class Builder(Nodes):
                 first += matrix.weight.shape[0]
         return values
 
-    def product(self, x: Value, matrix: Matrix, factor: float = 1.0, **attributes: int) -> Value:
+    def product(self, x: Value, matrix: Matrix, factor: float = 1.0, **attributes: int | str) -> Value:
         """`factor` multiplies the whole result."""
         name, bias, scale = matrix.name, matrix.bias, matrix.scale
         inputs = [x.name, self.packed(matrix.weight), "", ""]
@@ -149,6 +176,8 @@ class Builder(Nodes):
         self, name: str, logits: Value, rank: Ranking, top_k: int, banks: tuple[Tensor, Tensor | None, Tensor]
     ) -> None:
         """Notes an expert layer. `banks` are its gate, up and down; gate and up may be one tensor."""
+        if self._model:  # a drafter's are resident, in a session of their own
+            return
         experts, width, inner = banks[-1].shape
         known = self.footprint.experts or ExpertLayers(experts, top_k, width, inner, [])
         require(
@@ -169,22 +198,31 @@ class Builder(Nodes):
     # Caches
 
     def pages(
-        self, kv_heads: int, head_size: int, window: int, dtype: np.dtype[Any], latent: bool = False
+        self,
+        layer: str,
+        kv_heads: int,
+        head_size: int,
+        window: int,
+        dtype: np.dtype[Any],
+        latent: bool = False,
     ) -> tuple[list[str], int]:
-        """Room for a layer's keys and values.
+        """Room for a layer's keys and values, which is the same each time that its name is given.
 
         Returns the inputs that locate them, and its place in the pool.
         """
         key = kv_heads, head_size, window, dtype, latent
         pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key)
-        self._pools[key] = grown = replace(pool, layers=pool.layers + 1)
+        if layer not in self._places:
+            self._places[layer] = pool.layers
+            self._pools[key] = pool = replace(pool, layers=pool.layers + 1)
+            self.footprint.pools = tuple(self._pools.values())
         inputs = [
-            self.input(pool.name, pool.dtype, *grown.shape(f"{pool.name}.count")),
+            self.input(pool.name, pool.dtype, *pool.shape(f"{pool.name}.count")),
             self.input(f"{pool.name}.table", np.int32, "table rows", "table width"),
             self.input("starts", np.int32, "sequences + 1"),
             self.input("pasts", np.int32, "sequences"),
         ]
-        return inputs, pool.layers
+        return inputs, self._places[layer]
 
     def state(self, floats: int, floats_per_update: int) -> tuple[list[str], int]:
         """Room for a layer's state in each slot. Returns the inputs that locate it, and its offset there."""
@@ -204,35 +242,63 @@ class Builder(Nodes):
 
     # The result
 
-    def finish(self, logits: Value) -> None:
-        """`logits` must have that name."""
+    def finish(self, logits: Value, ends: Ends) -> None:
+        """`logits` must have that name, here and below."""
         require(self._pools, "a model with no attention layer is not supported")
-        self.outputs[logits.name] = np.float32, ("rows", logits.size)
-        if self.target.on_gpu:  # spares the copy of all logits to the host
-            self._shortlist = min(_SHORTLIST, logits.size)
-            count = self.constant("shortlist", [self._shortlist], np.int64)
-            self.add("TopK", "best_logits", [logits.name, count], "best_tokens")
-            self.outputs["best_logits"] = np.float32, ("rows", self._shortlist)
-            self.outputs["best_tokens"] = np.int64, ("rows", self._shortlist)
+        outputs = self._add_results(logits)
         if self.target.routers:
             self.add("Concat", "routers", [scores.name for scores in self._routers], axis=1)
-            self.outputs["routers"] = np.float32, ("tokens", self._router_width())
-        self.footprint.vocabulary, self.footprint.pools = logits.size, tuple(self._pools.values())
-        self.footprint.dense_bytes = self.weight_bytes - self._expert_bytes
+            outputs["routers"] = np.float32, ("tokens", self._router_width())
+        self._model, self.ends = _Part(self.needed_for(outputs), outputs), ends
+        sizes = self.footprint
+        sizes.vocabulary, sizes.recurrent = logits.size, sizes.state_floats > 0
+        sizes.dense_bytes = self.weight_bytes - self._expert_bytes
+
+    def begin_draft(self) -> None:
+        """The nodes since `finish` that write to pages join the model's graph, where they do only that."""
+        assert self._model
+        pools, known = {pool.name for pool in self._pools.values()}, set(map(id, self._model.nodes))
+        stores = [node for node in self._nodes if id(node) not in known and pools.intersection(node.inputs)]
+        for node in stores:
+            node.attributes["store_only"] = 1
+        results = [*self._model.outputs, *(node.outputs[0] for node in stores)]
+        self._model = replace(self._model, nodes=self.needed_for(results))
+
+    def finish_draft(self, logits: Value, hidden: Value | None, kind: ChainDrafts | BlockDrafts) -> None:
+        outputs = self._add_results(logits)
+        if hidden:
+            outputs[self.cast("hidden", hidden.name, np.float32)] = np.float32, ("tokens", hidden.width)
+        self._drafter = _Part(self.needed_for(outputs), outputs), kind
+        self.footprint.drafter_bytes = self.weight_bytes - self._expert_bytes - self.footprint.dense_bytes
+
+    def _add_results(self, logits: Value) -> dict[str, Declared]:
+        outputs: dict[str, Declared] = {logits.name: (np.float32, ("rows", logits.size))}
+        if self.target.on_gpu:  # spares the copy of all logits to the host
+            self._shortlist = min(SHORTLIST, logits.size)
+            count = self.constant("shortlist", [self._shortlist], np.int64)
+            self.add("TopK", "best_logits", [logits.name, count], "best_tokens")
+            outputs["best_logits"] = np.float32, ("rows", self._shortlist)
+            outputs["best_tokens"] = np.int64, ("rows", self._shortlist)
+        return outputs
 
     def _router_width(self) -> int:
         return sum(scores.size for scores in self._routers) if self.target.routers else 0
 
     def graph(self) -> Graph:
-        model, folder = self.serialize()
+        """On the CPU nothing is borrowed: both sessions map the same file."""
+        assert self._model and self.ends
+        shares = self._drafter and self.target.on_gpu
+        borrowed = tuple(dict.fromkeys((self.ends.table, self.ends.head.weight))) if shares else ()
         sizes = self.footprint
-        return Graph(
-            model,
-            folder,
-            frozenset(self.inputs),
-            sizes.vocabulary,
-            sizes.pools,
-            sizes.state_floats,
-            self._shortlist,
-            self._router_width(),
+
+        def assemble(part: _Part) -> Graph:
+            serialized = self.serialize(part.nodes, part.outputs, borrowed)
+            return Graph(*serialized, sizes.vocabulary, sizes.pools, self._shortlist)
+
+        return replace(
+            assemble(self._model),
+            router_width=self._router_width(),
+            ngrams=self.ngrams,
+            borrowed=borrowed,
+            drafter=self._drafter and (assemble(self._drafter[0]), self._drafter[1]),
         )

@@ -72,8 +72,10 @@ class Footprint:
     longest_context: int = 2**31
     dense_bytes: int = 0  # all weights but the experts, as the device holds them
     looked_up_bytes: int = 0  # the part of those of which a token reads only a row
+    drafter_bytes: int = 0  # the weights of a drafter, all of which are resident
     pools: tuple[PagePool, ...] = ()
     state_floats: int = 0  # of one sequence
+    recurrent: bool = False  # a text cannot go on without its state
     experts: ExpertLayers | None = None
     multiplied: int = 0  # how many weights each token of a prompt meets
     query_width: int = 0  # of all attention layers together

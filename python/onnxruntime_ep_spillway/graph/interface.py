@@ -11,22 +11,34 @@ The inputs are int32, and a graph declares only those that it reads:
     tentative           [S]      0, or the number of its tokens, whose updates are then recorded, not applied
     replays             [S]      how many updates that an earlier run recorded are applied first
 
-The pools of pages, and `states`, are inputs too, which a run writes to. The outputs are:
+The pools of pages are inputs too, and so is `states`, float32 [slots, any], which holds all layers' states.
+A run writes to them. A model with an n-gram table takes `ngram_rows`, which has each token's rows of it as
+bytes, and `order`, the numbers up to T. The outputs are:
 
     logits                    [R, vocabulary]        float32
     best_logits, best_tokens  [R, shortlist]         float32 and int64, best first; if there is a shortlist
     routers                   [T, layers x experts]  float32, the routers' logits; if asked
+
+A drafter that reads the model's insides has a second graph, over the same pools. Each run of the model's
+graph stores the drafter's keys and values too, so the drafter never has to catch up with a text.
 """
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from ..sources.gguf_file import Tensor
+from .ngrams import NgramTable
+
 PAGE_TOKENS = 64
 MOST_TENTATIVE = 8  # tokens of one sequence in a run
+SHORTLIST = 64  # covers the usual values of top-k
+
+# A drafter that reads the model's insides: its own layer for multi-token prediction, or a DFlash file.
+Attached = Literal["mtp", "dflash"] | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,7 @@ class Target:
     attention_dtype: np.dtype[Any]  # of those within attention layers, and of keys and values
     speculative: bool = False  # recurrent layers take `tentative` and `replays`
     routers: bool = False
+    drafter: Attached = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class PagePool:
     head_size: int
     window: int  # the most tokens that a query sees, its own included; 0 for all
     dtype: np.dtype[Any]
-    latent: bool = False  # the values are part of the keys
+    latent: bool = False  # there are no values, or they are part of the keys
 
     @property
     def planes(self) -> int:
@@ -68,12 +81,46 @@ class PagePool:
 
 
 @dataclass(frozen=True)
+class ChainDrafts:
+    """A drafter that guesses a token a run. It takes `previous` and gives `hidden`, float32 [T, width].
+
+    The model leaves the first `previous` in the sequence's slot: it is row `replays` from `offset` on.
+    """
+
+    width: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Scores a guess by the one before it: (predecessors[before] * hidden) . successors[guess]."""
+
+    candidates: int  # so many of the best tokens take part
+    predecessors: Tensor
+    successors: Tensor
+
+
+@dataclass(frozen=True)
+class BlockDrafts:
+    """A drafter that takes a token and then masks, `size` in all, and guesses the masked ones at once.
+
+    With a selector it also gives `hidden`, float32 [T, the selector's rank].
+    """
+
+    size: int
+    mask_token: int
+    selector: Selector | None
+
+
+@dataclass(frozen=True)
 class Graph:
     model: bytes
     folder: Path  # that the weights' locations are relative to
     inputs: frozenset[str]
     vocabulary: int
     pools: tuple[PagePool, ...]
-    state_floats: int  # the width of `states`, float32 [slots, width], which holds all layers' states; or 0
     shortlist: int
-    router_width: int  # of that output; 0 without it
+    router_width: int = 0  # of that output; 0 without it
+    ngrams: NgramTable | None = None
+    borrowed: tuple[Tensor, ...] = ()  # weights that are inputs, so that the device holds them once
+    drafter: "tuple[Graph, ChainDrafts | BlockDrafts] | None" = None

@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import StringStringEntryProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, StringStringEntryProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ..sources.gguf_file import Shape, Tensor
 
@@ -19,7 +19,7 @@ Declared = tuple[DTypeLike, Sequence[int | str]]  # an input's or output's type 
 
 
 @dataclass(frozen=True)
-class _Node:
+class Node:
     operator: str
     inputs: list[str]
     outputs: list[str]
@@ -48,15 +48,27 @@ def _external(tensor: Tensor, folder: Path) -> TensorProto:
     return proto
 
 
+def _node_proto(node: Node) -> NodeProto:
+    domain, _, kind = node.operator.rpartition("::")
+    attributes = {key: value() if callable(value) else value for key, value in node.attributes.items()}
+    return helper.make_node(kind, node.inputs, node.outputs, node.outputs[0], domain=domain, **attributes)
+
+
+def _declare(values: Mapping[str, Declared]) -> list[ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, onnx_type(dtype), shape)
+        for name, (dtype, shape) in values.items()
+    ]
+
+
 class Nodes:
-    """A node is named after its first output."""
+    """A node is named after its first output. From then on, it hides any earlier one of that name."""
 
     def __init__(self) -> None:
-        self._nodes: list[_Node] = []
+        self._nodes: list[Node] = []
         self._packed: dict[str, Tensor] = {}
         self._constants: dict[str, tuple[Callable[[], ArrayLike], Shape, np.dtype[Any]]] = {}
         self.inputs: dict[str, Declared] = {}
-        self.outputs: dict[str, Declared] = {}
 
     def add(
         self, operator: str, name: str, inputs: Sequence[str], *more_outputs: str, **attributes: Any
@@ -65,12 +77,19 @@ class Nodes:
         given = list(inputs)
         while not given[-1]:
             given.pop()
-        self._nodes.append(_Node(operator, given, [name, *more_outputs], attributes))
+        self._nodes.append(Node(operator, given, [name, *more_outputs], attributes))
         return name
 
     def change(self, name: str, **attributes: Any) -> None:
         """Of a recent node."""
         next(node for node in reversed(self._nodes) if node.outputs[0] == name).attributes.update(attributes)
+
+    def cast(self, name: str, source: str, dtype: DTypeLike) -> str:
+        return self.add("Cast", name, [source], to=onnx_type(dtype))
+
+    def reshape(self, name: str, source: str, *shape: int) -> str:
+        """`shape` is that of each row of the result."""
+        return self.add("Reshape", name, [source, self.constant(f"{name}.shape", [-1, *shape], np.int64)])
 
     def input(self, name: str, dtype: DTypeLike, *shape: int | str) -> str:
         self.inputs[name] = dtype, shape
@@ -97,31 +116,38 @@ class Nodes:
         copied = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self._constants.values())
         return copied + sum(tensor.size for tensor in self._packed.values())
 
-    def serialize(self) -> tuple[bytes, Path]:
-        """The model, and the folder that its weights' locations are relative to."""
+    def needed_for(self, results: Iterable[str]) -> list[Node]:
+        """The nodes that make a graph of these."""
+        wanted, nodes = set(results), []
+        for node in reversed(self._nodes):
+            if wanted.intersection(node.outputs):
+                wanted.difference_update(node.outputs)
+                wanted.update(node.inputs)
+                nodes.append(node)
+        return nodes[::-1]
+
+    def serialize(
+        self, nodes: Sequence[Node], outputs: Mapping[str, Declared], borrowed: Collection[Tensor] = ()
+    ) -> tuple[bytes, Path, frozenset[str]]:
+        """The model, the folder that its weights' locations are relative to, and the names of its inputs.
+
+        The `borrowed` weights are among those.
+        """
+        read = {name for node in nodes for name in node.inputs}
+        declared = self.inputs | {each.name: (np.uint8, each.packed_shape) for each in borrowed}
+        inputs = {name: declaration for name, declaration in declared.items() if name in read}
+        read.difference_update(inputs)
+
         # ONNX Runtime refuses external data outside one folder, symlinks resolved.
         folder = Path(os.path.commonpath({tensor.file.parent for tensor in self._packed.values()}))
-        initializers = [_external(tensor, folder) for tensor in self._packed.values()]
+        initializers = [_external(tensor, folder) for name, tensor in self._packed.items() if name in read]
         for name, (compute, shape, dtype) in self._constants.items():
-            initializers.append(numpy_helper.from_array(np.asarray(compute(), dtype).reshape(shape), name))
-        nodes = []
-        for node in self._nodes:
-            domain, _, kind = node.operator.rpartition("::")
-            attributes = {
-                key: value() if callable(value) else value for key, value in node.attributes.items()
-            }
-            nodes.append(
-                helper.make_node(
-                    kind, node.inputs, node.outputs, node.outputs[0], domain=domain, **attributes
-                )
-            )
-        inputs, outputs = (
-            [
-                helper.make_tensor_value_info(name, onnx_type(dtype), shape)
-                for name, (dtype, shape) in side.items()
-            ]
-            for side in (self.inputs, self.outputs)
+            if name in read:
+                values = np.asarray(compute(), dtype).reshape(shape)
+                initializers.append(numpy_helper.from_array(values, name))
+        graph = helper.make_graph(
+            list(map(_node_proto, nodes)), "decoder", _declare(inputs), _declare(outputs), initializers
         )
-        graph = helper.make_graph(nodes, "decoder", inputs, outputs, initializers)
         opsets = [helper.make_opsetid(*entry) for entry in _DOMAINS.items()]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), folder
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        return model.SerializeToString(), folder, frozenset(inputs)

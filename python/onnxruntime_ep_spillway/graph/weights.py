@@ -11,6 +11,8 @@ _MERGED = {
     ("attn_q", "attn_k", "attn_v"): "attn_qkv",
     ("attn_qkv", "attn_gate"): "attn_qkv_gate",
     ("ssm_beta", "ssm_alpha"): "ssm_beta_alpha",
+    ("hc_attn_down", "hc_attn_inject"): "hc_attn_down_inject",
+    ("hc_ffn_down", "hc_ffn_inject"): "hc_ffn_down_inject",
 }
 
 
@@ -21,6 +23,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def has_any(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._tensors)
 
     def shape_of(self, name: str) -> Shape:
         require(name in self, f"tensor {name} is missing")

@@ -1,5 +1,6 @@
-"""Causal attention, with or without rotary positions, over a paged cache."""
+"""Attention, with or without rotary positions, over a paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
 from .gates import gate, norm
+from .indexer import Indexer
 from .rotary import Rotary, without_positions
 from .stream import Normalized, read_epsilon
 
@@ -42,6 +44,8 @@ class Attention:
     `sinks` adds a learned score for each head, which takes weight from the keys.
     With `value_norm`, each head of the values has a norm without weights, and a layer without a matrix for
     them takes the keys' product.
+    With an `indexer`, a token sees only the keys that it selects. Unless `causal`, a token also sees the
+    later ones of its run.
     """
 
     def __init__(
@@ -56,12 +60,14 @@ class Attention:
         gated: bool = False,
         sinks: bool = False,
         value_norm: bool = False,
+        indexer: Indexer | None = None,
+        causal: bool = True,
     ) -> None:
         self._g, self._rotary, self._epsilon = g, rotary, read_epsilon(keys)
         self._heads = heads or read_heads(keys)
         self._scale = scale or self._heads.size**-0.5
         self._qk_norm, self._gated, self._sinks = qk_norm, gated, sinks
-        self._value_norm = value_norm
+        self._value_norm, self._indexer, self._causal = value_norm, indexer, causal
         self._dtype = g.target.attention_dtype
         self._rotations = rotary.add_rotations(g, self._dtype) if rotary else without_positions(g, keys)
 
@@ -71,20 +77,26 @@ class Attention:
         x.take_as(g, self._dtype)
         query, key, value = self._project(block, x)
         if self._value_norm:
-            value = norm(
-                g, f"{block}.attn_v_norm", value.split(heads.kv_count), self._epsilon, weighted=False
-            )
+            value = norm(g, f"{block}.attn_v_norm", value.split(heads.kv_count), self._epsilon, weights=None)
         if self._qk_norm == "all heads":
             query = norm(g, f"{block}.attn_q_norm", query, self._epsilon)
             key = norm(g, f"{block}.attn_k_norm", key, self._epsilon)
         queries = query.split(heads.count)
-        mixed = self._attend(
-            block, queries.part(0, heads.size), key.split(heads.kv_count), value.split(heads.kv_count), window
-        )
+        key, value = key.split(heads.kv_count), value.split(heads.kv_count)
+        selection = self._indexer(block, x, self._rotations) if self._indexer else []
+        mixed = self._attend(block, queries.part(0, heads.size), key, value, window, selection)
         if self._gated:
             gates = queries.part(heads.size, heads.size)
             mixed = gate(g, f"{block}.attention.gated", mixed.split(heads.count), gates, "sigmoid")
         return g.linear(mixed, f"{block}.attn_output", x.width)
+
+    def store(self, block: str, x: Normalized, window: int = 0) -> None:
+        """Only puts x's keys and values into the cache. The keys stand in for queries that nobody needs."""
+        heads = self._heads
+        x.take_as(self._g, self._dtype)
+        parts = self._g.linears(x, block, dict.fromkeys(("attn_k", "attn_v"), heads.kv_count * heads.size))
+        key, value = (part.split(heads.kv_count) for part in parts)
+        self._attend(block, key, key, value, window)
 
     def _project(self, block: str, x: Value) -> tuple[Value, Value, Value]:
         g, heads = self._g, self._heads
@@ -97,9 +109,11 @@ class Attention:
         query, key, value = g.linears(x, block, parts | {"attn_v": kv_width})
         return query, key, value
 
-    def _attend(self, block: str, query: Value, key: Value, value: Value, window: int) -> Value:
+    def _attend(
+        self, block: str, query: Value, key: Value, value: Value, window: int, selection: Sequence[str] = ()
+    ) -> Value:
         g, dtype, norms = self._g, self._dtype, ["", ""]
-        cache, layer = g.pages(key.groups, key.size, window, dtype)
+        cache, layer = g.pages(block, key.groups, key.size, window, dtype)
         if self._qk_norm == "head":
             norms = [g.vector(f"{block}.attn_{part}_norm.weight", key.size, dtype) for part in "qk"]
         sinks = g.vector(f"{block}.attn_sinks.weight", query.groups, dtype) if self._sinks else ""
@@ -107,12 +121,13 @@ class Attention:
         name = g.add(
             "ai.spillway::CachedAttention",
             f"{block}.attention",
-            [query.name, key.name, value.name, *cache, self._rotations, *norms, sinks],
+            [query.name, key.name, value.name, *cache, self._rotations, *norms, sinks, *selection],
             layer=layer,
             query_columns=query.columns,
             key_columns=key.columns,
             value_columns=value.columns,
             scale=self._scale,
+            causal=int(self._causal),
             local_window_size=window or -1,
             qk_norm_epsilon=self._epsilon,
             rotary_interleaved=int(bool(self._rotary and self._rotary.interleaved)),

@@ -1,17 +1,27 @@
-"""The short causal convolution that precedes a recurrence."""
+"""Short causal convolutions, which take each column by itself along the tokens."""
 
 from ..graph.builder import Builder
 from ..graph.values import Value
 
 
-def convolve(g: Builder, block: str, x: Value, taps: int) -> Value:
-    """Each column by itself, along the tokens, and then SiLU."""
-    name, channels = f"{block}.ssm_conv1d", x.width
-    stored = g.weights.take(f"{name}.weight", (channels, taps))
-    weights = g.computed(stored.name, lambda: stored.decode().T, (taps, channels), g.dtype)
-    bias = g.decoded(g.weights.optional(f"{name}.bias", (channels,)), g.dtype)
-    state, offset = g.state((taps - 1) * channels, channels)
-    g.add(
-        "ai.spillway::SlotConv", name, [x.name, *state, weights, bias], offset=offset, input_columns=x.columns
-    )
-    return Value(name, channels)
+def _slide(g: Builder, name: str, x: Value, constants: list[str], history: int, **attributes: int) -> int:
+    """Returns where a slot holds the last `history` inputs."""
+    state, offset = g.state(history * x.width, x.width)
+    inputs = [x.name, *state, *constants]
+    g.add("ai.spillway::SlotConv", name, inputs, offset=offset, input_columns=x.columns, **attributes)
+    return offset
+
+
+def convolve(g: Builder, name: str, x: Value, taps: int, dilation: int = 1) -> Value:
+    """With the weights of this name, whose taps are `dilation` tokens apart; and then SiLU."""
+    stored = g.weights.take(f"{name}.weight", (x.width, taps))
+    weights = g.computed(stored.name, lambda: stored.decode().T, (taps, x.width), g.dtype)
+    bias = g.decoded(g.weights.optional(f"{name}.bias", (x.width,)), g.dtype)
+    _slide(g, name, x, [weights, bias], (taps - 1) * dilation, dilation=dilation)
+    return Value(name, x.width)
+
+
+def delay(g: Builder, name: str, x: Value) -> tuple[Value, int]:
+    """Gives each token the row of the one before it, or zeros. Also returns where a slot holds the last."""
+    taps = g.constant(f"{name}.taps", [[1] * x.width, [0] * x.width], g.dtype)
+    return Value(name, x.width), _slide(g, name, x, [taps], 1, silu=0)

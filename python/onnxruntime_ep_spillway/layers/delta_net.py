@@ -1,6 +1,7 @@
 """Gated DeltaNet: linear attention, with a state of fixed size in place of a cache."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
 from .convolution import convolve
-from .gates import norm
+from .gates import Activation, norm
 from .stream import read_epsilon
 
 
@@ -47,21 +48,21 @@ def read_delta_sizes(keys: Fields) -> DeltaSizes:
     return DeltaSizes(key_heads, value_heads, size, keys.count("ssm.conv_kernel", least=2))
 
 
-def read_recurrent_layers(keys: Fields, layers: int) -> list[bool]:
-    """For each layer, whether it is recurrent. The others have attention."""
-    interval = keys.count("full_attention_interval", 4)
+def read_recurrent_blocks(keys: Fields, blocks: list[str]) -> set[str]:
+    """The others have attention."""
+    layers, interval = len(blocks), keys.count("full_attention_interval", 4)
     periodic = [(layer + 1) % interval > 0 for layer in range(layers)]
     marks = keys.items("attention.recurrent_layers", bool, periodic)[:layers]
     require(len(marks) == layers, f"attention.recurrent_layers has {len(marks)} entries for {layers} layers")
     require(not all(marks), "a model with no attention layer is not supported")
-    return marks
+    return set(compress(blocks, marks))
 
 
 class DeltaNet:
-    """Value head i has key head i // group, or if `tiled`, i % key heads."""
+    """Value head i has key head i // group, or if `tiled`, i % key heads. `gate` activates the result's."""
 
-    def __init__(self, g: Builder, keys: Fields, *, tiled: bool) -> None:
-        self._g, self._tiled, self._epsilon = g, tiled, read_epsilon(keys)
+    def __init__(self, g: Builder, keys: Fields, *, tiled: bool, gate: Activation = "silu") -> None:
+        self._g, self._tiled, self._gate, self._epsilon = g, tiled, gate, read_epsilon(keys)
         self.sizes = read_delta_sizes(keys)
         require(
             keys.get("ssm.v_head_reordered", bool, tiled) == tiled,
@@ -71,10 +72,14 @@ class DeltaNet:
     def __call__(self, block: str, x: Value) -> Value:
         mixed, gate = self._project(block, x)
         mixed = self._recur(
-            block, convolve(self._g, block, mixed, self.sizes.taps), *self._project_gates(block, x)
+            block,
+            convolve(self._g, f"{block}.ssm_conv1d", mixed, self.sizes.taps),
+            *self._project_gates(block, x),
         )
         heads = self.sizes.value_heads
-        mixed = norm(self._g, f"{block}.ssm_norm", mixed.split(heads), self._epsilon, gate.split(heads))
+        mixed = norm(
+            self._g, f"{block}.ssm_norm", mixed.split(heads), self._epsilon, gate.split(heads), self._gate
+        )
         return self._g.linear(mixed, f"{block}.ssm_out", x.width)
 
     def _project(self, block: str, x: Value) -> list[Value]:

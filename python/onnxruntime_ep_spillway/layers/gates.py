@@ -23,16 +23,33 @@ def gate(g: Builder, name: str, x: Value, by: Value, activation: Activation) -> 
     return Value(name, x.width)
 
 
+def norm_weights(g: Builder, name: str, groups: int, size: int, *, flat: bool = False) -> str:
+    """For a norm of each group, [groups, size] unless `flat`. A file may have either shape."""
+    name = f"{name}.weight"
+    is_matrix = name in g.weights and len(g.weights.shape_of(name)) == 2
+    stored = g.weights.take(name, (groups, size) if is_matrix else (groups * size,))
+    return g.computed(name, stored.decode, (groups * size,) if flat else (groups, size), np.float32)
+
+
 def norm(
-    g: Builder, name: str, x: Value, epsilon: float, silu_gate: Value | None = None, *, weighted: bool = True
+    g: Builder,
+    name: str,
+    x: Value,
+    epsilon: float,
+    gated_by: Value | None = None,
+    activation: Activation = "silu",
+    *,
+    weights: Literal["shared", "own"] | None = "shared",
 ) -> Value:
-    """An RMS norm of each of x's groups, with the weights of this name if it is `weighted`."""
-    if weighted:
+    """An RMS norm of each of x's groups, which may have the weights of this name. Then perhaps a gate."""
+    if weights == "own":
+        weight = norm_weights(g, name, x.groups, x.size)
+    elif weights:
         weight = g.vector(f"{name}.weight", x.size)
     else:
         weight = g.constant(f"ones.{x.size}", np.ones(x.size), np.float32)
-    inputs = [x.name, weight, silu_gate.name if silu_gate else ""]
-    gating = {"gate_columns": silu_gate.columns} if silu_gate else {}
+    inputs = [x.name, weight, gated_by.name if gated_by else ""]
+    gating = {"gate_columns": gated_by.columns, "activation": activation} if gated_by else {}
     g.add("ai.spillway::NormGate", name, inputs, input_columns=x.columns, epsilon=epsilon, **gating)
     return Value(name, x.width)
 

@@ -112,7 +112,7 @@ class LatentAttention:
 
     def _attend(self, block: str, query: Value, rotating: Value, key: Value) -> Value:
         g, d = self._g, self._sizes
-        cache, layer = g.pages(1, key.size, 0, g.target.attention_dtype, latent=True)
+        cache, layer = g.pages(block, 1, key.size, 0, g.target.attention_dtype, latent=True)
         weight = g.vector(f"{block}.attn_kv_a_norm.weight", d.rank)
         g.footprint.query_width += query.width + rotating.width // 2
         name = g.add(

@@ -31,7 +31,9 @@ class Mamba2:
         channels = inner + 2 * groups * self._state_size  # x, B and C
         projected = g.linear(x, f"{block}.ssm_in", inner + channels + self._heads)
         gate, steps = projected.part(0, inner), projected.part(inner + channels, self._heads)
-        mixed = self._recur(block, convolve(g, block, projected.part(inner, channels), self._taps), steps)
+        mixed = self._recur(
+            block, convolve(g, f"{block}.ssm_conv1d", projected.part(inner, channels), self._taps), steps
+        )
         mixed = norm_of_gated(g, f"{block}.ssm_norm", mixed.split(groups), gate.split(groups), self._epsilon)
         return g.linear(mixed, f"{block}.ssm_out", x.width)
 

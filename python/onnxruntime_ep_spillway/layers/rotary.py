@@ -28,8 +28,11 @@ class Rotary:
     name: str = "rotations"  # a model may have several kinds
     divisors: str = "rope_freqs.weight"  # the tensor that may have one for each frequency
 
-    def add_rotations(self, g: Builder, dtype: DTypeLike) -> str:
-        """A node that computes the angles of a run's tokens, so that no table grows with the context."""
+    def add_rotations(self, g: Builder, dtype: DTypeLike, earlier: int = 0) -> str:
+        """A node that computes the angles of a run's tokens, so that no table grows with the context.
+
+        They are for positions so much `earlier` than the tokens' own.
+        """
         stored = g.weights.optional(self.divisors, self.frequencies.shape)
 
         def frequencies() -> NDArray[np.float64]:
@@ -38,17 +41,17 @@ class Rotary:
             return self.frequencies / divisors
 
         g.footprint.longest_context = min(g.footprint.longest_context, self.longest_context)
+        name, positions = self.name, g.input("positions", np.int32, "tokens")
+        if earlier:
+            name = f"{name}.earlier"
+            positions = g.add(
+                "Sub", f"{name}.positions", [positions, g.constant(f"{name}.by", earlier, np.int32)]
+            )
         inputs = [
-            g.input("positions", np.int32, "tokens"),
+            positions,
             g.computed(f"{self.name}.frequencies", frequencies, self.frequencies.shape, np.float64),
         ]
-        return g.add(
-            "ai.spillway::Rotations",
-            self.name,
-            inputs,
-            to=onnx_type(dtype),
-            magnitude=self.magnitude,
-        )
+        return g.add("ai.spillway::Rotations", name, inputs, to=onnx_type(dtype), magnitude=self.magnitude)
 
 
 def without_positions(g: Builder, fields: Fields) -> str:

@@ -43,15 +43,9 @@ class Router:
         name = f"{block}.ffn_gate_inp"
         weight = g.weights.matrix(f"{name}.weight", (experts, x.width))
         bias = g.decoded(g.weights.optional(f"{name}.bias", (experts,)), np.float32)
-        inputs = [x.name, g.packed(weight), bias, "", x.residual, x.weight]
-        g.add(
-            "ai.spillway::Router",
-            name,
-            inputs,
-            float_output=1,
-            epsilon=x.epsilon,
-            **g.shape_attributes(weight),
-        )
+        operator, exact = ("Router", [x.residual, x.weight]) if x.residual else ("Dense", [])
+        attributes: dict[str, Any] = {"float_output": 1, "epsilon": x.epsilon, **g.shape_attributes(weight)}
+        g.add(f"ai.spillway::{operator}", name, [x.name, g.packed(weight), bias, "", *exact], **attributes)
 
         choice_bias = g.weights.take(f"{block}.exp_probs_b.bias", (experts,)) if self.sigmoid else None
         attributes = {

@@ -45,7 +45,11 @@ def stored_tensors(folder: Path) -> dict[str, Source]:
             for name in reader.keys():  # noqa: SIM118
                 view = reader.get_slice(name)
                 kind, shape = view.get_dtype(), tuple(view.get_shape())
-                require(kind in ("F32", "F16", "BF16"), f"tensor {name} has the unsupported type {kind}")
+                is_list = kind == "I64" and len(shape) == 1  # of numbers that a family may make keys of
+                require(
+                    kind in ("F32", "F16", "BF16") or is_list,
+                    f"tensor {name} has the unsupported type {kind}",
+                )
                 require(shape and all(shape), f"tensor {name} has the shape {list(shape)}")
                 require(name not in tensors, f"tensor {name} is in another file too")
                 tensors[name] = Source(shape, partial(_load, file, name))
@@ -58,6 +62,22 @@ def stack(name: str, experts: dict[int, Source]) -> Source:
         require(experts[index].shape == experts[0].shape, f"expert {index} of {name} differs in shape")
     shape = (len(experts), *experts[0].shape)
     return Source(shape, lambda: (piece for index in range(len(experts)) for piece in experts[index].read()))
+
+
+def joined(name: str, shards: dict[int, Source]) -> Source:
+    """Their rows, one shard after the other."""
+    for index in range(len(shards)):
+        require(index in shards, f"shard {index} of {name} is missing")
+        require(shards[index].shape[1:] == shards[0].shape[1:], f"shard {index} of {name} differs in shape")
+    shape = (sum(shard.shape[0] for shard in shards.values()), *shards[0].shape[1:])
+    return Source(shape, lambda: (piece for index in range(len(shards)) for piece in shards[index].read()))
+
+
+def beside(name: str, left: Source, right: Source) -> Source:
+    """Two matrices of one shape, each of which is read in one piece."""
+    require(left.shape == right.shape and len(left.shape) == 2, f"the halves of {name} differ in shape")
+    shape = (left.shape[0], 2 * left.shape[1])
+    return Source(shape, lambda: map(np.hstack, zip(left.read(), right.read(), strict=True)))
 
 
 def expert_half(both: Source, index: int, alternate: bool = False) -> Source:

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +46,9 @@ _ROWS_AT_ONCE = 1024
 _EXACT = (
     *("ffn_gate_inp", "ffn_gate_inp_shexp"),
     *("ssm_a", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d", "ssm_d", "ssm_norm"),
+    *("hc_attn_inject", "hc_ffn_inject", "ple_conv1d"),
 )
+_LONG_INTEGERS = (".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")  # lists, by key
 
 
 def start_gguf(
@@ -57,7 +59,9 @@ def start_gguf(
     for key, value in metadata.items():
         if key != "general.architecture" and value not in ("", []):
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+            writer.add_key_value(
+                key, value, kind, GGUFValueType.UINT64 if key.endswith(_LONG_INTEGERS) else None
+            )
     for name, (stored, shape) in tensors.items():
         packed = quant_shape_to_byte_shape(shape, stored)
         writer.add_tensor_info(name, packed, np.dtype(np.uint8), math.prod(packed), stored)
@@ -78,9 +82,8 @@ def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationT
     return GGMLQuantizationType["F32" if exact else weight_type]
 
 
-def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> NDArray[np.uint8]:
-    packed = quant_shape_to_byte_shape(source.shape, stored)
-    output, done = np.empty((math.prod(packed[:-1]), packed[-1]), np.uint8), 0
+def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> Iterator[NDArray[np.uint8]]:
+    """In pieces, since one tensor may be larger than the memory."""
     for piece in source.read():
         rows = piece.reshape(-1, source.shape[-1])
         for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -91,9 +94,7 @@ def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> NDArray[
                 np.abs(values).max() < largest,
                 f"tensor {name} holds values that are not finite in {stored.name}",
             )
-            output[done : done + len(values)] = quantize(values, stored).view(np.uint8)
-            done += len(values)
-    return output
+            yield quantize(values, stored).view(np.uint8)
 
 
 def _progress() -> Progress:
@@ -152,7 +153,8 @@ class Conversion:
                 task = progress.add_task(f"Converting to {self.weight_type}", total=size)
                 file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
                 for name, source in self.sources.items():
-                    progress.advance(task, file.write(_encode(name, source, layout[name][0]).data))
+                    for piece in _encode(name, source, layout[name][0]):
+                        progress.advance(task, file.write(piece.data))
                     file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
             require(_stamp(self.folder) == self.stamp, "the source changed meanwhile; try again")
 

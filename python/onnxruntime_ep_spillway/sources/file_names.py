@@ -178,3 +178,35 @@ def shortest_choice(names: Collection[str], first: str) -> str:
             if choose_gguf(names, kind[0])[:1] == [first]:
                 return kind[0]
     return first
+
+
+def choose_prediction_file(names: Collection[str], model: str) -> str | None:
+    """The file with this model's layer for multi-token prediction: `mtp-` and its name, of any type.
+
+    The model's own type comes first, and then the one with the fewest bits.
+    """
+
+    def title(name: str) -> set[str]:
+        return _words(re.sub(_TYPE, "", _stem(Path(name).name).lower())) - _EDITION_WORDS - {"shared"}
+
+    def weight_type(name: str) -> str:
+        found = re.search(_TYPE, Path(name).name.lower())
+        return found[0] if found else ""
+
+    def rank(name: str) -> tuple[bool, int, str]:
+        bits = re.search(r"\d+", weight_type(name))
+        return weight_type(name) != weight_type(model), int(bits[0]) if bits else 32, name
+
+    marked = [name for name in _first_shards(names) if re.search(r"(?i)(^|/)mtp[-/]", name) and name != model]
+    return min((name for name in marked if title(name) == title(model)), key=rank, default=None)
+
+
+def find_prediction_file(model: Path) -> Path | None:
+    """Beside the model, or in a folder `MTP` there. If its folder is named for its type, also above."""
+    in_own_folder = re.fullmatch(rf"(ud-)?{_TYPE}", model.parent.name.lower())
+    for folder in (model.parent, model.parent.parent)[: 2 if in_own_folder else 1]:
+        paths = [*folder.glob("[mM][tT][pP]-*"), *folder.glob("[mM][tT][pP]/*")]
+        names = [str(path.relative_to(folder)) for path in paths]
+        if name := choose_prediction_file(names, str(model.relative_to(folder))):
+            return folder / name
+    return None

@@ -89,10 +89,16 @@ class Tensor:
         offset = self.offset + self.size // self.shape[0] * start
         return replace(self, name=name, shape=(count, *self.shape[1:]), offset=offset)
 
-    def decode(self) -> NDArray[np.float32]:
-        data = np.fromfile(self.file, np.uint8, self.size, offset=self.offset)
+    def read(self) -> NDArray[np.uint8]:
+        return np.fromfile(self.file, np.uint8, self.size, offset=self.offset).reshape(self.packed_shape)
+
+    def decode_rows(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Some of its rows, which need not be finite."""
         with np.errstate(all="ignore"):
-            values = _dequantize(data.reshape(self.packed_shape), self.type).reshape(self.shape)
+            return _dequantize(rows, self.type).reshape(*rows.shape[:-1], self.shape[-1])
+
+    def decode(self) -> NDArray[np.float32]:
+        values = self.decode_rows(self.read())
         require(np.isfinite(values).all(), f"tensor {self.name} holds values that are not finite")
         return values
 

@@ -20,7 +20,14 @@ from ..errors import SpillwayError
 from .cache import DEFAULT_TYPE, Converted
 from .checks import require
 from .convert import check_type
-from .file_names import TIKTOKEN, choose_gguf, description_names, names_in, weight_names
+from .file_names import (
+    TIKTOKEN,
+    choose_gguf,
+    choose_prediction_file,
+    description_names,
+    names_in,
+    weight_names,
+)
 from .listings import listing_path, recorded_names
 
 T = TypeVar("T")
@@ -207,3 +214,16 @@ def fetch(repo: str, wanted: Wanted) -> Path:
         if not isinstance(error, OfflineModeIsEnabled):
             logging.getLogger(__name__).warning("%s: using the downloaded copy, as %s", repo, _explain(error))
         return copy
+
+
+def fetch_prediction_file(model: Path) -> None:
+    """If the model is in the hub's cache, this brings the `mtp-` file that its revision has for it."""
+    folder = next((each for each in model.parents if each.parent.name == "snapshots"), None)
+    if not folder or folder.parents[2] != _repository_folder("").parent:
+        return
+    snapshot = _Snapshot(folder.parents[1].name.removeprefix("models--").replace("--", "/", 1), folder.name)
+    if name := choose_prediction_file(snapshot.published_names([]), str(model.relative_to(folder))):
+        try:
+            snapshot.download([name], constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            raise SpillwayError(f"{name}: {_explain(error)}") from error

@@ -5,7 +5,7 @@ What cannot change a logit is dropped here. The family then refuses whatever is 
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ def _any_of(*wildcards: str) -> re.Pattern[str]:
 _COMPANIONS = {
     "adapter": "an adapter (LoRA), not a model; merge it into its base model first",
     "controlvector": "a control vector, not a model",
+    "dflash": "a drafter, not a model; give it with --draft, beside the model that it was made for",
     "imatrix": "an importance matrix for quantizing, not a model",
     **dict.fromkeys(("clip", "mmproj", "projector"), "a projector for images or sound, not a language model"),
 }
@@ -71,10 +72,10 @@ _IRRELEVANT_TENSORS = _any_of(
 _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
 
 
-def _require_model(file: GgufFile) -> None:
+def _require_model(file: GgufFile, architectures: Collection[str]) -> None:
     for key in ("general.type", "general.architecture"):
         kind = Fields(file.metadata).get(key, str, "")
-        require(kind not in _COMPANIONS, f"this file is {_COMPANIONS.get(kind)}")
+        require(kind not in _COMPANIONS or kind in architectures, f"this file is {_COMPANIONS.get(kind)}")
     require(file.tensors, "this file holds no tensors")
     for name in file.tensors:
         require(
@@ -117,8 +118,10 @@ def _is_our_conversion(metadata: dict[str, Any], keys: dict[str, Any]) -> bool:
 
 def _is_read(key: str, own_keys: tuple[str, ...], ours: bool) -> bool:
     """A published file was tried with llama.cpp, so it runs without the settings that llama.cpp skips."""
+    if any(fnmatch.fnmatchcase(key, own) for own in own_keys):
+        return True
     if _SELDOM_READ_KEYS.match(key):
-        return any(fnmatch.fnmatchcase(key, own) for own in own_keys) or bool(ours and _OUR_KEYS.match(key))
+        return bool(ours and _OUR_KEYS.match(key))
     return not _IRRELEVANT_KEYS.match(key)
 
 
@@ -138,7 +141,7 @@ def _standard_keys(keys: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
 
 def standardize(file: GgufFile, architectures: Mapping[str, tuple[str, ...]]) -> GgufFile:
     """`architectures` has, for each that is supported, the seldom read keys that llama.cpp reads for it."""
-    _require_model(file)
+    _require_model(file, architectures)
     if file.metadata.get("general.architecture") == "gptoss":
         file = _from_ollamas_gpt_oss(file)
     name = Fields(file.metadata).get("general.architecture", str)

@@ -1,21 +1,26 @@
 """Times a prompt and decode steps on real text, beside the ceilings of the machine."""
 
+import random
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import _binding
+from .._drafting import open_engine
 from .._opening import open_tokenizer
-from ..engine.batch import Backend, Piece, Scores
-from ..engine.drafters import Lookup
+from ..engine.batch import Scores
+from ..engine.drafters import Drafter
 from ..engine.engine import Engine, open_backend
+from ..engine.pacing import Offer, Pacer
 from ..engine.requests import Drawn, Generation, Request
 from ..engine.sampling import Sampler, Sampling
 from ..engine.sizes import Limits
 from ..engine.speculation import Speculator
+from ..errors import SpillwayError
 from ..families.header import Header
 from ..graph.interface import MOST_TENTATIVE, PAGE_TOKENS
 from ..options import OffloadOptions
@@ -61,19 +66,51 @@ class _Reciting(Sampler):
         return self.text[position]
 
 
-class _Foreseeing(Speculator):
-    """Each step takes a draft of the greatest length, which is right."""
+@dataclass(frozen=True)
+class Drafts:
+    source: str  # as for --draft
+    acceptance: float
 
-    def draft(self, plan: Mapping[Request, Piece], backend: Backend) -> None:
-        for request, piece in plan.items():
-            if (
-                isinstance(request, Generation)
-                and isinstance(request.sampler, _Reciting)
-                and request.decoding
-            ):
-                piece.rows = backend.reserve(request.place, min(MOST_TENTATIVE, backend.step_rows))
-                piece.tokens = request.sampler.text[request.place.length :][: piece.rows]
-                piece.tentative = True
+
+class _Simulated:
+    """A drafter does all its work, but each guess is then the text's own token with this chance."""
+
+    def __init__(self, drafter: Drafter | None, chance: float) -> None:
+        """Without a drafter, guesses cost nothing."""
+        self._drafter, self._chance, self._random = drafter, chance, random.Random(0)
+
+    def take_in(self, request: Generation, length: int) -> None:
+        if self._drafter:
+            self._drafter.take_in(request, length)
+
+    def offer(self, request: Generation, most: int) -> Offer:
+        return self._drafter.offer(request, most) if self._drafter else Offer(most)
+
+    def guess(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
+        if self._drafter:
+            self._drafter.guess(counts)
+        return {request: [self._token(request, n) for n in range(count)] for request, count in counts.items()}
+
+    def _token(self, request: Generation, depth: int) -> int:
+        """A wrong guess is another token of the text, so that it routes as words do."""
+        assert isinstance(request.sampler, _Reciting)
+        text = request.sampler.text
+        right = text[len(request.tokens) + depth]
+        if self._random.random() < self._chance:
+            return right
+        other = self._random.choice(text)
+        return other if other != right else int(not right)
+
+    def release(self, request: Request) -> None:
+        if self._drafter:
+            self._drafter.release(request)
+
+
+class _Longest(Speculator):
+    """Each step of its one sequence takes the longest draft."""
+
+    def _choose(self, pacer: Pacer, offers: Sequence[Offer], most: int) -> list[int]:
+        return [min(offer.tokens, most) for offer in offers]
 
 
 def _recite(engine: Engine, texts: Sequence[list[int]], prompt: int) -> tuple[list[float], list[float]]:
@@ -104,16 +141,43 @@ def _recite(engine: Engine, texts: Sequence[list[int]], prompt: int) -> tuple[li
     return prefills, np.diff(sorted(times)).tolist()
 
 
-def _time_verifying(
-    engine: Engine, text: list[int], prompt: int, step_seconds: float
+def _time_longest_drafts(
+    engine: Engine, drafter: Drafter | None, text: list[int], prompt: int, step_seconds: float
 ) -> dict[str, Any] | None:
+    """Of steps whose guesses are all right."""
     rows = min(MOST_TENTATIVE, engine.backend.step_rows)
     if not 1 < rows < len(text) - prompt:
         return None
-    engine.scheduler.speculator = _Foreseeing(Lookup())
+    engine.scheduler.speculator = _Longest(_Simulated(drafter, 1))
     whole_steps = (len(text) - prompt - 1) // rows
     median = float(np.median(_recite(engine, [text[: prompt + 1 + whole_steps * rows]], prompt)[1]))
     return {"rows": rows, "median_ms": median * 1e3, "steps": median / step_seconds}
+
+
+def _warm_up(engine: Engine, texts: Sequence[list[int]], prompt: int) -> None:
+    with engine.backend.session.warming_up():
+        _recite(engine, [each[: prompt + 1 + _WARM_UP_STEPS] for each in texts], prompt)
+
+
+def _time_drafting(
+    engine: Engine, acceptance: float, texts: Sequence[list[int]], prompt: int, plain: Sequence[float]
+) -> dict[str, Any]:
+    """The lengths of the drafts are chosen as in any reply. `plain` has the seconds of steps without them."""
+    speculator = engine.scheduler.speculator
+    if not speculator:
+        raise SpillwayError("--acceptance needs a drafter")
+    drafter = speculator.drafter
+    speculator.drafter = _Simulated(drafter, acceptance)
+    _warm_up(engine, texts, prompt)
+    steps = _recite(engine, texts, prompt)[1]
+    cycle = _time_longest_drafts(engine, drafter, texts[0], prompt, float(np.median(plain)))
+    return {
+        "simulated_acceptance": acceptance,
+        "tokens_per_second": len(texts) * len(plain) / sum(steps),
+        "tokens_per_step": len(plain) / len(steps),
+        "times_plain": sum(plain) / sum(steps),
+        "cycle": cycle,
+    }
 
 
 def bench(
@@ -125,6 +189,7 @@ def bench(
     steps: int,
     text: Path | None,
     sequences: int = 1,
+    drafts: Drafts | None = None,
 ) -> dict[str, Any]:
     """Each sequence has its own part of the text."""
     length, on_gpu = prompt + steps, device.kind == "gpu"
@@ -140,15 +205,20 @@ def bench(
     texts = [[*tokens[start : start + length], 0] for start in range(0, len(tokens), length)]
     ceilings = _binding.ceilings(device.index if on_gpu else _binding.DEVICE_CPU)  # while memory is free
     engine = Engine(header, open_backend(header, device, offload, dtype, limits, speculative=True))
-    with engine.backend.session.warming_up():
-        _recite(engine, [each[: prompt + 1 + _WARM_UP_STEPS] for each in texts], prompt)
+    _warm_up(engine, texts, prompt)
     prefills, decode = _recite(engine, texts, prompt)
     prefill = float(np.mean(prefills))
 
     counters, experts = engine.statistics(), None
     if on_gpu and counters.expert_bytes:
         experts = {"resident": counters.resident_bytes / counters.expert_bytes, "hit_rate": counters.hit_rate}
-    verify = _time_verifying(engine, texts[0], prompt, float(np.median(decode))) if sequences == 1 else None
+    verify = drafted = None
+    if sequences == 1:
+        verify = _time_longest_drafts(engine, None, texts[0], prompt, float(np.median(decode)))
+    if drafts:
+        del engine  # a drafter takes memory from the experts, so the model opens again
+        engine = open_engine(header, open_tokenizer(header), drafts.source, device, offload, dtype, limits)
+        drafted = _time_drafting(engine, drafts.acceptance, texts, prompt, decode)
     return {
         "version": VERSION,
         "model": str(header.path),
@@ -163,6 +233,7 @@ def bench(
             "p99_ms": float(np.percentile(decode, 99)) * 1e3,
         },
         "verify": verify,
+        "drafted": drafted,
         "experts": experts,
         "ceilings_gb_per_second": {name: getattr(ceilings, name) / 1e9 or None for name in _CEILINGS},
     }
@@ -180,12 +251,15 @@ def tabulate(result: dict[str, Any]) -> str:
         + (f" in each of {decode['sequences']} sequences; " if decode["sequences"] > 1 else "; ")
         + "median {median_ms:.2f} ms, p99 {p99_ms:.2f} ms".format(**decode),
     ]
+    steps = "{0:16}{steps:10.2f} steps     {rows} rows in a median of {median_ms:.2f} ms".format
     if verify := result["verify"]:
+        lines.append(steps("verify", **verify))
+    if drafted := result["drafted"]:
         lines.append(
-            "verify          {steps:10.2f} steps     {rows} rows in a median of {median_ms:.2f} ms".format(
-                **verify
-            )
+            "drafted         {tokens_per_second:10,.1f} tokens/s  {times_plain:.2f} times plain; simulated, "
+            "at an acceptance of {simulated_acceptance:g}".format(**drafted)
         )
+        lines += [steps("draft and verify", **drafted["cycle"])] if drafted["cycle"] else []
     for key, name in (("resident", "experts resident"), ("hit_rate", "hit rate")):
         if experts.get(key) is not None:
             lines.append(f"{name:16}{experts[key] * 100:10.1f} %")

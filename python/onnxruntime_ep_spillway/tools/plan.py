@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._binding import Forecast
+from .._drafting import with_usual_drafter
 from ..engine.session import choose_dtypes
 from ..engine.sizes import CHUNK, KEY, Limits, Sizes, choose_sizes, gpu_options, spare_on
 from ..families.header import Header
@@ -150,10 +151,11 @@ def forecast_session(
     limits: Limits | None = None,
 ) -> Session:
     """For `Model` on a GPU with this much free."""
-    model = header.build(Target(True, *choose_dtypes("gpu"))).footprint
+    header = with_usual_drafter(header, offload, free_bytes)
+    model = header.build(Target(True, *choose_dtypes("gpu"), speculative=bool(header.drafter))).footprint
     spare = spare_on("gpu", model, offload, free_bytes)
     sizes = choose_sizes(model, header.context, limits or Limits(), "gpu", free_bytes, spare)
-    dense, cache = model.dense_bytes, sizes.page_bytes + sizes.state_bytes
+    dense, cache = model.dense_bytes + model.drafter_bytes, sizes.page_bytes + sizes.state_bytes
     require(
         dense + cache <= free_bytes,
         f"out of device memory: the dense weights take {dense / 2**20:,.0f} MiB and the KV cache for a "
@@ -201,6 +203,8 @@ def plan(
     if context_bytes:
         lines.append(_row("CUDA context", context_bytes, "assumed"))
     lines.append(_row("dense weights", session.model.dense_bytes))
+    if session.model.drafter_bytes:
+        lines.append(_row("drafter", session.model.drafter_bytes, "whose gain the speeds leave out"))
     lines.append(
         _row("KV cache", sizes.page_bytes, f"{sizes.tokens:,} tokens, for up to {sizes.sequences} sequences")
     )
