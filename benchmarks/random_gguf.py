@@ -1,9 +1,10 @@
 """Writes a GGUF file with random weights, of a real model's size and with its usual mix of types.
 
-    python benchmarks/random_gguf.py OUTPUT [--model NAME] [--small]
+    python benchmarks/random_gguf.py OUTPUT [--model NAME] [--small] [--mtp]
 
 qwen3 is Qwen3-30B-A3B, qwen3.5 is Qwen3.5-35B-A3B, gemma4 is Gemma 4 26B-A4B, glm-flash is GLM-4.7-Flash and
-nemotron is Nemotron 3 Nano, all at Q4_K_M. gpt-oss is gpt-oss-20b in MXFP4.
+nemotron is Nemotron 3 Nano, all at Q4_K_M. gpt-oss is gpt-oss-20b in MXFP4. flash-next is Qwen3.8-Flash-Next
+with experts at IQ2_XS, and a hundredth of its n-gram table.
 
 As in a trained model, each layer adds a small part to the residual stream, so that a route flipped by
 rounding changes the logits little. Routing follows the token, and some experts are more popular.
@@ -15,6 +16,7 @@ import itertools
 import math
 import re
 import string
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
 from onnxruntime_ep_spillway.families import registry
+from onnxruntime_ep_spillway.families.conversion import with_one_more_layer
 from onnxruntime_ep_spillway.families.header import ANY_TARGET
 from onnxruntime_ep_spillway.graph.builder import Builder
 from onnxruntime_ep_spillway.graph.weights import Weights
@@ -37,11 +40,13 @@ GAINS = {
     r"(output|ffn_gate_inp)\.weight": 2.0,
     r"(attn_output|ssm_out)\.weight": 0.03,
     r"ffn_down.*\.weight": 0.08,
+    r"ple_value\.weight|ple_conv1d\.weight": 0.1,
+    r"output_hc_norm\.weight": 2,  # its gates are about a half
     r"ssm_a": -0.05,
 }
 # Gemma normalizes each branch, and does not scale its attention scores.
 GEMMA_GAINS = {r"post_(attention|ffw)_norm\.weight": 0.05, r"attn_q_norm\.weight": 1 / 16, r"token_embd.*": 1}
-EXACT = r".*(norm(_\d)?\.weight|\.bias|\.scale)|ffn_gate_inp.*|ssm_(a|d|conv1d.*)"
+EXACT = r".*(norm(_\d)?\.weight|\.bias|\.scale)|ffn_gate_inp.*|ssm_[ad]|.*(conv1d|inject).*|ple_norm.*"
 FINER = r"(attn_v|attn_qkv|ffn_down.*)\.weight"  # Q4_K_M gives these more bits in some layers
 
 POOL_BLOCKS = 262147  # a prime above any row count, so that no two rows of a matrix are equal
@@ -112,6 +117,9 @@ class WantedWeights(Weights):
     def shape_of(self, name):
         return self._given[name]
 
+    def has_any(self, prefix):
+        return True
+
     def take(self, name, shape):
         self.used[name] = Tensor(name, FLOAT32, shape, Path(), 0)
         return self.used[name]
@@ -120,9 +128,13 @@ class WantedWeights(Weights):
 def wanted_shapes(model, size):
     """By name, in the order that llama-quantize writes."""
     given = dict.fromkeys(("token_embd.weight", "output.weight"), (size.vocabulary, size.hidden))
-    for layer in range(size.layers):
+    given |= model.outer_tensors
+    for layer in range(model.keys["block_count"]):
         given |= {f"blk.{layer}.{name}": shape for name, shape in model.telling_tensors(layer).items()}
-    g = Builder({}, ANY_TARGET)
+    predicts = "nextn_predict_layers" in model.keys
+    if predicts and model.architecture != "qwen4exp":
+        given[f"blk.{size.layers}.nextn.shared_head_norm.weight"] = (size.hidden,)
+    g = Builder({}, replace(ANY_TARGET, drafter="mtp" if predicts else None))
     g.weights = WantedWeights(given)
     registry.BY_ARCHITECTURE[model.architecture].build(g, Fields(model.keys))
     # A matrix of one row is stored as a vector.
@@ -146,6 +158,8 @@ def type_of(model, name, shape):
         return Type.F32
     if model.architecture == "gpt-oss":
         return Type.MXFP4 if "_exps" in part else Type.Q8_0
+    if model.architecture == "qwen4exp" and re.fullmatch(r"per_layer.*|.*_exps\.weight", part):
+        return Type.IQ4_NL if shape[-1] % 256 or layer < 0 else Type.IQ2_XS
     edge = layers // 8
     is_finer_layer = not edge <= layer < layers - edge or (layer - edge) % 3 == 2
     finer = part == "output.weight" or (is_finer_layer and re.fullmatch(FINER, part))
@@ -163,9 +177,11 @@ def gain_of(model, name):
     )
 
 
-def describe(name, size):
-    """The metadata, and each tensor's type, shape and gain."""
+def describe(name, size, mtp=False):
+    """The metadata, and each tensor's type, shape and gain. `mtp` adds a layer for multi-token prediction."""
     model = MODELS[name][0](size)
+    if mtp:
+        model = replace(model, keys=with_one_more_layer(model.keys))
     file_type = LlamaFileType.MOSTLY_MXFP4_MOE if name == "gpt-oss" else LlamaFileType.MOSTLY_Q4_K_M
     metadata = {"general.architecture": model.architecture, "general.file_type": int(file_type)}
     metadata |= {f"{model.architecture}.{key}": value for key, value in model.keys.items()}
@@ -192,8 +208,8 @@ def make_pieces(random, name, kind, shape, gain):
             left, start = left - len(piece), 0
 
 
-def write_model(path, size, name="qwen3"):
-    (metadata, tensors), random = describe(name, size), np.random.default_rng(0)
+def write_model(path, size, name="qwen3", mtp=False):
+    (metadata, tensors), random = describe(name, size, mtp), np.random.default_rng(0)
     start_gguf(path, metadata, {key: entry[:2] for key, entry in tensors.items()}).close()
     with path.open("ab") as file:
         for key, entry in tensors.items():
@@ -209,8 +225,12 @@ if __name__ == "__main__":
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", choices=MODELS, default="qwen3")
     parser.add_argument("--small", action="store_true", help="a model of the same kind in about 20 MB")
+    parser.add_argument("--mtp", action="store_true", help="with a layer for multi-token prediction")
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} already exists")
-    write_model(arguments.output, SMALL if arguments.small else MODELS[arguments.model][1], arguments.model)
+    make_shape, size = MODELS[arguments.model]
+    if arguments.mtp and not registry.BY_ARCHITECTURE[make_shape(size).architecture].predicts:
+        parser.error(f"{arguments.model} has no layer for multi-token prediction")
+    write_model(arguments.output, SMALL if arguments.small else size, arguments.model, arguments.mtp)
     print(f"{arguments.output}: {arguments.output.stat().st_size / 1e9:.2f} GB")

@@ -24,6 +24,7 @@ class Shape:
     # A family looks at some tensors to learn what a model has. This gives those of a layer, with the shapes
     # that no key tells.
     telling_tensors: Callable[[int], dict] = field(default=lambda layer: {})
+    outer_tensors: dict = field(default_factory=dict)  # the same for those outside the layers
 
 
 def common_keys(size, kv_heads, head_size, used):
@@ -74,6 +75,31 @@ def qwen35(size):
         "ssm.inner_size": 256 * size.heads,
     }
     return Shape("qwen35moe", keys, lambda _: {"ffn_down_shexp.weight": (size.hidden, size.inner)})
+
+
+def flash_next(size):
+    """The n-gram table has 20 million rows a head in the published model, and here a hundredth of that."""
+    rows, heads = 200_003 if size.layers > SMALL.layers else 1009, 16 if size.layers > SMALL.layers else 8
+    keys = qwen35(size).keys | {
+        "expert_used_count": 10,
+        "ssm.group_count": max(size.heads * 2 // 3, 1),
+        "hyper_connection.count": 4,
+        "hyper_connection.low_rank": size.hidden // 8,
+        "attention.indexer.head_count": 4,
+        "attention.indexer.key_length": 128,
+        "attention.indexer.top_k": 2048,
+        "attention.compress_ratios": [4 * (layer % 4 == 3) for layer in range(size.layers)],
+        "embedding_length_per_layer_input": size.hidden // heads,
+        "ple.layers": [1],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": heads // 2,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": size.vocabulary - 3,
+        "ple.layer_multipliers": [2**44 + 7, 2**43 + 29, 2**42 + 15],
+        "ple.head_offsets": [head * rows for head in range(heads)],
+        "ple.head_vocab_sizes": [rows] * heads,
+    }
+    return Shape("qwen4exp", keys, outer_tensors={"per_layer_token_embd.weight": (heads * rows,)})
 
 
 def gpt_oss(size):
@@ -158,6 +184,7 @@ def nemotron(size):
 MODELS = {
     "qwen3": (qwen3, Size(48, 2048, 32, 128, 768, 151936)),
     "qwen3.5": (qwen35, Size(40, 2048, 16, 256, 512, 248320)),
+    "flash-next": (flash_next, Size(48, 2560, 24, 512, 640, 248320)),
     "gpt-oss": (gpt_oss, Size(24, 2880, 64, 32, 2880, 201088)),
     "gemma4": (gemma4, Size(30, 2816, 16, 128, 704, 262144)),
     "glm-flash": (glm_flash, Size(47, 2048, 20, 64, 1536, 154880)),

@@ -145,4 +145,4 @@ def open_engine(
     if isinstance(backend, PagedBackend) and backend.drafter:
         return Engine(model, backend, Speculator(backend.drafter, allowance=ATTACHED_ALLOWANCE))
     redoes = isinstance(model, Export) and backend.recurrent
-    return Engine(model, backend, drafter and Speculator(drafter, redoes))
+    return Engine(model, backend, Speculator(drafter, redoes) if drafter else None)

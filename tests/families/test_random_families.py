@@ -11,7 +11,7 @@ from support.tools import benchmark_script
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma4", "glm-flash", "nemotron"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma4", "glm-flash", "nemotron", "flash-next"])
 def test_logits_are_well_scaled_and_decode_agrees_with_prefill(name, device, tmp_path):
     script, path, tokens = benchmark_script("random_gguf"), tmp_path / "small.gguf", random_tokens(40)
     script["write_model"](path, script["SMALL"], name)
@@ -29,6 +29,7 @@ def test_logits_are_well_scaled_and_decode_agrees_with_prefill(name, device, tmp
         ("gemma4", 25.2),
         ("glm-flash", 29.9),
         ("nemotron", 31.6),
+        ("flash-next", 125.7 + 0.5),  # and a hundredth of the table
     ],
 )
 def test_the_full_shape_has_the_published_number_of_weights(name, billions):
@@ -37,3 +38,10 @@ def test_the_full_shape_has_the_published_number_of_weights(name, billions):
     _, tensors = script["describe"](name, script["MODELS"][name][1])
     counted = [shape for key, (_, shape, _) in tensors.items() if (name, key) != ("gemma4", "output.weight")]
     assert sum(map(math.prod, counted)) / 1e9 == pytest.approx(billions, abs=0.06)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-flash", "flash-next"])
+def test_a_layer_for_prediction_may_be_added(name, tmp_path):
+    script, path = benchmark_script("random_gguf"), tmp_path / "small.gguf"
+    script["write_model"](path, script["SMALL"], name, mtp=True)
+    assert Model(path, device="cpu", draft="mtp").logits(random_tokens(9)).std() == pytest.approx(2, rel=0.2)

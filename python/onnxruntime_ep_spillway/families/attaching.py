@@ -28,7 +28,7 @@ def _has_layer(file: Header | GgufFile, layer: int) -> bool:
 
 def can_predict(model: Header) -> bool:
     """Whether its family can draft with a layer for multi-token prediction."""
-    return registry.BY_ARCHITECTURE[model.metadata["general.architecture"]].predicts
+    return registry.BY_ARCHITECTURE[str(model.metadata["general.architecture"])].predicts
 
 
 def has_prediction_layer(model: Header) -> bool:

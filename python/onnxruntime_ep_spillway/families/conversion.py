@@ -79,7 +79,7 @@ def _split_off_prediction(stored: Tensors, config: Settings, layers: int) -> tup
     return own, block
 
 
-def _with_one_more_layer(keys: Keys) -> Keys:
+def with_one_more_layer(keys: Keys) -> Keys:
     """The block for prediction has attention."""
     keys = keys | {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
     for key, of_attention in {"attention.recurrent_layers": min, "attention.compress_ratios": max}.items():
@@ -131,7 +131,7 @@ def describe_checkpoint(folder: Path) -> Checkpoint:
     model = _describe(family, config, keys, own, folder)
     if block and family.predicts:
         try:
-            return _describe(family, config, _with_one_more_layer(keys), own | block, folder)
+            return _describe(family, config, with_one_more_layer(keys), own | block, folder)
         except SpillwayError as error:
             logging.getLogger(__name__).warning("The layer for multi-token prediction is left out: %s", error)
     return model

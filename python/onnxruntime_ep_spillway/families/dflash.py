@@ -100,6 +100,7 @@ def build(g: Builder, keys: Fields) -> None:
             f"its {key} is {keys.count(key, width)}, but the model's is {width}",
         )
     mask_token = keys.count("mask_token", least=0, most=vocabulary - 1)
+    keys.allow("hidden_activation", "silu")
     size = min(keys.count("block_size", least=2), MOST_TENTATIVE)
     windows = {f"{PREFIX}blk.{layer}": window for layer, window in enumerate(_read_windows(keys))}
     rotary = replace(read_rotary(keys, read_heads(keys).size), name=f"{PREFIX}rotations", divisors="")
