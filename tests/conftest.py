@@ -21,6 +21,8 @@ TOO_NEW = [
 OUR_SCHEMAS = {
     *("GatherPacked", "MatMulPacked", "MoEPacked", "BlockQuantizedMoE", "Linear", "Dense", "Router"),
     *("CachedAttention", "Rotations", "ResidualNorm", "NormGate", "SlotConv", "SlotDeltaNet"),
+    *("Experts", "ExpertsWithShared", "HeadDense", "LatentAttention", "SlotMamba2"),
+    *("BlockConv", "CachedIndexer", "StreamMix"),
 }
 
 
