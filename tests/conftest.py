@@ -22,7 +22,7 @@ OUR_SCHEMAS = {
     *("GatherPacked", "MatMulPacked", "MoEPacked", "BlockQuantizedMoE", "Linear", "Dense", "Router"),
     *("CachedAttention", "Rotations", "ResidualNorm", "NormGate", "SlotConv", "SlotDeltaNet"),
     *("Experts", "ExpertsWithShared", "HeadDense", "LatentAttention", "SlotMamba2"),
-    *("BlockConv", "CachedIndexer", "StreamMix"),
+    *("BlockConv", "Compress", "RouteScores", "SelectEntries", "StreamCollapse", "StreamMix", "StreamUpdate"),
 }
 
 

@@ -1,8 +1,8 @@
 target_sources(spillway_host PRIVATE
   attention.cc
   convert.cc
+  entries.cc
   experts.cc
-  indexer.cc
   isa.cc
   layer.cc
   mamba2.cc
@@ -10,6 +10,7 @@ target_sources(spillway_host PRIVATE
   recurrent.cc
   rows.cc
   scalar.cc
+  streams.cc
   worker_pool.cc
 )
 # These choose their own instructions with a pragma; see vector/target.h.

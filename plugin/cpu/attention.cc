@@ -21,17 +21,22 @@ BatchEntry read_last(const Attention& p, int index) {
   return {index, 0, p.tokens, std::max(last + 1 - p.tokens, 0), last + 1};
 }
 
-// How many of its first tokens see every key up to their own, and so can read the cache together.
+// How many of its first tokens see just what they would without a selection, and so can read the cache together.
 int count_dense_tokens(const Selection& selection, const BatchEntry& entry) {
-  if (!selection.indices) return entry.tokens;
+  if (!selection.counts) return entry.tokens;
+  const Entries& entries = selection.entries;
   int dense = 0;
   for (int token = 0; token < entry.tokens; ++token) {
-    const int count = selection.counts[entry.first_token + token], visible = entry.past + token + 1;
-    require(count > 0 && count <= selection.width, "a token selects ", count, " keys");
-    const int32_t* const indices = selection.indices + int64_t{entry.first_token + token} * selection.width;
-    const auto [least, most] = std::ranges::minmax(std::span(indices, count));
-    require(least >= 0 && most < visible, "a token selects keys outside the ", visible, " that it can see");
-    dense += token == dense && count == visible;
+    const int count = selection.counts[entry.first_token + token], seen = entry.past + token + 1;
+    const int visible = entries.data ? std::min(seen / entries.ratio, entries.capacity()) : seen;
+    require(count >= (entries.data ? 0 : 1) && count <= std::min(selection.width, visible), "a token selects ", count,
+            " keys");
+    if (selection.indices && count > 0) {
+      const int32_t* const indices = selection.indices + int64_t{entry.first_token + token} * selection.width;
+      const auto [least, most] = std::ranges::minmax(std::span(indices, count));
+      require(least >= 0 && most < visible, "a token selects keys outside the ", visible, " that it can see");
+    }
+    dense += token == dense && count == (entries.data ? 0 : visible);
   }
   return dense;
 }
@@ -55,13 +60,15 @@ class SharedHead {
 
   void append() const {
     append(p_.key, true, p_.past.keys, p_.present.keys);
-    if (!p_.latent.used) append(p_.value, false, p_.past.values, p_.present.values);
+    if (p_.value.data) append(p_.value, false, p_.past.values, p_.present.values);
   }
 
-  // With `selected` keys, the queries must be of one token.
-  void attend(int64_t first, int count, std::span<const int32_t> selected, const Kernels& isa) const {
+  // With a selection, the queries must be of one token.
+  void attend(int64_t first, int count, const Selection* selection, const Kernels& isa) const {
     const Scoring& scoring = p_.scoring;
     const int group = p_.heads / p_.kv_heads;
+    std::vector<HeadCache::Row> selected;
+    if (selection) selected = list_rows(*selection, static_cast<int>(first / group));
     Query queries[kBlockQueries];
     for (int i = 0; i < count; ++i) {
       Query& query = queries[i];
@@ -72,17 +79,36 @@ class SharedHead {
       const int own_end = std::min(entry_.past + token + 1, entry_.total);
       query.begin = std::max(own_end - scoring.window, 0);
       query.end = scoring.causal ? own_end : entry_.total;
-      if (!selected.empty()) query.begin = 0, query.end = static_cast<int>(selected.size());
+      if (selection) query.begin = 0, query.end = static_cast<int>(selected.size());
       query.sink = !scoring.has_sink ? -INFINITY : scoring.sink ? floats(scoring.sink)[head] : 0;
       query.output =
           static_cast<float*>(p_.output) + p_.output_strides(entry_.index, head, entry_.first_token + token);
     }
     HeadCache cache = cache_;
-    cache.selected = selected.data();
+    if (selection) cache.selected = selected.data();
     isa.attend(queries, count, cache, scoring.softcap);
   }
 
  private:
+  std::vector<HeadCache::Row> list_rows(const Selection& selection, int token) const {
+    const Entries& entries = selection.entries;
+    const int64_t row = entry_.first_token + token;
+    const int end = entry_.past + token + 1, begin = entries.data ? std::max(end - p_.scoring.window, 0) : end;
+    std::vector<HeadCache::Row> rows;
+    rows.reserve(end - begin + selection.counts[row]);
+    for (int key = begin; key < end; ++key) rows.push_back(cache_.row(key));
+    for (int i = 0; i < selection.counts[row]; ++i) {
+      const int index = selection.indices ? selection.indices[row * selection.width + i] : i;
+      if (!entries.data) {
+        rows.push_back(cache_.row(index));
+        continue;
+      }
+      const float* const both = floats(entries.data) + entries.offset(entry_.index, index);
+      rows.push_back({both, both});
+    }
+    return rows;
+  }
+
   void append(const Heads& heads, bool rotated, const void* past, void* present) const {
     const int64_t size = p_.head_size;
     float* to = static_cast<float*>(present) + start_;
@@ -180,7 +206,7 @@ void attend(const Attention& problem, Parallel& parallel, const Selection& selec
   struct Block {
     const BatchEntry* entry;
     int head, first, count;
-    std::span<const int32_t> selected;
+    const Selection* selection;
   };
   std::vector<Block> blocks;
   int64_t work = 0;
@@ -196,19 +222,17 @@ void attend(const Attention& problem, Parallel& parallel, const Selection& selec
         work += int64_t{8 + size} * entry.total * p.head_size / 2;
       }
       for (int token = dense_tokens[i]; token < entry.tokens; ++token) {
-        const int64_t row = entry.first_token + token;
-        const std::span selected(selection.indices + row * selection.width, selection.counts[row]);
         for (int done = 0; done < group; done += kBlockQueries)
           blocks.push_back(
-              {&entry, head, token * group + done, std::min(kBlockQueries, group - done), selected});
-        work += (8 + group) * std::ssize(selected) * p.head_size / 2;
+              {&entry, head, token * group + done, std::min(kBlockQueries, group - done), &selection});
+        work += int64_t{8 + group} * (kPageTokens + selection.counts[entry.first_token + token]) * p.head_size / 2;
       }
     }
   }
   const Kernels& isa = kernels();
   for_each_row(parallel, std::ssize(blocks), work / std::ssize(blocks), [&](int64_t i) {
     const Block& block = blocks[i];
-    SharedHead(p, *block.entry, block.head).attend(block.first, block.count, block.selected, isa);
+    SharedHead(p, *block.entry, block.head).attend(block.first, block.count, block.selection, isa);
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/parallel.h"
-#include "problems/indexer.h"
+#include "problems/entries.h"
 
 namespace spillway::cpu {
 

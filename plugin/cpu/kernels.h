@@ -79,29 +79,34 @@ struct HeadCache {
   int size, value_size;        // multiples of 16; a value is the start of its row
   const int32_t* pages;        // for each kPageTokens keys; or null
   int64_t page_step;
-  const int32_t* selected = nullptr;  // the place of each key, where only some are seen
+
+  struct Row {
+    const float *key, *value;
+  };
+  const Row* selected = nullptr;  // where only these are seen
 
   int64_t offset(int64_t key) const {
-    if (selected) key = selected[key];
     return pages ? pages[key / kPageTokens] * page_step + key % kPageTokens * size : key * size;
   }
+  Row row(int64_t key) const { return selected ? selected[key] : Row{keys + offset(key), values + offset(key)}; }
 };
 
-// One token of the delta rule for one head: S *= decay; delta = beta * (value - S' key); S += key delta';
-// output = S' query.
+// One token of the delta rule for one head: each row of S is multiplied by its decay;
+// delta = beta * (value - S' key); S += key delta'; output = S' query.
 struct DeltaToken {
-  const float *query, *key, *value;
-  float decay, beta;
+  const float *query, *key, *value, *decays;
+  const float* decayed_key;  // the key times the decays
+  float beta;
   float *delta, *output;
 };
 
 inline void delta_rule_for_column(const DeltaToken& token, int size, int column, float* state) {
   float recalled = 0, output = 0;
-  for (int k = 0; k < size; ++k) recalled += state[k * size + column] * token.key[k];
-  const float delta = token.beta * (token.value[column] - token.decay * recalled);
+  for (int k = 0; k < size; ++k) recalled += state[k * size + column] * token.decayed_key[k];
+  const float delta = token.beta * (token.value[column] - recalled);
   for (int k = 0; k < size; ++k) {
     float& element = state[k * size + column];
-    element = element * token.decay + token.key[k] * delta;
+    element = element * token.decays[k] + token.key[k] * delta;
     output += element * token.query[k];
   }
   token.delta[column] = delta;

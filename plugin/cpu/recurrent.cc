@@ -50,15 +50,16 @@ class DeltaHeads {
 
  private:
   struct Update {
-    float *decay, *key, *delta;
+    float *decays, *key, *delta;
   };
 
+  int head_decays() const { return p_.by_key ? p_.size : 1; }
   float* state_of(int head) const { return sequence_.slot + int64_t{head} * p_.size * p_.size; }
 
   Update update_of(int token, int head) const {
     float* const decays = sequence_.slot + p_.state_floats() + token * p_.update_floats();
-    float* const keys = decays + p_.value_heads;
-    return {decays + head, keys + key_head_ * p_.size, keys + (p_.key_heads + head) * p_.size};
+    float* const keys = decays + p_.decays();
+    return {decays + head * head_decays(), keys + key_head_ * p_.size, keys + (p_.key_heads + head) * p_.size};
   }
 
   void replay(int head) const {
@@ -66,7 +67,7 @@ class DeltaHeads {
       float* const row = state_of(head) + k * p_.size;
       for (int token = 0; token < sequence_.replays; ++token) {
         const Update update = update_of(token, head);
-        const float decay = *update.decay, key = update.key[k];
+        const float decay = update.decays[p_.by_key ? k : 0], key = update.key[k];
         for (int i = 0; i < p_.size; ++i) row[i] = row[i] * decay + key * update.delta[i];
       }
     }
@@ -77,6 +78,22 @@ class DeltaHeads {
     for (int i = 0; i < p_.size; ++i) to[i] = from[i] * factor;
   }
 
+  // One for each row of the state.
+  void find_decays(int64_t row, int head, float* to) const {
+    const int count = head_decays();
+    const float *alpha = floats(p_.alpha.data) + p_.alpha(row, 0) + head * count, *bias = p_.bias + head * count;
+    const float rate = std::exp(p_.a_log[head]);
+    if (p_.bound < 0) {
+      for (int i = 0; i < count; ++i) to[i] = rate * (alpha[i] + bias[i]);
+      isa_.activate({Activation::Kind::sigmoid}, to, nullptr, count, to);
+      for (int i = 0; i < count; ++i) to[i] = std::exp(p_.bound * to[i]);
+    } else {
+      const Activation softplus{Activation::Kind::softplus};
+      for (int i = 0; i < count; ++i) to[i] = std::exp(-rate * softplus.of_any_kind(alpha[i] + bias[i]));
+    }
+    std::fill(to + count, to + p_.size, to[0]);
+  }
+
   void advance(int head) const {
     thread_local std::vector<float> copy;
     float* state = state_of(head);
@@ -85,21 +102,21 @@ class DeltaHeads {
       state = copy.data();
     }
     float query[kMaxRecurrentKeySize], key[kMaxRecurrentKeySize], delta[kMaxRecurrentKeySize];
-    const float rate = std::exp(p_.a_log[head]);
+    float decays[kMaxRecurrentKeySize], decayed_key[kMaxRecurrentKeySize];
     for (int token = 0; token < sequence_.length; ++token) {
       const int64_t row = sequence_.start + token;
       const float* const input = floats(p_.input) + row * p_.width();
       scale_to_length(input + key_head_ * p_.size, 1 / std::sqrt(static_cast<float>(p_.size)), query);
       scale_to_length(input + (p_.key_heads + key_head_) * p_.size, 1, key);
-      const float x = floats(p_.alpha.data)[p_.alpha(row, 0) + head] + p_.bias[head];
-      const float decay = std::exp(-rate * Activation{Activation::Kind::softplus}.of_any_kind(x));
+      find_decays(row, head, decays);
+      for (int k = 0; k < p_.size; ++k) decayed_key[k] = key[k] * decays[k];
       const float beta = sigmoid(floats(p_.beta.data)[p_.beta(row, 0) + head]);
       const float* const value = input + (2 * p_.key_heads + head) * p_.size;
       float* const output = static_cast<float*>(p_.output) + (row * p_.value_heads + head) * p_.size;
-      isa_.delta_rule({query, key, value, decay, beta, delta, output}, p_.size, state);
+      isa_.delta_rule({query, key, value, decays, decayed_key, beta, delta, output}, p_.size, state);
       if (!sequence_.tentative) continue;
       const Update update = update_of(token, head);
-      *update.decay = decay;
+      std::copy_n(decays, head_decays(), update.decays);
       std::copy_n(key, p_.size, update.key);
       std::copy_n(delta, p_.size, update.delta);
     }

@@ -99,9 +99,10 @@ void run(const BlockConv& p, Parallel& parallel) {
 
 void run(const NormGate& p, Parallel& parallel) {
   const Kernels& isa = kernels();
-  const Activation activation{p.activation == NormGate::Gate::silu   ? Activation::Kind::silu
+  const Activation activation{.kind = p.activation == NormGate::Gate::silu   ? Activation::Kind::silu
                               : p.activation == NormGate::Gate::gelu ? Activation::Kind::gelu
-                                                                     : Activation::Kind::sigmoid};
+                                                                     : Activation::Kind::sigmoid,
+     .limit = p.limit};
   for_each_row(parallel, int64_t{p.rows} * p.groups, 8 * p.size, [&](int64_t item) {
     const int64_t row = item / p.groups;
     const auto group = static_cast<int>(item % p.groups);
@@ -129,6 +130,19 @@ void run(const Rotations& p, Parallel& parallel) {
       cosines[token * p.pairs + i] = static_cast<float>(std::cos(angle) * p.magnitude);
       sines[token * p.pairs + i] = static_cast<float>(std::sin(angle) * p.magnitude);
     }
+  });
+}
+
+void run(const TurnBack& p, Parallel& parallel) {
+  for_each_row(parallel, int64_t{p.turn.tokens} * p.heads, 8 * p.turn.pairs, [&](int64_t head) {
+    for (int pair = 0; pair < p.turn.pairs; ++pair)
+      p.turn.apply<float>(head / p.heads, pair, static_cast<float*>(p.data) + head * p.size, -1);
+  });
+}
+
+void run(const RouteScores& p, Parallel& parallel) {
+  for_each_row(parallel, p.rows, 64 * p.experts, [&](int64_t row) {
+    for (int expert = 0; expert < p.experts; ++expert) p.find(row, expert);
   });
 }
 

@@ -11,6 +11,8 @@ void run(const StreamMix& problem, Parallel& parallel);
 void run(const BlockConv& problem, Parallel& parallel);
 void run(const NormGate& problem, Parallel& parallel);
 void run(const Rotations& problem, Parallel& parallel);
+void run(const TurnBack& problem, Parallel& parallel);
+void run(const RouteScores& problem, Parallel& parallel);
 
 float sum_of_squares(const float* values, int count);
 // An RMS norm, which may work in place.

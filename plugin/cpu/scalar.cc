@@ -119,7 +119,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
   for (const Query& query : std::span(queries, count)) {
     const auto score = [&](int64_t key) {
       const double sum =
-          std::inner_product(query.values, query.values + cache.size, cache.keys + cache.offset(key), 0.0);
+          std::inner_product(query.values, query.values + cache.size, cache.row(key).key, 0.0);
       return softcap > 0 ? softcap * std::tanh(sum / softcap) : sum;
     };
     double peak = query.sink, sums[kMaxHeadSize] = {};
@@ -128,7 +128,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
     for (int64_t key = query.begin; key < query.end; ++key) {
       const double weight = std::exp(score(key) - peak);
       total += weight;
-      for (int i = 0; i < cache.value_size; ++i) sums[i] += weight * cache.values[cache.offset(key) + i];
+      for (int i = 0; i < cache.value_size; ++i) sums[i] += weight * cache.row(key).value[i];
     }
     for (int i = 0; i < cache.value_size; ++i) query.output[i] = static_cast<float>(sums[i] / total);
   }

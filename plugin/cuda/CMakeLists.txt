@@ -13,6 +13,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   norm/low_rank_mix.cu
   norm/norm.cu
   norm/rows.cu
+  norm/streams.cu
   onnx/elementwise.cu
   onnx/matmul.cu
   onnx/rearrange.cu

@@ -1,13 +1,14 @@
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention/cached.cc
-  attention/cached_indexer.cc
   attention/contract.cc
+  attention/entries.cc
   attention/group_query.cc
   ceilings.cc
   contract/ragged.cc
   contract/toolkit.cc
   node.cc
   norm/residual.cc
+  norm/streams.cc
   operators.cc
   quantized/block_quantized_moe.cc
   quantized/dense.cc
@@ -21,6 +22,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   quantized/moe.cc
   quantized/moe_packed.cc
   quantized/packed_contract.cc
+  quantized/route_scores.cc
   quantized/scaling_contract.cc
   quantized/with_shared_expert.cc
   recurrent/slots.cc

@@ -22,10 +22,12 @@ std::span<const Operator> operators() {
     list.push_back(experts());
     list.push_back(experts_with_shared());
     list.push_back(group_query_attention());
-    list.push_back(cached_indexer());
+    list.push_back(route_scores());
     add_cached_attention_operators(list);
     add_dense_product_operators(list);
+    add_entry_operators(list);
     add_residual_operators(list);
+    add_stream_operators(list);
     add_slot_operators(list);
     if constexpr (kWithCuda) {
       list.push_back(group_router());

@@ -49,23 +49,26 @@ struct SlotConv {
 // Gated DeltaNet. For each token and value head, with a state S and with query and key scaled to length 1:
 //   S *= exp(-exp(a_log) * softplus(alpha + bias));   delta = sigmoid(beta) * (value - S' key);
 //   S += key delta';   output = S' query / sqrt(size).
+// In Kimi Delta Attention, each row of S has an alpha and a bias of its own. With a `bound`, the logarithm of
+// the decay is bound * sigmoid(exp(a_log) * (alpha + bias)).
 // A slot holds the heads' states, in an order of the device's choice, then the recorded updates.
 struct SlotDeltaNet {
   RaggedBatch batch;
   Slots slots;
   const void* input;  // [tokens, queries, keys and values]
-  View alpha, beta;   // [tokens, value_heads]
+  View alpha, beta;   // [tokens, decays()], without gaps if `by_key`; [tokens, value_heads]
   const float *a_log, *bias;
   void* output;  // [tokens, value_heads, size]
   DType type;
   int key_heads, value_heads, size;
   bool tiled;  // value head i has key head i % key_heads; else neighbours share one
+  bool by_key;
+  float bound;  // negative, or 0 for none
 
+  int decays() const { return value_heads * (by_key ? size : 1); }
   int width() const { return (2 * key_heads + value_heads) * size; }
   int64_t state_floats() const { return int64_t{value_heads} * size * size; }
-  int update_floats() const {
-    return value_heads + (key_heads + value_heads) * size;
-  }  // decays, keys, deltas
+  int update_floats() const { return decays() + (key_heads + value_heads) * size; }  // and keys, deltas
   int64_t slot_floats() const {
     return state_floats() + (slots.tentative ? kMaxSpeculation * update_floats() : 0);
   }

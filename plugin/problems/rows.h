@@ -1,6 +1,8 @@
 // The work on whole rows between a decoder's products.
 #pragma once
 
+#include <cmath>
+
 #include "base/dtype.h"
 #include "problems/fault.h"
 
@@ -68,6 +70,7 @@ struct NormGate {
   float epsilon;
   Gate activation;
   bool gate_first;  // the norm is of the gated input
+  float limit;      // without a norm: the most that the gate, and the input's magnitude, count as
 };
 
 // The cosines and the sines by which rotary attention turns each token, times `magnitude`.
@@ -78,6 +81,56 @@ struct Rotations {
   DType type;
   int tokens, pairs;
   float magnitude;
+};
+
+// How a head rotates by the output of Rotations.
+struct Turn {
+  const void* table;
+  int tokens, pairs;  // no pairs for no rotation
+  int offset;         // into the head
+  bool interleaved;   // neighbours rotate together; else element i with element i + pairs
+
+  // The table has elements of type T. A `direction` of -1 turns back.
+  template <class T, class Element>
+  SPILLWAY_SHARED void apply(int64_t token, int pair, Element* head, float direction = 1) const {
+    const T* const cosines = static_cast<const T*>(table) + token * pairs;
+    const float cosine = cosines[pair], sine = direction * float(cosines[int64_t{tokens} * pairs + pair]);
+    Element* const first = head + offset + (interleaved ? 2 * pair : pair);
+    Element* const second = first + (interleaved ? 1 : pairs);
+    const float x = *first, y = *second;
+    *first = x * cosine - y * sine, *second = y * cosine + x * sine;
+  }
+};
+
+// Turns every head back, in place.
+struct TurnBack {
+  void* data;  // [turn.tokens, heads, size]
+  Turn turn;
+  DType type;
+  int heads, size;
+};
+
+// DeepSeek-V4's routing. An expert weighs sqrt(softplus(logit)), and ranks by that plus its bias. With a table
+// in place of the bias, a token takes the experts that its row names.
+struct RouteScores {
+  const float *logits, *bias;     // [rows, experts] and [experts]
+  const int32_t *table, *tokens;  // [vocabulary, top_k] and [rows]
+  float *scores, *mixing;         // like the logits
+  int rows, experts, vocabulary, top_k;
+
+  SPILLWAY_SHARED void find(int64_t row, int expert) const {
+    const int64_t at = row * experts + expert;
+    const float weight = sqrtf(fmaxf(logits[at], 0) + log1pf(expf(-fabsf(logits[at]))));
+    if (!table) {
+      scores[at] = weight + bias[expert], mixing[at] = weight;
+      return;
+    }
+    const bool known = tokens[row] >= 0 && tokens[row] < vocabulary;
+    int times = 0;
+    for (int rank = 0; known && rank < top_k; ++rank) times += table[int64_t{tokens[row]} * top_k + rank] == expert;
+    mixing[at] = times * weight;
+    scores[at] = times > 0 ? mixing[at] : -1;
+  }
 };
 
 }  // namespace spillway::problems

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import OffloadOptions
+from onnxruntime_ep_spillway.engine.pacing import Pacer
 from onnxruntime_ep_spillway.engine.sizes import CHUNK
-from support.drafters import DFlash, predicting, watch_drafts
+from support.drafters import DFlash, predicting, watch_drafts, with_prediction_block
 from support.engine import GREEDY, assert_drawn_from, assert_nothing_lost, open_model, tokens_of
 from support.harness import DEVICES, assert_close
 from support.tiny_models import random_tokens, tiny
@@ -55,6 +56,20 @@ def test_prediction_is_on_by_default_and_matches_transformers(name, device, monk
     assert_drafts_match(drafts, predicting(name), device)
     if device == "cpu":
         assert all(each.guesses == each.logits.argmax(1).tolist() for each in drafts)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["deepseek4", "glm5"])
+def test_rejected_drafts_leave_no_trace_in_entries_and_states(name, device, monkeypatch):
+    """A late draft is that of a model which has just read its text. llama.cpp is the oracle for such ones."""
+    drafts = watch_drafts(monkeypatch, often_right(name, device, [PROMPT], 30))
+    check_reply(open_model(with_prediction_block(name), device), name)
+    late = drafts[-2]
+    drafts.clear()
+    monkeypatch.setattr(Pacer, "choose", lambda _, offers, most: [each.tokens for each in offers])
+    tokens_of(open_model(with_prediction_block(name), device), late.text[:-1], 12)
+    assert drafts[0].text == late.text
+    assert_close(late.logits[:1], drafts[0].logits[:1], BOUNDS[device])
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from support.drafters import DFlash, predicting, watch_drafts
+from support.drafters import DFlash, predicting, watch_drafts, with_prediction_block
 from support.engine import open_model, tokens_of
 from support.harness import assert_close
 from support.tiny_models import VOCABULARY, random_tokens, tiny
@@ -63,9 +63,11 @@ def first_draft(path, monkeypatch, **settings):
     return drafts[0]
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "qwen4exp", "glm4moe", "deepseek3"])
+@pytest.mark.parametrize(
+    "name", ["qwen35", "qwen35moe", "qwen3next", "qwen4exp", "glm4moe", "deepseek3", "deepseek4", "glm5"]
+)
 def test_multi_token_prediction(name, monkeypatch):
-    path = predicting(name).gguf
+    path = with_prediction_block(name) if name in ("deepseek4", "glm5") else predicting(name).gguf
     model, ours = Context(path), first_draft(path, monkeypatch)
     drafter, width = Context(path, model, predicts=True), model.hidden_width
     for each in (model, drafter):

@@ -12,7 +12,8 @@ from onnxruntime_ep_spillway.engine import runner
 from support.harness import DEVICES, assert_close
 from support.tiny_models import random_tokens, tiny
 
-NAMES = ["gpt-oss", "qwen35moe", "deepseek3", "nemotron", "gemma4"]  # between them they have every operator
+# Between them they have every operator.
+NAMES = ["gpt-oss", "qwen4exp", "deepseek3", "nemotron", "gemma4", "deepseek4", "glm5"]
 INTEGERS = st.sampled_from([-(2**31), -1, 0, 1, 3, 9, 64, 1000, 2**20, 2**31 - 1])
 TOKENS = random_tokens(70)
 

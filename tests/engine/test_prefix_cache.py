@@ -18,7 +18,7 @@ def turn(model, name, prompt, count=6):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cache_tokens", [None, 512])
 @pytest.mark.parametrize(
-    "name", ["mixtral", "gpt-oss", "mistral-window", "qwen35moe", "deepseek3", "granitehybrid"]
+    "name", ["mixtral", "gpt-oss", "mistral-window", "qwen35moe", "deepseek3", "granitehybrid", "deepseek4"]
 )
 def test_eight_conversations_take_turns(name, cache_tokens, device):
     """With a cache of one context, nearly all of them wait in host memory."""
@@ -33,7 +33,7 @@ def test_eight_conversations_take_turns(name, cache_tokens, device):
     assert_nothing_lost(model._engine.backend)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen35moe", "deepseek3", "granitehybrid"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen35moe", "deepseek3", "granitehybrid", "deepseek4"])
 def test_host_memory_is_bounded_and_the_oldest_text_goes_first(name):
     model = open_model(
         tiny(name).gguf, "cpu", context=128, cache_tokens=128, sequences=1, host_cache_bytes=2**22

@@ -27,7 +27,8 @@ from support.harness import DEVICES
 from support.tiny_models import VOCABULARY, as_tensor, load_gguf, random_tokens, save_gguf, tiny
 
 ONE_THREAD = OffloadOptions(cpu_threads=1)
-KINDS = ["mixtral", "gpt-oss", "mistral-window", "qwen3next"]  # no window, some, all; and recurrent states
+# No window, some, and all; recurrent states; and those beside a window.
+KINDS = ["mixtral", "gpt-oss", "mistral-window", "qwen3next", "deepseek4"]
 
 
 class Client:

@@ -30,10 +30,12 @@ def check_reply(model, name, settings=GREEDY, count=60, prompt=PROMPT):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen3next", "qwen35moe", "deepseek3", "nemotron"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "gpt-oss", "qwen3next", "qwen35moe", "deepseek3", "nemotron", "deepseek4", "glm5"]
+)
 def test_a_draft_model_does_not_change_the_text(name, device, tmp_path):
     """Both models have a plain cache, sliding windows, or recurrent states."""
-    model = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path, 0.25))
+    model = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path, 0.35))
     for settings in (GREEDY, SAMPLED, SAMPLED | {"presence_penalty": 1, "repetition_penalty": 1.2}):
         check_reply(model, name, settings)
 

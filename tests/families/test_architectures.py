@@ -23,7 +23,7 @@ BOUNDS = {"cpu": 1e-4, "gpu": 0.03}  # FP32 and BF16
 WITH_EXPERTS = [
     *("granitemoe", "mixtral", "qwen3moe", "qwen2moe", "qwen3next", "qwen35moe", "olmoe", "gpt-oss"),
     *("minimax-m2", "glm4moe", "gemma4", "deepseek3", "nemotron", "nemotron-latent", "granitehybrid"),
-    "qwen4exp",
+    *("qwen4exp", "deepseek4", "glm5"),
 ]
 
 

@@ -15,7 +15,7 @@ NAMES = [
     *("deepseek2", "gemma4", "glm4moe", "gpt-oss", "granitehybrid", "minimax-m2", "nemotron_h_moe"),
     *("qwen2", "qwen35moe", "qwen3moe"),
 ]
-WITHOUT_A_FILE = ["qwen4exp"]  # of llama.cpp's
+WITHOUT_A_FILE = ["deepseek4", "glm5-next", "qwen4exp"]  # of llama.cpp's
 
 
 @pytest.fixture(scope="module")

@@ -39,12 +39,28 @@ TOKENS = random_tokens(40)
 def test_a_file_from_llama_quantize_runs_as_its_decoded_weights_do(name, device, tmp_path):
     small = tmp_path / "small.gguf"
     subprocess.run(["llama-quantize", tiny(name).gguf, small, "Q4_K_M"], check=True, capture_output=True)
+    assert_runs_as_its_decoded_weights(small, device)
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("name", ["qwen4exp", "deepseek4", "glm5"])
+def test_so_does_one_of_a_family_that_only_the_library_knows(name, tmp_path):
+    api, small = pytest.importorskip("llama_cpp"), tmp_path / "small.gguf"
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = api.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    assert api.llama_model_quantize(bytes(tiny(name).gguf), bytes(small), settings) == 0
+    assert_runs_as_its_decoded_weights(small, "cpu")
+
+
+def assert_runs_as_its_decoded_weights(small, device):
     metadata, tensors = load_gguf(small)
     assert "Q4_K" in {kind.name for kind, _, _ in tensors.values()}
     decoded = {
-        key: as_tensor(dequantize(data, kind).reshape(shape)) for key, (kind, shape, data) in tensors.items()
+        key: as_tensor(dequantize(data, kind).reshape(shape))
+        for key, (kind, shape, data) in tensors.items()
+        if kind.name != "I32"
     }
-    whole = Model(save_gguf(tmp_path / "decoded.gguf", metadata, decoded), device="cpu")
+    whole = Model(save_gguf(small.with_name("decoded.gguf"), metadata, tensors | decoded), device="cpu")
     assert_close(teacher_forced(Model(small, device=device), TOKENS, 30), whole.logits(TOKENS, 40), 0.03)
 
 
@@ -62,6 +78,10 @@ def test_a_file_from_llama_quantize_runs_as_its_decoded_weights_do(name, device,
         ("deepseek2-lite", "deepseek2.expert_gating_func"),
         ("nemotron", "nemotron_h_moe.expert_weights_norm"),
         ("granitehybrid", "granitehybrid.rope.scaling.finetuned"),
+        ("glm5", "glm5-next.kda.gate_lower_bound"),
+        ("glm5", "glm5-next.swiglu_clamp_exp"),
+        ("glm5", "glm5-next.expert_weights_norm"),
+        ("glm5", "glm5-next.attention.indexer.kpool_select_tail"),
     ],
 )
 def test_an_absent_key_means_what_it_does_in_llama_cpp(name, key, tmp_path):
@@ -88,6 +108,15 @@ def test_an_absent_key_means_what_it_does_in_llama_cpp(name, key, tmp_path):
         ("nemotron", "nemotron_h_moe.ssm.group_count", 3),
         ("granitehybrid", "granitehybrid.ssm.state_size", 512),
         ("minimax-m2", "minimax-m2.expert_weights_scale", 2.0),
+        ("deepseek4", "deepseek4.expert_gating_func", 2),
+        ("deepseek4", "deepseek4.swiglu_clamp_exp", [1.5, 1.5, 7.0, 1.5]),
+        ("deepseek4", "deepseek4.attention.compress_ratios", [0, 4]),
+        ("deepseek4", "deepseek4.attention.output_group_count", 3),
+        ("deepseek4", "deepseek4.hyper_connection.count", 9),
+        ("glm5", "glm5-next.attention.indexer.kpool_select_tail", False),
+        ("glm5", "glm5-next.attention.indexer.top_k", 30),
+        ("glm5", "glm5-next.kda.gate_lower_bound", 1.0),
+        ("glm5", "glm5-next.rope.dimension_count", 16),
     ],
 )
 def test_a_key_of_another_variant_is_named(name, key, value, tmp_path):

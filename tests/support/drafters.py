@@ -117,6 +117,37 @@ class Predicting:
 predicting = functools.cache(Predicting)
 
 
+@functools.cache
+def with_prediction_block(name):
+    """Where transformers has no such layer: a GGUF file with a shuffled copy of the last block."""
+    metadata, tensors = load_gguf(tiny(name).gguf)
+    prefix, random = metadata["general.architecture"], np.random.default_rng(0)
+    layers, width = metadata[f"{prefix}.block_count"], metadata[f"{prefix}.embedding_length"]
+    metadata |= {f"{prefix}.block_count": layers + 1, f"{prefix}.nextn_predict_layers": 1}
+    by_layer, value, left_out = {
+        "deepseek4": ("attention.compress_ratios", 0, ("compressor", "indexer")),
+        "glm5": ("attention.head_count_kv", 1, ("hc_",)),
+    }[name]
+    metadata[f"{prefix}.{by_layer}"].append(value)
+    last = {
+        key.removeprefix(f"blk.{layers - 1}."): each[2]
+        for key, each in tensors.items()
+        if f"blk.{layers - 1}." in key
+    }
+    block = {
+        key: random.permutation(values.ravel()).reshape(values.shape)
+        for key, values in last.items()
+        if not any(word in key for word in left_out)
+    }
+    block |= {
+        f"nextn.{part}.weight": random.normal(1, 0.2, width)
+        for part in ("enorm", "hnorm", "shared_head_norm")
+    }
+    block["nextn.eh_proj.weight"] = random.normal(0, (2 * width) ** -0.5, (width, 2 * width))
+    tensors |= {f"blk.{layers}.{key}": as_tensor(values) for key, values in block.items()}
+    return save_gguf(tiny(name).gguf.with_name(f"{name}-predicting.gguf"), metadata, tensors)
+
+
 def split_off_prediction(name, folder, model="X-F32.gguf", own="mtp-X-F32.gguf", **changes):
     """The model without its layer for prediction, and that layer in a file of its own."""
     metadata, tensors = load_gguf(predicting(name).gguf)

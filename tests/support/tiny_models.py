@@ -110,6 +110,52 @@ _LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 48,
 }
+_DEEPSEEK4 = {
+    "num_hidden_layers": 4,
+    "layer_types": [
+        "sliding_attention",
+        *["compressed_sparse_attention", "heavily_compressed_attention"] * 2,
+    ][:4],
+    "num_hash_layers": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 96,
+    "o_groups": 2,
+    "o_lora_rank": 64,
+    "sliding_window": 9,
+    "index_n_heads": 10,
+    "index_head_dim": 64,
+    "index_topk": 8,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 64,
+    "swiglu_limit": 1.5,
+    "num_nextn_predict_layers": 0,
+}
+_GLM5 = _LATENT | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "indexed_attention"] * 2,
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 0,
+    "linear_num_heads": 4,
+    "linear_head_dim": 128,
+    "index_n_heads": 10,
+    "index_head_dim": 64,
+    "index_topk": 32,
+    "index_kpool": 4,
+    "swiglu_limit": 1.5,
+    "routed_scaling_factor": 0.9,
+    "pad_token_id": None,
+}
+_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "projection_intermediate_size": 32,
+    "num_heads": 2,
+}
 _NEMOTRON = {
     "layer_norm_epsilon": 1e-2,
     "head_dim": 64,
@@ -207,6 +253,8 @@ MODELS = {
         | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 96, "v_head_dim": 64}
         | {"routed_scaling_factor": 0.9},
     ),
+    "deepseek4": ("deepseek_v4", _DEEPSEEK4 | _rope("yarn", original_max_position_embeddings=128)),
+    "glm5": ("glm5_next", _GLM5),
     "nemotron": (
         "nemotron_h",
         _NEMOTRON
@@ -294,9 +342,14 @@ def save_model(folder, name):
 
     kind, settings = MODELS[name]
     torch.manual_seed(_SEEDS.get(name, 0))
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **_COMMON | settings)
-    ).eval()
+    if kind == "glm5_next":  # which has no class for text alone
+        config = transformers.AutoConfig.for_model(
+            kind, text_config=_COMMON | settings, vision_config=_VISION
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    else:
+        config = transformers.AutoConfig.for_model(kind, **_COMMON | settings)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for key, values in model.named_parameters():
             if key.endswith("A_log"):
@@ -319,6 +372,8 @@ def save_model(folder, name):
                 values.normal_(0, 0.2)
             elif key.endswith("layer_scalar"):
                 values.uniform_(0.5, 0.9)
+            elif key.endswith("tid2eid"):
+                values.copy_(torch.rand(VOCABULARY, config.n_routed_experts).topk(values.shape[1]).indices)
     model.save_pretrained(folder, max_shard_size="2MB")
     save_tokenizer(folder)
     return model

@@ -25,6 +25,22 @@ KIMI = [
 DEEPSEEK = [
     f"<\uff5ctool▁{words}\uff5c>" for words in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 ]
+DSML = "\uff5cDSML\uff5c"
+
+
+def dsml(name, calls):
+    """Each call is a list of (key, whether it is a string, text)."""
+
+    def tag(word, attributes, inside):
+        return f"<{DSML}{word}{attributes}>{inside}</{DSML}{word}>\n"
+
+    def invoke(arguments):
+        parameters = (
+            tag("parameter", f' name="{key}" string="{kind}"', text) for key, kind, text in arguments
+        )
+        return tag("invoke", f' name="{name}"', "\n" + "".join(parameters))
+
+    return tag("tool_calls", "", "\n" + "".join(map(invoke, calls))).strip()
 
 
 def section(marks, calls, gap=""):
@@ -61,6 +77,7 @@ FAMILIES = {
     "kimi": _marked(*KIMI),
     "deepseek": _marked(*DEEPSEEK),
     "deepseek-fenced": _marked(*DEEPSEEK, hint="```json"),
+    "dsml": _marked(DSML, hint="tool_calls>"),
     "plain": (CHATML, {}),
 }
 

@@ -20,7 +20,7 @@ from onnxruntime_ep_spillway.text.tokenizer import Tokenizer
 from onnxruntime_ep_spillway.text.tools import read_tools
 from support.scripted import calls_in, joined
 
-from .families import DEEPSEEK, FAMILIES, KIMI, TOOLS, family, section, tool
+from .families import DEEPSEEK, FAMILIES, KIMI, TOOLS, dsml, family, section, tool
 
 
 @cache
@@ -77,6 +77,7 @@ WRITERS = {
     "gemma": lambda texts: "".join(
         f'<|tool_call>call:write{{text:<|"|>{text}<|"|>}}<tool_call|>' for text in texts
     ),
+    "dsml": lambda texts: dsml("write", [[("text", "true", text)] for text in texts]),
     "kimi": lambda texts: section(KIMI, [("functions.write:7", bare(text)) for text in texts]),
     "deepseek": lambda texts: section(DEEPSEEK, [("write", bare(text)) for text in texts]),
     "deepseek-fenced": lambda texts: section(
@@ -208,11 +209,12 @@ PUBLISHED = {
     "kimi": "kimi",
     "deepseek": "deepseek",
 }
-NOT_OURS = ("Llama-4", "Kimi-K3", "DeepSeek-V3.2", "DeepSeek-V4")  # they have other syntaxes
+NOT_OURS = ("Llama-4", "Kimi-K3", "DeepSeek-V3.2", "DeepSeek-V4.1")  # they have other syntaxes
 # These want a cut-off call, or one of a tool that was not offered, dropped. It comes back as text.
 KEPT_AS_TEXT = (
     *("q38-truncated-at-tool-call-open", "truncated-second-parallel-call", "v13think-stop-at-open-marker"),
     *("harmony-truncated-in-header", "llamacpp-builtin-python-recipient"),
+    "v4-truncated-second-parallel-call",
 )
 # These want a section without calls, or stray words in one, dropped.
 KEPT_AS_TEXT += ("k2i-vllm-empty-tool-section", "k2i-vllm-noise-between-markers")
@@ -235,8 +237,9 @@ def test_the_fixtures_of_canitoolcall(theirs):
             continue
         reply = left_open(case.get("generation_prompt") or prompts[case["models"][0]]) + case["raw_output"]
         given = case["tools"], "truncated" in case["tags"]
-        reasoning, text, calls = result = parse(PUBLISHED[theirs], [reply], *given)
-        assert result == parse(PUBLISHED[theirs], list(reply), *given), label
+        ours = "dsml" if "DeepSeek-V4" in case["models"][0] else PUBLISHED[theirs]
+        reasoning, text, calls = result = parse(ours, [reply], *given)
+        assert result == parse(ours, list(reply), *given), label
         expected = case.get("expected", {"tool_calls": []})
         assert calls == [(call["name"], call["arguments"]) for call in expected["tool_calls"]], label
         if "expected" in case:

@@ -22,7 +22,7 @@ from support.scripted import (
 )
 from support.tiny_models import tiny
 
-from .families import DEEPSEEK, FAMILIES, KIMI, TOOLS, family, section, tool
+from .families import DEEPSEEK, FAMILIES, KIMI, TOOLS, dsml, family, section, tool
 
 
 def call(number, **arguments):
@@ -232,6 +232,9 @@ AS_TRAINED = {
     ),
     "gemma": "<|channel>thought\nSo.\n<channel|>"
     + '<|tool_call>call:open{at:{hours:[1,2]},gate:7,side:<|"|>left<|"|>}<tool_call|>' * 2,
+    "dsml": dsml(
+        "open", [[("gate", "false", "7"), ("at", "false", '{"hours": [1, 2]}'), ("side", "true", "left")]] * 2
+    ),
     "kimi": section(KIMI, [(f"functions.open:{number}", json.dumps(ARGUMENTS)) for number in (9, 10)]),
     "deepseek": section(DEEPSEEK, [("open", json.dumps(ARGUMENTS))] * 2),
     "deepseek-fenced": section(

@@ -17,7 +17,7 @@ class Fetcher {
   Fetcher(const HeadCache& cache, int64_t first, int64_t count)
       : keys_(cache.keys),
         values_(cache.values),
-        at_(count > 0 ? cache.offset(first) : 0),
+        at_(count > 0 && !cache.selected ? cache.offset(first) : 0),
         end_(cache.selected ? at_ : at_ + count * cache.size) {}
 
   SPILLWAY_INLINE void advance() {
@@ -39,18 +39,18 @@ struct KeyTile {
   alignas(64) float gathered[kTileKeys * kMaxHeadSize];  // those, if they are not neighbours in the cache
 
   SPILLWAY_INLINE void fill(const HeadCache& cache, Fetcher& fetcher) {
-    int64_t offsets[kTileKeys];
-    for (int key = 0; key < kTileKeys; ++key) offsets[key] = cache.offset(first + std::min(key, count - 1));
-    values = cache.selected ? gathered : cache.values + offsets[0];
+    HeadCache::Row rows[kTileKeys];
+    for (int key = 0; key < kTileKeys; ++key) rows[key] = cache.row(first + std::min(key, count - 1));
+    values = cache.selected ? gathered : rows[0].value;
     for (int key = 0; cache.selected && key < count; ++key)
-      memcpy(gathered + key * cache.size, cache.values + offsets[key], cache.size * sizeof(float));
+      memcpy(gathered + key * cache.size, rows[key].value, cache.size * sizeof(float));
 
     for (int key = 0; key < kTileKeys; key += kLanes) {
       for (int column = 0; column < cache.size; column += kLanes) {
         Floats square[kLanes];
         SPILLWAY_UNROLL
         for (int row = 0; row < kLanes; ++row) {
-          square[row] = load<Floats>(cache.keys + offsets[key + row] + column);
+          square[row] = load<Floats>(rows[key + row].key + column);
           if (row % 2 == 0) fetcher.advance();
         }
         transpose(square);

@@ -7,21 +7,20 @@ namespace {
 // Takes strips of kVectors from `first` on, and returns where the last whole one ends.
 template <int kVectors>
 SPILLWAY_INLINE int delta_rule_for_strips(const DeltaToken& token, int size, int first, float* state) {
-  const float decay = token.decay;
   for (; first + kVectors * kLanes <= size; first += kVectors * kLanes) {
     Floats deltas[kVectors] = {}, outputs[kVectors] = {};
     for (int k = 0; k < size; ++k) {
       SPILLWAY_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        deltas[v] += load<Floats>(state + k * size + first + v * kLanes) * token.key[k];
+        deltas[v] += load<Floats>(state + k * size + first + v * kLanes) * token.decayed_key[k];
     }
     SPILLWAY_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      deltas[v] = token.beta * (load<Floats>(token.value + first + v * kLanes) - decay * deltas[v]);
+      deltas[v] = token.beta * (load<Floats>(token.value + first + v * kLanes) - deltas[v]);
       store(token.delta + first + v * kLanes, deltas[v]);
     }
     for (int k = 0; k < size; ++k) {
-      const float key = token.key[k], query = token.query[k];
+      const float key = token.key[k], query = token.query[k], decay = token.decays[k];
       SPILLWAY_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         float* const at = state + k * size + first + v * kLanes;

@@ -120,8 +120,10 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
     if (size > step) load(column);
     Vector<float, kSize> result;
     for (int i = 0; i < kSize; ++i) {
-      result.at[i] = p.weight ? values[i] * factor * weight[column + i] : values[i];
-      if (p.gate.data) result.at[i] *= activate_gate(p.activation, gates[i]);
+      // Comparisons stand where fminf would turn a NaN into the limit.
+      const float x = values[i] > p.limit ? p.limit : values[i] < -p.limit ? -p.limit : values[i];
+      result.at[i] = p.weight ? x * factor * weight[column + i] : x;
+      if (p.gate.data) result.at[i] *= activate_gate(p.activation, gates[i] > p.limit ? p.limit : gates[i]);
     }
     store_rounded(static_cast<T*>(p.output) + int64_t{item} * p.size + column, result);
   }
@@ -153,6 +155,20 @@ __global__ void rotations_kernel(const Rotations p) {
   sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
   store_float(p.output, p.type, item, cosine * p.magnitude);
   store_float(p.output, p.type, count + item, sine * p.magnitude);
+}
+
+template <class T>
+__global__ void turn_back_kernel(const __grid_constant__ TurnBack p) {
+  const int64_t head = thread_item() / p.turn.pairs;
+  await_previous();
+  if (head >= int64_t{p.turn.tokens} * p.heads) return;
+  p.turn.apply<T>(head / p.heads, thread_item() % p.turn.pairs, static_cast<T*>(p.data) + head * p.size, -1);
+}
+
+__global__ void route_scores_kernel(const __grid_constant__ RouteScores p) {
+  const int64_t row = thread_item() / p.experts;
+  await_previous();
+  if (row < p.rows) p.find(row, thread_item() % p.experts);
 }
 
 }  // namespace
@@ -202,6 +218,16 @@ void run(const NormGate& problem, Stream stream) {
 
 void run(const Rotations& p, Stream stream) {
   launch(rotations_kernel, thread_per_item(int64_t{p.tokens} * p.pairs), stream, p);
+}
+
+void run(const TurnBack& p, Stream stream) {
+  visit_half(p.type, [&]<class T>(T) {
+    launch(turn_back_kernel<T>, thread_per_item(int64_t{p.turn.tokens} * p.heads * p.turn.pairs), stream, p);
+  });
+}
+
+void run(const RouteScores& p, Stream stream) {
+  launch(route_scores_kernel, thread_per_item(int64_t{p.rows} * p.experts), stream, p);
 }
 
 }  // namespace spillway::cuda

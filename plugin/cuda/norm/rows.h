@@ -11,5 +11,7 @@ void run(const StreamMix& problem, Stream stream);
 void run(const BlockConv& problem, Stream stream);
 void run(const NormGate& problem, Stream stream);
 void run(const Rotations& problem, Stream stream);
+void run(const TurnBack& problem, Stream stream);
+void run(const RouteScores& problem, Stream stream);
 
 }  // namespace spillway::cuda

@@ -7,129 +7,10 @@
 // into the state is split into two terms, which together keep 21 bits.
 #include <algorithm>
 
-#include "cuda/recurrent/parts.cuh"
-#include "cuda/runtime/tiles.cuh"
-#include "cuda/runtime/vector.cuh"
+#include "cuda/recurrent/chunk_factors.cuh"
 
 namespace spillway::cuda::recurrence {
 namespace {
-
-constexpr int kSpan = 16;  // tokens in a chunk
-constexpr int kKeys = 128;
-
-struct alignas(16) Factors {
-  float update[2][kSpan][8], mix[2][kSpan][8];  // element (t, s) is at [s / 8][t][s % 8]
-  float recall[kSpan], read[kSpan], decay;
-};
-
-// Products of a chunk's rows with each other.
-struct alignas(16) Grams {
-  static constexpr int kPitch = kSpan + 4;
-
-  float key_key[kSpan][kPitch], query_key[kSpan][kPitch], query_query[kSpan][kPitch];
-};
-
-template <class T>
-__device__ void find_grams(const Recurrence& p, const Heads& heads, int token, int rows, Grams& grams) {
-  using Words = Vector<uint32_t>;
-  constexpr int kSteps = kKeys / (4 * kChunk);
-  const int g = threadIdx.x / 4, t = threadIdx.x % 4;
-  // The order of the keys does not matter, so each lane takes 16 bytes that lie together.
-  Words queries[kSteps][2] = {}, keys[kSteps][2] = {};
-  for (int i = 0; i < kSteps; ++i) {
-    for (int half = 0; half < 2; ++half) {
-      const int row = 8 * half + g, key = (4 * i + t) * kChunk;
-      if (row >= rows || key >= p.key_size) continue;
-      queries[i][half] =
-          *reinterpret_cast<const Words*>(row_of<T>(p.query, token + row, heads.query, p.key_size) + key);
-      keys[i][half] =
-          *reinterpret_cast<const Words*>(row_of<T>(p.key, token + row, heads.key, p.key_size) + key);
-    }
-  }
-  const auto product = [&](const Words(&a)[kSteps][2], const Words(&b)[kSteps][2], auto& result) {
-    for (int octet = 0; octet < 2; ++octet) {
-      float sums[4] = {};
-      for (int i = 0; i < kSteps; ++i) {
-        for (int j = 0; j < 4; j += 2) {
-          mma<T>(sums, {a[i][0].at[j], a[i][1].at[j], a[i][0].at[j + 1], a[i][1].at[j + 1]},
-                 b[i][octet].at[j], b[i][octet].at[j + 1]);
-        }
-      }
-      for (int i = 0; i < 4; ++i) result[i / 2 * 8 + g][8 * octet + 2 * t + i % 2] = sums[i];
-    }
-  };
-  product(keys, keys, grams.key_key);
-  product(queries, keys, grams.query_key);
-  product(queries, queries, grams.query_query);
-  __syncwarp();
-}
-
-// A block is one warp, for one chunk and output head. Lanes s and s + 16 stand for token s.
-template <class T>
-__global__ void __launch_bounds__(kWarp) factors_kernel(const Recurrence p, int end, Factors* all_factors) {
-  __shared__ Grams grams;
-  const Heads heads(p);
-  const int s = threadIdx.x % kSpan;
-  const bool upper = threadIdx.x >= kSpan;
-  await_previous();
-  const Piece piece = find_piece(p.sequences, blockIdx.x, kSpan);
-  const int token = piece.sequence.start + piece.offset,
-            rows = min(piece.sequence.length, end) - piece.offset;
-  if (rows <= 0 || piece.sequence.length < p.shortest) return;
-  find_grams<T>(p, heads, token, rows, grams);
-
-  const Recurrence::Gates& gates = p.gates;
-  float decay = 1, beta = s < rows;
-  const HeadSteps steps(p, heads.value);
-  if (s < rows && gates.decay) {
-    const float raw = load_float(gates.decay, gates.type, decay_index(p, token + s, heads.value));
-    if (p.steps.rate) {
-      beta = steps.step(p, raw);
-      decay = steps.decay(beta);
-    } else {
-      const bool fused = gates.activation != gates.none;
-      decay =
-          decay_factor(gates, raw, fused ? gates.a_log[heads.value] : 0, fused ? gates.bias[heads.value] : 0);
-    }
-  }
-  if (s < rows && gates.beta) {
-    beta = load_float(gates.beta, gates.type, beta_index(p, token + s, heads.value));
-    if (gates.sigmoid_beta) beta = sigmoid(beta);
-  }
-  const float key_scale = p.normalize ? inverse_length(grams.key_key[s][s]) : 1;
-  const float query_scale = p.scale * (p.normalize ? inverse_length(grams.query_query[s][s]) : 1);
-  const float recall_scale = gates.beta ? key_scale : 0;
-  __syncwarp();
-
-  // Element (t, s) of each Gram matrix becomes what token t sees of token s's delta. Decays are multiplied:
-  // differences of summed logarithms would cancel.
-  auto& gram = upper ? grams.query_key : grams.key_key;
-  const float row_scale = upper ? query_scale : beta * recall_scale;
-  float until_s = 1, since_s = key_scale;
-#pragma unroll
-  for (int t = 0; t < kSpan; ++t) {
-    (t <= s ? until_s : since_s) *= __shfl_sync(kAllLanes, decay, t);
-    gram[t][s] *= since_s * __shfl_sync(kAllLanes, row_scale, t, kSpan);
-  }
-  __syncwarp();
-
-  // Forward substitution gives the share of Y's row s in each token's delta.
-  Factors& factors = all_factors[int64_t{blockIdx.y} * gridDim.x + blockIdx.x];
-  float shares[kSpan];
-#pragma unroll
-  for (int t = 0; t < kSpan; ++t) {
-    shares[t] = t == s ? beta : 0;
-    float mix = t == s ? steps.skip : 0;
-#pragma unroll
-    for (int i = 0; i < t; ++i) shares[t] -= grams.key_key[t][i] * shares[i];
-#pragma unroll
-    for (int i = 0; i <= t; ++i) mix += grams.query_key[t][i] * shares[i];
-    const float update = shares[t] * __shfl_sync(kAllLanes, since_s, t);
-    (upper ? factors.mix : factors.update)[s / 8][t][s % 8] = upper ? mix : update;
-  }
-  (upper ? factors.read : factors.recall)[s] = until_s * (upper ? query_scale : recall_scale);
-  if (threadIdx.x == kSpan - 1) factors.decay = until_s;
-}
 
 // The walk holds every matrix transposed, with 16 of the state's columns as its rows, in tiles of mma()'s
 // results. Such a tile is also a first operand, if the second has rows 2t and 2t + 1 in place of t and t + 4.
@@ -204,9 +85,29 @@ struct Terms {
   }
 };
 
-// A chunk in shared memory.
+// Starts copying from global to shared memory, by all the servers.
+template <class Object>
+__device__ __forceinline__ void fetch_whole(Object& to, const Object& from) {
+  constexpr int kTiles = sizeof(Object) / sizeof(Tile);
+  for (int first = 0; first < kTiles; first += kServerThreads) {
+    const int i = first + threadIdx.x;
+    copy_async_if(i < kTiles, reinterpret_cast<Tile*>(&to) + i, reinterpret_cast<const Tile*>(&from) + i);
+  }
+}
+
+// What a stage has on top where each key has its own decay.
+template <class T, bool kByKey>
+struct KeyDecays {};
+
 template <class T>
-struct Stage {
+struct alignas(16) KeyDecays<T, true> {
+  T late_key_rows[kSpan * SharedTile<T, kKeys>::kPitch];
+  float decays[kKeys];
+};
+
+// A chunk in shared memory.
+template <class T, bool kByKey>
+struct Stage : KeyDecays<T, kByKey> {
   T query_rows[kSpan * SharedTile<T, kKeys>::kPitch], key_rows[kSpan * SharedTile<T, kKeys>::kPitch];
   T value_rows[kSpan * SharedTile<T, kSlab>::kPitch];
   Factors factors;
@@ -215,22 +116,32 @@ struct Stage {
   __device__ SharedTile<T, kKeys> keys() { return {key_rows}; }
   __device__ SharedTile<T, kSlab> values() { return {value_rows}; }
 
-  __device__ void fetch(const Recurrence& p, const Heads& heads, int token, int rows, const Factors* from) {
+  __device__ SharedTile<T, kKeys> late_keys() {
+    if constexpr (kByKey) return {this->late_key_rows}; else return keys();
+  }
+  __device__ float decay(int key) const {
+    if constexpr (kByKey) return this->decays[key]; else return factors.decay;
+  }
+
+  __device__ void fetch(const Recurrence& p, const Heads& heads, int token, int rows, const Factors* from,
+                        const DecayedRows<T>* decayed) {
+    if constexpr (kByKey) {
+      copy_tile<kSpan, kServerThreads>(queries(), decayed->queries[0], kKeys, kSpan, kKeys);
+      copy_tile<kSpan, kServerThreads>(keys(), decayed->keys[0], kKeys, kSpan, kKeys);
+      copy_tile<kSpan, kServerThreads>(late_keys(), decayed->late_keys[0], kKeys, kSpan, kKeys);
+      fetch_whole(this->decays, decayed->decays);
+    } else {
     copy_tile<kSpan, kServerThreads>(queries(), row_of<T>(p.query, token, heads.query, p.key_size),
                                      p.query.stride, rows, p.key_size);
     copy_tile<kSpan, kServerThreads>(keys(), row_of<T>(p.key, token, heads.key, p.key_size), p.key.stride,
                                      rows, p.key_size);
+    }
     if (constexpr int kCopies = kSpan * kSlab / kChunk; threadIdx.x < kCopies) {
       const int slab = blockIdx.x * kSlab;
       copy_tile<kSpan, kCopies>(values(), row_of<T>(p.value, token, heads.value, p.value_size) + slab,
                                 p.value.stride, rows, p.value_size - slab);
     }
-    constexpr int kTiles = sizeof(Factors) / sizeof(Tile);
-    for (int first = 0; first < kTiles; first += kServerThreads) {
-      const int i = first + threadIdx.x;
-      copy_async_if(i < kTiles, reinterpret_cast<Tile*>(&factors) + i,
-                    reinterpret_cast<const Tile*>(from) + i);
-    }
+    fetch_whole(factors, *from);
   }
 
   // One octet of Y.
@@ -246,14 +157,14 @@ struct Stage {
   }
 };
 
-template <class T>
+template <class T, bool kByKey>
 struct Walk {
-  Stage<T> stages[kStages];
+  Stage<T, kByKey> stages[kStages];
   Terms terms[2][kGroups];  // for chunks in turn, so that each needs one barrier
 };
 
 // A keeper's registers.
-template <class T>
+template <class T, bool kByKey>
 struct StatePart {
   int part;
   Tile tiles[kPartKeys / 8]{};
@@ -277,7 +188,7 @@ struct StatePart {
   }
 
   // Q S only reaches the output, so the high term is enough for it.
-  __device__ void read(Stage<T>& stage, Terms& terms) const {
+  __device__ void read(Stage<T, kByKey>& stage, Terms& terms) const {
     Tile recalled[2] = {}, recalled_low[2] = {}, read[2] = {};
 #pragma unroll
     for (int key = 0; key < kPartKeys; key += 16) {
@@ -301,14 +212,13 @@ struct StatePart {
     }
   }
 
-  __device__ void update(Stage<T>& stage, const SplitTile (&y)[2]) {
+  __device__ void update(Stage<T, kByKey>& stage, const SplitTile (&y)[2]) {
     const SplitTile updates[2] = {transform(y, stage.factors.update, 0),
                                   transform(y, stage.factors.update, 1)};
-    const float decay = stage.factors.decay;
 #pragma unroll
     for (int key = 0; key < kPartKeys; key += 16) {
       uint32_t key_words[4];
-      stage.keys().load_b(key_words, 0, part * kPartKeys + key);
+      stage.late_keys().load_b(key_words, 0, part * kPartKeys + key);
       for (int half = 0; half < 2; ++half) {
         Tile sums = {};  // not the state itself: Tensor Cores round towards zero, which would add up
         for (int octet = 0; octet < 2; ++octet) {
@@ -317,31 +227,34 @@ struct StatePart {
           add_product(sums, updates[octet].high, b);
         }
         Tile& tile = tiles[key / 8 + half];
-        for (int i = 0; i < 4; ++i) tile.at[i] = decay * tile.at[i] + sums.at[i];
+        const int own = part * kPartKeys + key + half * 8 + threadIdx.x % 4 * 2;
+        const float decays[2] = {stage.decay(own), stage.decay(own + 1)};
+        for (int i = 0; i < 4; ++i) tile.at[i] = decays[i % 2] * tile.at[i] + sums.at[i];
       }
     }
   }
 };
 
-template <class T>
+template <class T, bool kByKey>
 __global__ void __launch_bounds__(kThreads)
-    walk_kernel(const Recurrence p, int end, const Factors* factors, int pieces) {
+    walk_kernel(const Recurrence p, int end, const Factors* factors, const DecayedRows<T>* decayed, int pieces) {
   extern __shared__ Tile memory[];
-  auto& shared = *reinterpret_cast<Walk<T>*>(memory);
+  auto& shared = *reinterpret_cast<Walk<T, kByKey>*>(memory);
   const Heads heads(p);
   const int warp = threadIdx.x / kWarp, group = warp % kGroups, octet = warp / kGroups;
   const int column = blockIdx.x * kSlab + 16 * group + threadIdx.x % kWarp / 4;
   const bool serves = threadIdx.x < kServerThreads;
-  StatePart<T> state{octet - 2};
+  StatePart<T, kByKey> state{octet - 2};
   await_previous();
   const TokenRange range = tokens_of(p.sequences, blockIdx.z);
   if (!takes(p, range.length)) return;
   end = min(end, range.length);
 
-  factors += int64_t{blockIdx.y} * pieces + first_piece(blockIdx.z, range.start, kSpan);
+  const int64_t first_chunk = int64_t{blockIdx.y} * pieces + first_piece(blockIdx.z, range.start, kSpan);
+  factors += first_chunk, decayed += first_chunk;
   const auto fetch = [&](unsigned chunk) {
     if (const int first = chunk * kSpan; first < end) {
-      shared.stages[chunk % kStages].fetch(p, heads, range.start + first, end - first, factors + chunk);
+      shared.stages[chunk % kStages].fetch(p, heads, range.start + first, end - first, factors + chunk, decayed + chunk);
     }
     commit_copies();
   };
@@ -358,7 +271,7 @@ __global__ void __launch_bounds__(kThreads)
   T* output = static_cast<T*>(p.output) + int64_t{range.start + row} * output_stride +
               blockIdx.y * p.value_size + column;
   for (unsigned chunk = 0; int(chunk * kSpan) < end; ++chunk) {
-    Stage<T>& stage = shared.stages[chunk % kStages];
+    Stage<T, kByKey>& stage = shared.stages[chunk % kStages];
     Terms& terms = shared.terms[chunk % 2][group];
     serves ? await_copies<kStages - 3>() : state.read(stage, terms);
     __syncthreads();  // after which the next chunk has arrived, and the last one's stage is free
@@ -384,14 +297,16 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+// Decays by key are left to a model's own layers: rounded rows would cost the operators' states their precision.
 bool can_chunk(const Recurrence& p) {
-  return is_half(p.type) && !p.float_output && !p.gates.decay_by_key && p.key_size <= kKeys &&
+  return is_half(p.type) && !p.float_output && (!p.gates.decay_by_key || p.slots.data) && p.key_size <= kKeys &&
          p.key_size % kChunk == 0 && p.value_size % kChunk == 0 &&
          vector_aligned(p.query.data, p.key.data, p.value.data);
 }
 
 int64_t chunked_workspace_bytes(const Recurrence& p) {
-  return int64_t{count_pieces(p.sequences, kSpan)} * p.output_heads() * sizeof(Factors);
+  const int64_t each = sizeof(Factors) + (p.gates.decay_by_key ? sizeof(DecayedRows<__half>) : 0);
+  return each * count_pieces(p.sequences, kSpan) * p.output_heads();
 }
 
 void run_chunked(const Recurrence& p, int end, void* workspace, Stream stream) {
@@ -402,9 +317,18 @@ void run_chunked(const Recurrence& p, int end, void* workspace, Stream stream) {
   const bool few = int64_t{blocks.x} * blocks.y * blocks.z <= properties().multiprocessors;
   const int reserved = few ? properties().shared_bytes / 2 + 1024 : 0;
   visit_half(p.type, [&]<class T>(T) {
-    launch(factors_kernel<T>, {dim3(pieces, p.output_heads()), kWarp}, stream, p, end, factors);
-    launch(walk_kernel<T>, {blocks, kThreads, std::max<int>(sizeof(Walk<T>), reserved)}, stream, p, end,
-           factors, pieces);
+    const dim3 chunks(pieces, p.output_heads());
+    auto* const decayed = reinterpret_cast<DecayedRows<T>*>(factors + int64_t{pieces} * p.output_heads());
+    const auto walk = [&](auto kernel, int bytes) {
+      launch(kernel, {blocks, kThreads, std::max(bytes, reserved)}, stream, p, end, factors, decayed, pieces);
+    };
+    if (p.gates.decay_by_key) {
+      launch(factors_by_key_kernel<T>, {chunks, kSpan * kSlices}, stream, p, end, factors, decayed);
+      walk(walk_kernel<T, true>, sizeof(Walk<T, true>));
+    } else {
+      launch(factors_kernel<T>, {chunks, kWarp}, stream, p, end, factors);
+      walk(walk_kernel<T, false>, sizeof(Walk<T, false>));
+    }
   });
 }
 

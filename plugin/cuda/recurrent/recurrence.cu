@@ -53,7 +53,7 @@ __global__ void replay_kernel(const Recurrence p) {
     float element = state[at];
     for (int token = 0; token < slot.replays; ++token) {
       const int head = token * p.value.heads + heads.value;
-      element = element * updates.decays[head] +
+      element = element * updates.decays[p.gates.decay_by_key ? head * p.key_size + key : head] +
                 updates.keys[(token * p.key.heads + heads.key) * p.key_size + key] *
                     updates.deltas[head * p.value_size + column];
     }
@@ -135,11 +135,13 @@ void run(const SlotDeltaNet& p, const Scratch& scratch, Stream stream) {
                        .scale = 1 / std::sqrt(static_cast<float>(p.size)),
                        .gates = {.decay = p.alpha.data,
                                  .beta = p.beta.data,
-                                 .beta_by_head = true,
+                                 .decay_by_key = p.by_key,
+ .bias_by_key = p.by_key,
+ .beta_by_head = true,
                                  .sigmoid_beta = true,
-                                 .activation = Recurrence::Gates::softplus,
+                                 .activation = p.bound < 0 ? Recurrence::Gates::sigmoid : Recurrence::Gates::softplus,
                                  .a_log = p.a_log,
-                                 .bias = p.bias,
+                                 .bias = p.bias, .bound = p.bound,
                                  .decay_stride = p.alpha.row_step,
                                  .beta_stride = p.beta.row_step},
                        .tiled = p.tiled};

@@ -48,7 +48,8 @@ class Rotations : public Kernel {
 };
 
 // Attention that writes the new keys and values into `pool`, which is
-// [2 x layers, pages, kv_heads, 64, head size], with a layer's keys before its values.
+// [2 x layers, pages, kv_heads, 64, head size], with a layer's keys before its values. Where the keys
+// are the values too, a layer has only the first.
 // With the attribute store_only, that is all that is wanted of it, and its output means nothing.
 class PoolKernel : public Kernel {
  protected:
@@ -77,12 +78,20 @@ class PoolKernel : public Kernel {
 
   void finish(Context& context, problems::Attention& p, const problems::Selection& selection = {}) const {
     bind_sequences(context, p);
-    bind_rotations(context.input(kRotations), p);
+    const problems::Turn turn = turn_of(context.input(kRotations), p.tokens, p.head_size, p.rotary);
+    bind_rotations(turn, p);
     const int width = p.heads * p.value_size;
     p.output = context.output(0, {p.tokens, width}).data;
     p.output_strides = problems::Strides::by_token(0, width, p.value_size);
-    if (device_ == Device::cpu) return cpu::attend(p, context.parallel(), selection);
-    selection.indices ? run_sparse(p, selection, context) : run_attention(p, context);
+    const problems::TurnBack back{p.output, turn, p.type, p.heads, p.value_size};
+    if (device_ == Device::cpu) {
+      cpu::attend(p, context.parallel(), selection);
+      if (turns_back_) cpu::run(back, context.parallel());
+    } else if constexpr (kWithCuda) {
+      const bool is_dense = !selection.counts && (p.latent.used || p.value.data);
+      is_dense ? run_attention(p, context) : run_sparse(p, selection, context);
+      if (turns_back_) cuda::run(back, context.stream());
+    }
   }
 
   static void bind_heads(const problems::View& view, problems::Heads& heads) {
@@ -95,19 +104,25 @@ class PoolKernel : public Kernel {
   problems::Attention fixed_;  // what the attributes settle
   const Device device_;
   const bool stores_only_;
+  bool has_values_ = false;
+  bool turns_back_ = false;  // each result, by its token's rotation
 
  private:
   static void run_sparse(problems::Attention& p, const problems::Selection& selection, Context& context) {
     if constexpr (kWithCuda) {
       if (!complete(p, context)) return;
-      const cuda::SparseAttention sparse{
+      cuda::SparseAttention sparse{
           p, p.type, p.type, p.type, selection.indices, selection.counts, selection.width};
+      const problems::Entries& entries = selection.entries;
+      sparse.local = entries.data || !selection.counts;
+      sparse.selects_auxiliary = entries.data != nullptr;
+      if (entries.data) sparse.auxiliary = {entries.data, entries.data, {}, entries.capacity(), nullptr, entries};
       cuda::attend(sparse, context.scratch(cuda::workspace_bytes(sparse)), context.stream());
     }
   }
 
   void bind_sequences(Context& context, problems::Attention& p) const {
-    const int planes = p.latent.used ? 1 : 2;
+    const int planes = has_values_ ? 2 : 1;
     const PagedBatch batch(context, kPool, planes * (layer_ + 1), p.kv_heads, p.head_size);
     p.batch = batch.sequences;
     p.lengths = {.starts = batch.starts, .pasts = batch.pasts, .settled = true};
@@ -117,17 +132,13 @@ class PoolKernel : public Kernel {
                  problems::Strides::by_head(p.kv_heads, problems::kPageTokens, p.head_size)};
   }
 
-  static void bind_rotations(const Tensor& rotations, problems::Attention& p) {
-    if (!rotations) return;
-    const Shape& shape = rotations.shape;
-    require(shape.rank() == 3 && shape[0] == 2 && shape[1] == p.tokens &&
-                2 * shape[2] <= p.head_size - p.rotary.offset,
-            "rotations must be [2, ", p.tokens, ", at most half a head], got ", shape);
-    check_pairs(shape[2]);
-    p.rotary.cos = rotations.data;
-    p.rotary.sin = rotations.as<uint8_t>() + rotations.bytes() / 2;
+  static void bind_rotations(const problems::Turn& turn, problems::Attention& p) {
+    if (!turn.table) return;
+    check_pairs(turn.pairs);
+    p.rotary.cos = turn.table;
+    p.rotary.sin = static_cast<const uint8_t*>(turn.table) + int64_t{p.tokens} * turn.pairs * size_of(p.type);
     p.rotary.length = p.tokens;
-    p.rotary.pairs = static_cast<int>(shape[2]);
+    p.rotary.pairs = turn.pairs;
     p.rotary.by_token = true;
   }
 
@@ -138,51 +149,76 @@ Value infer_attention(const Node& node) {
   return rows_of(node, node.input(0).type, Columns(node, "query_columns").width());
 }
 
-// With `indices` and `counts`, which an indexer makes, each token sees only those keys.
+// Without a value, the key is the value too. A rotated one then passes its position on to the result, and
+// so that is turned back by the query's.
+// `indices`, `counts` and a pool of entries say what each token sees, as problems::Selection describes.
+// After that pool comes the output of the Compress that fills it, so that this runs later.
 class CachedAttention : public PoolKernel {
  public:
-  enum { kQuery, kKey, kValue, kQueryNorm = kOwnInputs, kKeyNorm, kSinks, kIndices, kCounts };
+  enum { kQuery, kKey, kValue, kQueryNorm = kOwnInputs, kKeyNorm, kSinks, kIndices, kCounts, kEntries };
 
   CachedAttention(const Node& node, const Session& session)
       : PoolKernel(node, session),
         query_(node, "query_columns"),
         key_(node, "key_columns"),
-        value_(node, "value_columns") {
+        value_(node, node.input(kValue) ? "value_columns" : "key_columns") {
     require_type(node, fixed_.type, {kQueryNorm, kKeyNorm, kSinks});
-    require_type(node, DType::i32, {kIndices, kCounts});
-    require_pairs(node, {kQueryNorm, kIndices});
-    const bool sees_all_before =
-        fixed_.scoring.causal && fixed_.scoring.window == problems::kMaxAttentionLength;
-    require(!node.input(kIndices) || sees_all_before || stores_only_,
-            "indices need causal attention without a window");
     require(key_.size == query_.size && value_.size == query_.size && value_.groups == key_.groups &&
                 query_.groups % key_.groups == 0,
             "the heads of query, key and value do not go together");
+    has_values_ = bool(node.input(kValue));
+    turns_back_ = !has_values_ && node.input(kRotations);
     fixed_.heads = query_.groups;
     fixed_.kv_heads = key_.groups;
     fixed_.head_size = fixed_.value_size = check_head_size(query_.size, fixed_);
     fixed_.scoring.has_sink = bool(node.input(kSinks));
+    if (!stores_only_) read_selection(node);
   }
 
   void run(Context& context) override {
     problems::Attention p = begin(context);
     bind_heads(query_.in(context.input(kQuery), p.tokens, "query"), p.query);
     bind_heads(key_.in(context.input(kKey), p.tokens, "key"), p.key);
-    bind_heads(value_.in(context.input(kValue), p.tokens, "value"), p.value);
+    if (has_values_) bind_heads(value_.in(context.input(kValue), p.tokens, "value"), p.value);
     bind_norms(context, p, kQueryNorm);
     p.scoring.sink = input_data(context, kSinks, "sinks", {p.heads});
-    problems::Selection selection{};
-    if (const Tensor indices = context.input(kIndices); indices && !stores_only_) {
-      require(rows_in(indices, "indices") == p.tokens, "indices must have a row for each token, got ",
-              indices.shape);
-      selection = {indices.as<int32_t>(), input_data<int32_t>(context, kCounts, "counts", {p.tokens}),
-                   limited(indices.shape[1], 1, 1 << 24, "the width of indices")};
-    }
-    finish(context, p, selection);
+    finish(context, p, stores_only_ ? problems::Selection{} : bind_selection(context, p));
   }
 
  private:
+  void read_selection(const Node& node) {
+    require_type(node, DType::i32, {kIndices, kCounts});
+    require(fixed_.scoring.causal || !node.input(kCounts), "a selection needs causal attention");
+    if (node.input(kEntries)) {
+      require(node.input(kCounts) && key_.groups == 1, "entries need counts, and one head of keys");
+      require_pairs(node, {kEntries, kEntries + 1, kEntries + 2});
+      entries_.emplace(node, kEntries);
+    } else {
+      require_pairs(node, {kIndices});
+      require(!node.input(kIndices) || fixed_.scoring.window == problems::kMaxAttentionLength,
+              "selected keys cannot go with a window");
+    }
+  }
+
+  problems::Selection bind_selection(Context& context, const problems::Attention& p) const {
+    problems::Selection selection{.counts = input_data<int32_t>(context, kCounts, "counts", {p.tokens})};
+    if (entries_) {
+      const PagedBatch batch = entries_->bind(context, p.head_size, selection.entries);
+      require(batch.sequences == context.input(kPool + PagedBatch::kPasts).shape.elements(),
+              "keys and entries must be of the same sequences");
+      selection.width = selection.entries.capacity();
+    }
+    if (const Tensor indices = context.input(kIndices)) {
+      require(rows_in(indices, "indices") == p.tokens, "indices must have a row for each token, got ",
+              indices.shape);
+      selection.indices = indices.as<int32_t>();
+      selection.width = limited(indices.shape[1], 1, 1 << 24, "the width of indices");
+    }
+    return selection;
+  }
+
   Columns query_, key_, value_;
+  std::optional<EntryPool> entries_;
 };
 
 // The pool has keys alone, [layers, pages, 1, 64, key size]. A key is a latent, which takes an RMS norm and
@@ -226,10 +262,9 @@ class LatentAttention : public PoolKernel {
 
 void add_cached_attention_operators(std::vector<Operator>& list) {
   list.push_back(ragged_operator<Rotations>("Rotations", {false, false}, Rotations::infer));
-  list.push_back(ragged_operator<CachedAttention>(
-      "CachedAttention",
-      {false, false, false, false, false, false, false, true, true, true, true, true, true},
-      infer_attention));
+  std::vector<bool> optional(CachedAttention::kEntries + PagedBatch::kInputs + 1, true);
+  for (const int input : {0, 1, 3, 4, 5, 6}) optional[input] = false;
+  list.push_back(ragged_operator<CachedAttention>("CachedAttention", optional, infer_attention));
   list.push_back(
       ragged_operator<LatentAttention>("LatentAttention", std::vector<bool>(9, false), infer_attention));
 }

@@ -32,6 +32,14 @@ int rows_in(const Tensor& tensor, const char* name) {
   return limited(tensor.shape[0], 0, 1 << 20, "the number of tokens");
 }
 
+void bind_states(const Tensor& states, int offset, int64_t floats, problems::Slots& slots) {
+  slots.count = rows_in(states, "states");
+  slots.stride = states.shape[1];
+  require(slots.count > 0 && offset + floats <= slots.stride && (offset | slots.stride) % 4 == 0, "states of ",
+          states.shape, " cannot hold ", floats, " aligned floats from ", offset);
+  slots.data = states.as<float>() + offset;
+}
+
 Columns::Columns(const Node& node, const char* attribute) {
   constexpr int kWidest = 1 << 20;
   const std::vector<int64_t> values = node.ints_attribute(attribute).value_or(std::vector<int64_t>{});

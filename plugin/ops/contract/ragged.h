@@ -8,11 +8,13 @@
 
 namespace spillway::ops {
 
-Operator cached_indexer();
+Operator route_scores();
 void add_cached_attention_operators(std::vector<Operator>& list);
 void add_dense_product_operators(std::vector<Operator>& list);
+void add_entry_operators(std::vector<Operator>& list);
 void add_residual_operators(std::vector<Operator>& list);
 void add_slot_operators(std::vector<Operator>& list);
+void add_stream_operators(std::vector<Operator>& list);
 
 // An entry for `operators`. `optional_inputs` has one mark an input.
 template <class K>
@@ -35,6 +37,9 @@ void require_type(const Node& node, DType type, std::initializer_list<int> input
 
 // The rows of a matrix [rows, any].
 int rows_in(const Tensor& tensor, const char* name);
+
+// Checks that `states`, [slots, any], has room for so many floats from `offset` on, and points `slots` there.
+void bind_states(const Tensor& states, int offset, int64_t floats, problems::Slots& slots);
 
 // Which columns of an input are meant, so that one product can serve several nodes. The attribute is
 // [first, groups, size, step]: `groups` runs of `size` columns, `step` apart.

@@ -169,6 +169,9 @@ class NormGate : public Kernel {
     fixed_.activation = problems::NormGate::Gate(choice(node, "activation", {"silu", "sigmoid", "gelu"}));
     fixed_.gate_first = flag(node, "gate_first");
     require(!fixed_.gate_first || (node.input(kWeight) && gate_), "gate_first needs a weight and a gate");
+    fixed_.limit = node.float_attribute("limit").value_or(INFINITY);
+    require(fixed_.limit > 0 && (fixed_.limit == INFINITY || !node.input(kWeight)),
+            "limit must be positive, and cannot go with a weight");
   }
 
   void run(Context& context) override {

@@ -9,16 +9,17 @@ namespace spillway::ops {
 namespace {
 
 // Weights are [experts, rows, row bytes]. Without `up`, the activation has no gate, unless the attribute
-// swiglu_fusion says that `gate` holds both.
+// swiglu_fusion says that `gate` holds both. With `mixing`, the logits only rank the experts.
 enum Input {
   kInput,
   kLogits,
   kChoiceBias,
   kWeights,
   kBiases = kWeights + int{kProjections},
-  kShared = kBiases + int{kProjections}
+  kMixing = kBiases + int{kProjections},
+  kShared
 };
-const std::vector<bool> kOptionalInputs = {false, false, true, false, true, false, true, true, true};
+const std::vector<bool> kOptionalInputs = {false, false, true, false, true, false, true, true, true, true};
 const std::string kNames[] = {"gate", "up", "down"};
 
 Routing read_grouped_routing(const Node& node, int experts) {
@@ -69,9 +70,10 @@ ExpertContract read_contract(const Node& node) {
   const bool has_up = bool(node.input(kWeights + int{kUp}));
   require(!has_up || fusion == Fusion::separate, "with swiglu_fusion there is no input up");
   require_type(node, DType::f32, {kLogits, kChoiceBias});
+  require(!node.input(kMixing) || !flag(node, "sigmoid"), "mixing cannot go with sigmoid routing");
 
   ExpertContract contract{
-      .scores_name = "logits", .choice_bias_input = kChoiceBias, .has_one_output = !node.input(kShared)};
+      .scores_name = "logits", .mixing_input = kMixing, .choice_bias_input = kChoiceBias, .has_one_output = !node.input(kShared)};
   ExpertLayer& layer = contract.layer;
   layer.experts = count_experts(gate[0]);
   layer.routing = read_grouped_routing(node, layer.experts);

@@ -27,20 +27,15 @@ class SlotKernel : public Kernel {
   // The problem must have its sizes already.
   template <class Problem>
   void bind_slots(Context& context, Problem& p) const {
-    const Tensor states = context.input(kStates), slots = context.input(kSlots);
+    const Tensor slots = context.input(kSlots);
     const int sequences = limited(slots.shape.elements(), 1, cuda::kMaxSequences, "the number of sequences");
     p.type = type_;
     p.batch = {input_data<int32_t>(context, kStarts, "starts", {sequences + 1}), sequences,
                rows_in(context.input(kInput), "input"), device_ == Device::gpu ? context.fault() : nullptr};
-    p.slots = {.count = rows_in(states, "states"),
-               .of_sequence = slots.as<int32_t>(),
+    p.slots = {.of_sequence = slots.as<int32_t>(),
                .tentative = input_data<int32_t>(context, kTentative, "tentative", {sequences}),
                .replays = input_data<int32_t>(context, kReplays, "replays", {sequences})};
-    p.slots.stride = states.shape[1];
-    require(p.slots.count > 0 && offset_ + p.slot_floats() <= p.slots.stride &&
-                (offset_ | p.slots.stride) % 4 == 0,
-            "states of ", states.shape, " cannot hold ", p.slot_floats(), " aligned floats from ", offset_);
-    p.slots.data = states.as<float>() + offset_;
+    bind_states(context.input(kStates), offset_, p.slot_floats(), p.slots);
   }
 
   const Device device_;
@@ -94,12 +89,15 @@ class SlotDeltaNet : public SlotKernel {
     require_type(node, type_, {kAlpha, kBeta});
     require_type(node, DType::f32, {kALog, kBias});
     fixed_.key_heads = ranged_attribute(node, "key_heads", 0, 1, problems::kMaxRecurrentHeads);
-    fixed_.value_heads = limited(alpha_.size, 1, problems::kMaxRecurrentHeads, "the number of value heads");
+    fixed_.value_heads = limited(beta_.size, 1, problems::kMaxRecurrentHeads, "the number of value heads");
     fixed_.size = ranged_attribute(node, "head_size", 0, 1, problems::kMaxRecurrentKeySize);
     fixed_.tiled = flag(node, "tiled");
-    require(alpha_.groups == 1 && beta_.groups == 1 && beta_.size == alpha_.size &&
-                alpha_.size % fixed_.key_heads == 0,
-            "alpha and beta must have a column for each value head, and those be a multiple of key_heads");
+    fixed_.by_key = flag(node, "decay_by_key");
+    fixed_.bound = node.float_attribute("bound").value_or(0);
+    require(fixed_.bound <= 0, "bound must be negative, or 0 for none, got ", fixed_.bound);
+    require(alpha_.groups == 1 && beta_.groups == 1 && alpha_.size == fixed_.decays() &&
+                beta_.size % fixed_.key_heads == 0,
+            "alpha must have a column for each decay, and beta a multiple of key_heads");
   }
 
   void run(Context& context) override {
@@ -108,9 +106,10 @@ class SlotDeltaNet : public SlotKernel {
     const int tokens = p.batch.tokens;
     p.input = input_data(context, kInput, "input", {tokens, p.width()});
     p.alpha = alpha_.in(context.input(kAlpha), tokens, "alpha");
+    require(!p.by_key || p.alpha.row_step == p.decays(), "with decay_by_key, alpha must be a whole matrix");
     p.beta = beta_.in(context.input(kBeta), tokens, "beta");
     p.a_log = input_data<float>(context, kALog, "a_log", {p.value_heads});
-    p.bias = input_data<float>(context, kBias, "bias", {p.value_heads});
+    p.bias = input_data<float>(context, kBias, "bias", {p.decays()});
     p.output = context.output(0, {tokens, p.value_heads * p.size}).data;
     if (device_ == Device::cpu) return cpu::run(p, context.parallel());
     if constexpr (kWithCuda) cuda::run(p, scratch_of(context), context.stream());
@@ -118,7 +117,7 @@ class SlotDeltaNet : public SlotKernel {
 
   static Value infer(const Node& node) {
     const int size = ranged_attribute(node, "head_size", 0, 1, problems::kMaxRecurrentKeySize);
-    return rows_of(node, node.input(kInput).type, Columns(node, "alpha_columns").width() * size);
+    return rows_of(node, node.input(kInput).type, Columns(node, "beta_columns").width() * size);
   }
 
  private:

@@ -82,9 +82,9 @@ def _split_off_prediction(stored: Tensors, config: Settings, layers: int) -> tup
 def with_one_more_layer(keys: Keys) -> Keys:
     """The block for prediction has attention."""
     keys = keys | {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
-    for key, of_attention in {"attention.recurrent_layers": min, "attention.compress_ratios": max}.items():
-        if key in keys:
-            keys[key] = [*keys[key], of_attention(keys[key])]
+    for key, of_attention in {"recurrent_layers": min, "compress_ratios": max, "head_count_kv": max}.items():
+        if isinstance(by_layer := keys.get(f"attention.{key}"), list):
+            keys[f"attention.{key}"] = [*by_layer, of_attention(by_layer)]
     return keys
 
 

@@ -105,8 +105,8 @@ def _by_head(name: str, both: Source, d: LatentSizes) -> tuple[Source, Source]:
     return keys, part(d.value, d.rank, lambda heads: heads[:, d.plain :])
 
 
-def arrange(tensors: Tensors, keys: Fields) -> Tensors:
-    sizes, arranged = read_latent_sizes(keys), {}
+def with_heads_apart(tensors: Tensors, sizes: LatentSizes) -> Tensors:
+    arranged = {}
     for name, source in tensors.items():
         if name.endswith(".attn_kv_b.weight"):
             arranged[name.replace("kv_b", "k_b")], arranged[name.replace("kv_b", "v_b")] = _by_head(
@@ -115,3 +115,7 @@ def arrange(tensors: Tensors, keys: Fields) -> Tensors:
         else:
             arranged[name] = source
     return arranged
+
+
+def arrange(tensors: Tensors, keys: Fields) -> Tensors:
+    return with_heads_apart(tensors, read_latent_sizes(keys))

@@ -44,7 +44,11 @@ def choose_context(context: int | None, longest: int) -> int:
 def check_file(file: GgufFile, drafter: Attached = None) -> Footprint:
     checked = registry.build(file.metadata, file.tensors, replace(ANY_TARGET, drafter=drafter))
     for tensor in checked.weights.used.values():
-        check_weight_format(tensor.type.id, f"the type of tensor {tensor.name}, {tensor.type.name},")
+        subject = f"the type of tensor {tensor.name}, {tensor.type.name},"
+        if tensor.name in checked.weights.integer_names:
+            require(tensor.type.name == "I32", f"{subject} must be I32")
+        else:
+            check_weight_format(tensor.type.id, subject)
     return checked.footprint
 
 

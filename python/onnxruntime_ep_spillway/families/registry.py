@@ -9,9 +9,11 @@ from ..sources.checks import Fields
 from ..sources.gguf_file import Tensor
 from . import (
     deepseek2,
+    deepseek4,
     dflash,
     gemma4,
     glm4moe,
+    glm5,
     gpt_oss,
     granite,
     granitehybrid,
@@ -26,11 +28,14 @@ from . import (
     qwen4exp,
     qwen35,
 )
+from .family import Family
 
 _MODULES = [
     deepseek2,
+    deepseek4,
     gemma4,
     glm4moe,
+    glm5,
     gpt_oss,
     granite,
     granitehybrid,
@@ -45,7 +50,7 @@ _MODULES = [
     qwen35,
     qwen4exp,
 ]
-_FAMILIES = [module.FAMILY for module in _MODULES]
+_FAMILIES: list[Family] = [module.FAMILY for module in _MODULES]
 BY_MODEL_TYPE = {kind: family for family in _FAMILIES for kind in family.architectures}
 BY_ARCHITECTURE = {name: family for family in _FAMILIES for name in family.architectures.values()}
 

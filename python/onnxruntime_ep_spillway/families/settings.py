@@ -166,6 +166,14 @@ def describe_sigmoid_experts(config: Settings) -> Keys:
     }
 
 
+def describe_sinkhorn_streams(config: Settings) -> Keys:
+    return {
+        "hyper_connection.count": config.count("hc_mult", 4),
+        "hyper_connection.sinkhorn_iterations": config.count("hc_sinkhorn_iters", 20),
+        "hyper_connection.epsilon": config.positive("hc_eps", 1e-6),
+    }
+
+
 def uniform_window(config: Settings, window: int) -> int:
     """`window`, or 0 if `layer_types` gives it to no layer. It may not give it to only some."""
     kinds = set(config.items("layer_types", str, []))

@@ -62,10 +62,11 @@ class Builder(Nodes):
         super().__init__()
         self.weights, self.target, self.footprint = Weights(tensors), target, Footprint()
         self.dtype = target.dtype
-        self._pools: dict[tuple[int, int, int, np.dtype[Any], bool], PagePool] = {}
+        self._pools: dict[tuple[int, int, int, np.dtype[Any], bool, int], PagePool] = {}
         self._routers: list[Value] = []
         self._expert_bytes = self._shortlist = 0
         self._places: dict[str, int] = {}  # of each layer in its pool
+        self._offsets: dict[str, int] = {}  # of each layer's state in a slot
         self.ngrams: NgramTable | None = None
         # For a drafter: the residual stream as it enters each layer, and as it leaves the last.
         self.layer_inputs: list[Value] = []
@@ -205,12 +206,13 @@ class Builder(Nodes):
         window: int,
         dtype: np.dtype[Any],
         latent: bool = False,
+        ratio: int = 1,
     ) -> tuple[list[str], int]:
         """Room for a layer's keys and values, which is the same each time that its name is given.
 
         Returns the inputs that locate them, and its place in the pool.
         """
-        key = kv_heads, head_size, window, dtype, latent
+        key = kv_heads, head_size, window, dtype, latent, ratio
         pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key)
         if layer not in self._places:
             self._places[layer] = pool.layers
@@ -224,11 +226,13 @@ class Builder(Nodes):
         ]
         return inputs, self._places[layer]
 
-    def state(self, floats: int, floats_per_update: int) -> tuple[list[str], int]:
-        """Room for a layer's state in each slot. Returns the inputs that locate it, and its offset there."""
-        offset, speculative = self.footprint.state_floats, self.target.speculative
-        floats += speculative * MOST_TENTATIVE * floats_per_update
-        self.footprint.state_floats += floats + -floats % _STATE_ALIGNMENT
+    def state(self, layer: str, floats: int, floats_per_update: int = 0) -> tuple[list[str], int]:
+        """Likewise for a layer's state in each slot. Returns the inputs that locate it, and its offset."""
+        speculative = self.target.speculative
+        if layer not in self._offsets:
+            self._offsets[layer] = self.footprint.state_floats
+            floats += speculative * MOST_TENTATIVE * floats_per_update
+            self.footprint.state_floats += floats + -floats % _STATE_ALIGNMENT
         inputs = [
             self.input("states", np.float32, "slot count", self.footprint.state_floats),
             self.input("starts", np.int32, "sequences + 1"),
@@ -238,7 +242,7 @@ class Builder(Nodes):
                 for name in ("tentative", "replays")
             ),
         ]
-        return inputs, offset
+        return inputs, self._offsets[layer]
 
     # The result
 

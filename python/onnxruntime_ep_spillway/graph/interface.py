@@ -64,6 +64,7 @@ class PagePool:
     window: int  # the most tokens that a query sees, its own included; 0 for all
     dtype: np.dtype[Any]
     latent: bool = False  # there are no values, or they are part of the keys
+    ratio: int = 1  # so many tokens are compressed into one row
 
     @property
     def planes(self) -> int:
@@ -71,7 +72,7 @@ class PagePool:
         return self.layers * (1 if self.latent else 2)
 
     def shape(self, pages: int | str) -> tuple[Any, ...]:
-        return self.planes, pages, self.kv_heads, PAGE_TOKENS, self.head_size
+        return self.planes, pages, self.kv_heads, math.ceil(PAGE_TOKENS / self.ratio), self.head_size
 
     @property
     def page_bytes(self) -> int:

@@ -20,6 +20,7 @@ class Weights:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors, self._unused = dict(tensors), dict.fromkeys(tensors)
         self.used: dict[str, Tensor] = {}
+        self.integer_names: set[str] = set()  # of those among them that must be I32
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -51,6 +52,10 @@ class Weights:
             f"tensor {name} has rows of {shape[-1]} elements, but they must be a multiple of 32",
         )
         return tensor
+
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        self.integer_names.add(name)
+        return self.take(name, shape)
 
     def unmerge(self, block: str, parts: Mapping[str, int], columns: int) -> None:
         """If the file holds these matrices as one, they become views of it. `parts` has each one's rows."""

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: linear attention, with a state of fixed size in place of a cache."""
+"""Gated DeltaNet and Kimi Delta Attention: linear attention, with a state in place of a cache."""
 
 from dataclasses import dataclass
 from itertools import compress
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..graph.builder import Builder
 from ..graph.values import Value
 from ..sources.checks import Fields, require
-from .convolution import convolve
+from .convolution import convolve, convolve_parts
 from .gates import Activation, norm
 from .stream import read_epsilon
 
@@ -58,6 +58,38 @@ def read_recurrent_blocks(keys: Fields, blocks: list[str]) -> set[str]:
     return set(compress(blocks, marks))
 
 
+def _recur(
+    g: Builder, block: str, d: DeltaSizes, x: Value, beta: Value, alpha: Value, **attributes: float
+) -> Value:
+    """`alpha` has a column for each decay."""
+    stored = g.weights.take(f"{block}.ssm_a", (d.value_heads,))
+
+    def logarithms() -> NDArray[np.float32]:
+        rates = stored.decode()
+        require((rates < 0).all(), f"tensor {stored.name} must be negative")
+        return np.log(-rates)
+
+    constants = [
+        g.computed(f"{block}.a_log", logarithms, stored.shape, np.float32),
+        g.vector(f"{block}.ssm_dt.bias", alpha.width),
+    ]
+    # An update is the decays, the deltas and the keys.
+    name, update = f"{block}.delta_net", alpha.width + d.values + d.key_heads * d.head_size
+    state, offset = g.state(name, d.values * d.head_size, update)
+    g.add(
+        "ai.spillway::SlotDeltaNet",
+        name,
+        [x.name, *state, alpha.name, beta.name, *constants],
+        offset=offset,
+        alpha_columns=alpha.columns,
+        beta_columns=beta.columns,
+        key_heads=d.key_heads,
+        head_size=d.head_size,
+        **attributes,
+    )
+    return Value(name, d.values)
+
+
 class DeltaNet:
     """Value head i has key head i // group, or if `tiled`, i % key heads. `gate` activates the result's."""
 
@@ -71,11 +103,9 @@ class DeltaNet:
 
     def __call__(self, block: str, x: Value) -> Value:
         mixed, gate = self._project(block, x)
-        mixed = self._recur(
-            block,
-            convolve(self._g, f"{block}.ssm_conv1d", mixed, self.sizes.taps),
-            *self._project_gates(block, x),
-        )
+        mixed = convolve(self._g, f"{block}.ssm_conv1d", mixed, self.sizes.taps)
+        beta, alpha = self._project_gates(block, x)
+        mixed = _recur(self._g, block, self.sizes, mixed, beta, alpha, tiled=int(self._tiled))
         heads = self.sizes.value_heads
         mixed = norm(
             self._g, f"{block}.ssm_norm", mixed.split(heads), self._epsilon, gate.split(heads), self._gate
@@ -113,31 +143,32 @@ class DeltaNet:
         )
         return [ordered.part(0, d.value_heads), ordered.part(d.value_heads, d.value_heads)]
 
-    def _recur(self, block: str, x: Value, beta: Value, alpha: Value) -> Value:
-        g, d = self._g, self.sizes
-        stored = g.weights.take(f"{block}.ssm_a", (d.value_heads,))
 
-        def logarithms() -> NDArray[np.float32]:
-            rates = stored.decode()
-            require((rates < 0).all(), f"tensor {stored.name} must be negative")
-            return np.log(-rates)
+class KimiDelta:
+    """Each element of a key has a decay of its own. That and the result's gate are products of low rank."""
 
-        constants = [
-            g.computed(f"{block}.a_log", logarithms, stored.shape, np.float32),
-            g.vector(f"{block}.ssm_dt.bias", d.value_heads),
-        ]
-        # An update is each head's decay and delta, and the keys.
-        update = d.value_heads + d.values + d.key_heads * d.head_size
-        state, offset = g.state(d.values * d.head_size, update)
-        name = g.add(
-            "ai.spillway::SlotDeltaNet",
-            f"{block}.delta_net",
-            [x.name, *state, alpha.name, beta.name, *constants],
-            offset=offset,
-            alpha_columns=alpha.columns,
-            beta_columns=beta.columns,
-            key_heads=d.key_heads,
-            head_size=d.head_size,
-            tiled=int(self._tiled),
+    def __init__(self, g: Builder, keys: Fields) -> None:
+        self._g, self._epsilon = g, read_epsilon(keys)
+        self._size, self._taps = keys.count("kda.head_dim", most=256), keys.count("ssm.conv_kernel", least=2)
+        self._bound = keys.get("kda.gate_lower_bound", float, 0.0)  # of a decay's logarithm; 0 for none
+        require(
+            "kda.gate_lower_bound" not in keys or -1e30 < self._bound < 0,
+            f"kda.gate_lower_bound is {self._bound}, but must be negative",
         )
-        return Value(name, d.values)
+
+    def __call__(self, block: str, x: Value) -> Value:
+        g, heads = self._g, self._g.weights.shape_of(f"{block}.ssm_a")[-1]
+        d = DeltaSizes(heads, heads, self._size, self._taps)
+        parts = g.linears(x, block, dict.fromkeys(("attn_q", "attn_k", "attn_v"), d.values))
+        products = list(dict.fromkeys(part.name for part in parts))
+        joined = products[0] if len(products) == 1 else g.add("Concat", f"{block}.qkv", products, axis=1)
+        mixed = convolve_parts(g, f"{block}.ssm_conv1d", Value(joined, d.channels), d.taps, "qkv")
+
+        alpha, gate = (
+            g.linear(g.linear(x, f"{block}.ssm_{part}_a", d.head_size), f"{block}.ssm_{part}_b", d.values)
+            for part in "fg"
+        )
+        beta = g.linear(x, f"{block}.ssm_beta", heads)
+        mixed = _recur(g, block, d, mixed, beta, alpha, decay_by_key=1, bound=self._bound)
+        mixed = norm(g, f"{block}.ssm_norm", mixed.split(heads), self._epsilon, gate.split(heads), "sigmoid")
+        return g.linear(mixed, f"{block}.attn_output", x.width)

@@ -11,7 +11,7 @@ from ..graph.values import Value
 from ..sources.checks import Fields
 from ..sources.gguf_file import Tensor
 from .feed_forward import feed_forward
-from .routing import Router
+from .routing import Router, Routing
 from .stream import Normalized, Sum
 
 _SOFTMAX_ROUTER = Router()
@@ -34,7 +34,7 @@ class Experts:
         g: Builder,
         keys: Fields,
         *,
-        router: Router = _SOFTMAX_ROUTER,
+        router: Routing = _SOFTMAX_ROUTER,
         normalizes: bool = True,
         activation: Mapping[str, float | str] | None = None,
         gated: bool = True,
@@ -108,7 +108,11 @@ class Experts:
                 attributes[f"{part}_type"] = matrix.weight.type.id
             if matrix and matrix.scale:
                 attributes[f"{part}_scales"] = partial(_numbers, matrix.scale)
-        return name, [x.name, routes.logits.name, routes.choice_bias, *weights, *biases], attributes
+        return (
+            name,
+            [x.name, routes.logits.name, routes.choice_bias, *weights, *biases, routes.mixing],
+            attributes,
+        )
 
     def _matrices(self, block: str, width: int) -> tuple[Matrix, Matrix | None, Matrix]:
         """The one that is activated, the one that multiplies that, and the last."""
@@ -164,14 +168,18 @@ def dense_layer(g: Builder, keys: Fields) -> Layer:
     return partial(feed_forward, g, size=keys.count("feed_forward_length"))
 
 
-def dense_or_shared_experts(g: Builder, keys: Fields, router: Router) -> Layer:
-    """As in DeepSeek: the first layers are dense, and the others have routed and shared experts."""
-    experts = Experts(g, keys, router=router, normalizes=False)
+def dense_or_shared_experts(g: Builder, keys: Fields, router: Routing, limit: float = 0.0) -> Layer:
+    """As in DeepSeek: the first layers are dense, and the others have routed and shared experts.
+
+    A `limit` bounds both factors of every SwiGLU.
+    """
+    activation = {"swiglu_limit": limit} if limit else None
+    experts = Experts(g, keys, router=router, normalizes=False, activation=activation)
     keys.skip("leading_dense_block_count", "expert_shared_count")  # the tensors tell these
 
     def layer(block: str, x: Normalized) -> Value | Sum:
         if f"{block}.ffn_gate_inp.weight" not in g.weights:
-            return feed_forward(g, block, x, keys.count("feed_forward_length"))
+            return feed_forward(g, block, x, keys.count("feed_forward_length"), limit=limit)
         shared_size = g.weights.shape_of(f"{block}.ffn_down_shexp.weight")[-1]
         return WithSharedExpert(g, experts, shared_size, gated=False)(block, x)
 

@@ -10,8 +10,8 @@ from ..graph.values import Value
 Activation = Literal["silu", "sigmoid", "gelu"]  # GELU in its tanh form
 
 
-def gate(g: Builder, name: str, x: Value, by: Value, activation: Activation) -> Value:
-    """x * activation(by). Both must have the same groups."""
+def gate(g: Builder, name: str, x: Value, by: Value, activation: Activation, limit: float = 0.0) -> Value:
+    """x * activation(by). Both must have the same groups. A `limit` bounds `by`, and x on both sides."""
     g.add(
         "ai.spillway::NormGate",
         name,
@@ -19,6 +19,7 @@ def gate(g: Builder, name: str, x: Value, by: Value, activation: Activation) -> 
         input_columns=x.columns,
         gate_columns=by.columns,
         activation=activation,
+        **({"limit": limit} if limit else {}),
     )
     return Value(name, x.width)
 

@@ -53,7 +53,7 @@ class Mamba2:
         ]
         # An update is each head's decay and input, and each group's B.
         update = heads + inner + self._groups * self._state_size
-        state, offset = g.state(inner * self._state_size, update)
+        state, offset = g.state(f"{block}.mamba2", inner * self._state_size, update)
         name = g.add(
             "ai.spillway::SlotMamba2",
             f"{block}.mamba2",

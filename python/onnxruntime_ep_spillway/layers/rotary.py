@@ -27,6 +27,12 @@ class Rotary:
     interleaved: bool  # neighbours rotate together; else element i with element i + half
     name: str = "rotations"  # a model may have several kinds
     divisors: str = "rope_freqs.weight"  # the tensor that may have one for each frequency
+    offset: int = 0  # where in a head the rotated part begins
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        """For a node that rotates."""
+        return {"rotary_interleaved": int(self.interleaved), "rotary_offset": self.offset}
 
     def add_rotations(self, g: Builder, dtype: DTypeLike, earlier: int = 0) -> str:
         """A node that computes the angles of a run's tokens, so that no table grows with the context.
@@ -43,7 +49,7 @@ class Rotary:
         g.footprint.longest_context = min(g.footprint.longest_context, self.longest_context)
         name, positions = self.name, g.input("positions", np.int32, "tokens")
         if earlier:
-            name = f"{name}.earlier"
+            name = f"{name}.{earlier}_earlier"
             positions = g.add(
                 "Sub", f"{name}.positions", [positions, g.constant(f"{name}.by", earlier, np.int32)]
             )
@@ -68,6 +74,7 @@ def read_rotary(
     interleaved: bool = False,
     share: float = 1.0,
     truncates_yarn: bool = True,
+    base_key: str = "rope.freq_base",
 ) -> Rotary:
     """`share` of a head rotates, and YaRN's ramp is truncated, unless the file says.
 
@@ -79,8 +86,8 @@ def read_rotary(
         size == head_size or partial,
         f"rope.dimension_count {size} is not supported with heads of {head_size}",
     )
-    base = fields.positive("rope.freq_base", 10000.0)
-    require(base > 1, f"rope.freq_base is {base}, but must be above 1")
+    base = fields.positive(base_key, 10000.0)
+    require(base > 1, f"{base_key} is {base}, but must be above 1")
     kind = fields.get("rope.scaling.type", str, "linear")
     require(
         kind in ("none", "linear", "yarn"), f"rope scaling '{kind}' is not supported; linear and yarn are"

@@ -1,5 +1,6 @@
 """How a token's experts are chosen, and how much each of them weighs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from ..sources.checks import Fields, require
 from ..sources.gguf_file import Tensor
 from .stream import Normalized
 
-SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for them, in `expert_gating_func`
+SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # GGUF's numbers for them, in `expert_gating_func`
 _MOST_GROUPS = 32
 
 
@@ -24,6 +25,19 @@ class Routes:
     choice_bias: str
     ranking: Ranking
     attributes: dict[str, Any]  # of the experts' node
+    mixing: str = ""  # the experts' weights, where the logits only rank them
+
+
+Routing = Callable[[Builder, str, Normalized, int], Routes]  # takes the block's name, and how many experts
+
+
+def _add_logits(g: Builder, block: str, x: Normalized, experts: int) -> str:
+    name = f"{block}.ffn_gate_inp"
+    weight = g.weights.matrix(f"{name}.weight", (experts, x.width))
+    bias = g.decoded(g.weights.optional(f"{name}.bias", (experts,)), np.float32)
+    operator, exact = ("Router", [x.residual, x.weight]) if x.residual else ("Dense", [])
+    attributes: dict[str, Any] = {"float_output": 1, "epsilon": x.epsilon, **g.shape_attributes(weight)}
+    return g.add(f"ai.spillway::{operator}", name, [x.name, g.packed(weight), bias, "", *exact], **attributes)
 
 
 @dataclass(frozen=True)
@@ -40,13 +54,7 @@ class Router:
     open_groups: int = 1
 
     def __call__(self, g: Builder, block: str, x: Normalized, experts: int) -> Routes:
-        name = f"{block}.ffn_gate_inp"
-        weight = g.weights.matrix(f"{name}.weight", (experts, x.width))
-        bias = g.decoded(g.weights.optional(f"{name}.bias", (experts,)), np.float32)
-        operator, exact = ("Router", [x.residual, x.weight]) if x.residual else ("Dense", [])
-        attributes: dict[str, Any] = {"float_output": 1, "epsilon": x.epsilon, **g.shape_attributes(weight)}
-        g.add(f"ai.spillway::{operator}", name, [x.name, g.packed(weight), bias, "", *exact], **attributes)
-
+        name = _add_logits(g, block, x, experts)
         choice_bias = g.weights.take(f"{block}.exp_probs_b.bias", (experts,)) if self.sigmoid else None
         attributes = {
             "sigmoid": int(self.sigmoid),
@@ -87,3 +95,39 @@ def read_sigmoid_router(keys: Fields, scale: float = 1.0) -> Router:
         f"expert_group_used_count is {open_groups}, but those groups hold fewer experts than a token uses",
     )
     return Router(True, scale, groups, open_groups)
+
+
+class HashingRouter:
+    """An expert weighs the square root of its logit's softplus, and a learned bias counts in the choice.
+
+    In the first layers, a table names the experts of each token of the vocabulary instead.
+    """
+
+    def __init__(self, keys: Fields, vocabulary: int) -> None:
+        keys.allow("expert_gating_func", ROOT_SOFTPLUS)
+        self._hashed = {f"blk.{layer}" for layer in range(keys.count("hash_layer_count", 0, 0, 4096))}
+        self._table_shape = vocabulary, keys.count("expert_used_count")
+        self._scale = keys.positive("expert_weights_scale", 1.0)
+
+    def __call__(self, g: Builder, block: str, x: Normalized, experts: int) -> Routes:
+        name, inputs = f"{block}.route_scores", [_add_logits(g, block, x, experts)]
+        g.weights.ignore(f"{block}.exp_probs_b_vl.")  # for the tokens of images
+        if block in self._hashed:
+            inputs += ["", self._table(g, block, experts), g.input("tokens", np.int32, "tokens")]
+        else:
+            inputs.append(g.vector(f"{block}.exp_probs_b.bias", experts))
+        g.add("ai.spillway::RouteScores", name, inputs, f"{name}.mixing")
+        attributes = {"routed_scaling_factor": self._scale}
+        return Routes(Value(name, experts), "", lambda scores: scores, attributes, f"{name}.mixing")
+
+    def _table(self, g: Builder, block: str, experts: int) -> str:
+        stored = g.weights.integers(f"{block}.ffn_gate_tid2eid.weight", self._table_shape)
+
+        def read() -> NDArray[np.int32]:
+            ids = stored.read().view(np.int32)
+            require(
+                ((ids >= 0) & (ids < experts)).all(), f"tensor {stored.name} names experts that do not exist"
+            )
+            return ids
+
+        return g.computed(stored.name, read, stored.shape, np.int32)

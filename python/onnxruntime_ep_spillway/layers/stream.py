@@ -148,11 +148,16 @@ class Stream(Residual):
         super().__init__(g, keys, self.embedding, embedding_scale, branch_scale, streams)
 
     def norm(self, name: str, weight: str = "") -> Normalized:
-        x, entered = super().norm(name, weight), self._g.layer_inputs
+        x = super().norm(name, weight)
+        self._note_input(name, Value(x.residual, x.size))
+        return x
+
+    def _note_input(self, name: str, total: Value) -> None:
+        """If the norm of this name is the first of a layer, or the last of all."""
+        entered = self._g.layer_inputs
         following = f"blk.{len(entered)}." if len(entered) < len(self.blocks) else "output"
         if name.startswith(following):
-            entered.append(Value(x.residual, x.size).split(self.streams))
-        return x
+            entered.append(total.split(self.streams))
 
     def read_out(self, prediction_block: str = "") -> Value:
         """What the head takes: the model's, or that of its layer for multi-token prediction."""

@@ -45,9 +45,10 @@ def stored_tensors(folder: Path) -> dict[str, Source]:
             for name in reader.keys():  # noqa: SIM118
                 view = reader.get_slice(name)
                 kind, shape = view.get_dtype(), tuple(view.get_shape())
-                is_list = kind == "I64" and len(shape) == 1  # of numbers that a family may make keys of
+                # A family may make keys of a list of integers.
+                may_count = len(shape) == 1 or name.endswith(".tid2eid")
                 require(
-                    kind in ("F32", "F16", "BF16") or is_list,
+                    kind in ("F32", "F16", "BF16") or (may_count and kind in ("I32", "I64")),
                     f"tensor {name} has the unsupported type {kind}",
                 )
                 require(shape and all(shape), f"tensor {name} has the shape {list(shape)}")

@@ -31,11 +31,16 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
+        self._nulls = values.keys() - self._values.keys()
         self._prefix = prefix
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._values
+
+    def is_null(self, key: str) -> bool:
+        """Otherwise a null counts as absent."""
+        return self._prefix + key in self._nulls
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         key = self._prefix + key

@@ -47,6 +47,8 @@ _EXACT = (
     *("ffn_gate_inp", "ffn_gate_inp_shexp"),
     *("ssm_a", "ssm_alpha", "ssm_ba", "ssm_beta", "ssm_conv1d", "ssm_d", "ssm_norm"),
     *("hc_attn_inject", "hc_ffn_inject", "ple_conv1d"),
+    *("hc_attn_fn", "hc_ffn_fn", "output_hc_fn", "attn_compressor_ape", "indexer_compressor_ape", "proj"),
+    *("ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"),
 )
 _LONG_INTEGERS = (".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")  # lists, by key
 
@@ -76,6 +78,8 @@ def check_type(weight_type: str) -> None:
 
 
 def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationType:
+    if name.endswith(".ffn_gate_tid2eid.weight"):
+        return GGMLQuantizationType.I32
     exact = len(shape) == 1 or name.endswith(".bias") or name.removesuffix(".weight").split(".")[-1] in _EXACT
     if weight_type == "Q4_0" and not name.startswith("blk."):
         weight_type = "Q8_0"  # the head suffers most from four bits
@@ -85,6 +89,9 @@ def _stored_type(name: str, shape: Shape, weight_type: str) -> GGMLQuantizationT
 def _encode(name: str, source: Source, stored: GGMLQuantizationType) -> Iterator[NDArray[np.uint8]]:
     """In pieces, since one tensor may be larger than the memory."""
     for piece in source.read():
+        if stored.name == "I32":
+            yield np.ascontiguousarray(piece, np.int32).view(np.uint8)
+            continue
         rows = piece.reshape(-1, source.shape[-1])
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             values = rows[start : start + _ROWS_AT_ONCE].astype(np.float32, order="C")

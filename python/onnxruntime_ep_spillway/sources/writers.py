@@ -108,6 +108,11 @@ def _from_ollamas_gpt_oss(file: GgufFile) -> GgufFile:
     return GgufFile(metadata, _renamed(tensors, r"\.ffn_norm\.", ".post_attention_norm."))
 
 
+def _from_early_glm5(file: GgufFile) -> GgufFile:
+    metadata = {re.sub(r"^glm5next\.", "glm5-next.", key): value for key, value in file.metadata.items()}
+    return GgufFile(metadata | {"general.architecture": "glm5-next"}, file.tensors)
+
+
 def _is_our_conversion(metadata: dict[str, Any], keys: dict[str, Any]) -> bool:
     """Only our converter begins with the rotary keys: llama.cpp's begin with sizes, and Ollama's sorts them.
 
@@ -144,6 +149,8 @@ def standardize(file: GgufFile, architectures: Mapping[str, tuple[str, ...]]) ->
     _require_model(file, architectures)
     if file.metadata.get("general.architecture") == "gptoss":
         file = _from_ollamas_gpt_oss(file)
+    if file.metadata.get("general.architecture") == "glm5next":
+        file = _from_early_glm5(file)
     name = Fields(file.metadata).get("general.architecture", str)
     require(
         name in architectures, f"architecture '{name:.80}' is not supported; {', '.join(architectures)} are"
@@ -163,4 +170,6 @@ def standardize(file: GgufFile, architectures: Mapping[str, tuple[str, ...]]) ->
     tensors = {key: tensor for key, tensor in file.tensors.items() if not _IRRELEVANT_TENSORS.match(key)}
     tensors = _renamed(tensors, r"\.ssm_dt$", ".ssm_dt.bias")
     keys = _standard_keys(keys, tensors)
+    if name == "deepseek4" and not any(".nextn." in key for key in tensors):
+        keys.pop("nextn_predict_layers", None)  # some files name a layer that they neither hold nor count
     return GgufFile(metadata | {prefix + key: value for key, value in keys.items()}, tensors)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/attention.h"
+#include "problems/entries.h"
 
 namespace spillway::cuda {
 
@@ -11,15 +12,18 @@ struct Auxiliary {
   Strides strides;
   int capacity;
   const int32_t* lengths;  // [batch]; null where all are full
+  Entries paged;  // if it has data, this says where each is, in place of the strides
 };
 
 struct SparseAttention {
   // `type` is that of the queries and keys, and `scoring.window` is the local window. `past` is not copied.
+  // Without new values, the cache's keys must be its values.
   Attention dense;
   DType value_type, cache_type;  // of the new values, and of the cache as it is stored
   DType table_type;              // of the output, the norms, the rotary tables, the sink and `auxiliary`
 
-  const int32_t *indices, *counts;  // [all tokens, width], [all tokens]
+  // [all tokens, width] and [all tokens]. Without `validates`, null means in order, and none.
+  const int32_t *indices, *counts;
   int width;
   bool local;              // the keys of the window count too
   bool selects_auxiliary;  // or else from the cache

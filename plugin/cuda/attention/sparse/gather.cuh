@@ -24,7 +24,7 @@ struct GatherTiles {
 class Candidates {
  public:
   __device__ Candidates(const SparseAttention& problem, const Token& token) : s(problem), token_(token) {
-    selected_ = s.counts[token.index];
+    selected_ = s.counts ? s.counts[token.index] : 0;
     auxiliary_ = s.auxiliary.lengths ? s.auxiliary.lengths[token.sequence.entry] : s.auxiliary.capacity;
     const bool bad_count = selected_ < 0 || selected_ > s.width;
     const bool bad_length = auxiliary_ < 0 || auxiliary_ > s.auxiliary.capacity;
@@ -44,10 +44,11 @@ class Candidates {
     if (number >= count(auxiliary)) return kUnmapped;
     const int local = auxiliary ? 0 : window_.end - window_.begin;
     if (number < local) return token_.offset_of(s.dense, kv_head, window_.begin + number);
-    const unsigned index = s.indices[int64_t{token_.index} * s.width + number - local];
-    if (auxiliary)
-      return index < auxiliary_ ? s.auxiliary.strides(token_.sequence.entry, kv_head, index) : kUnmapped;
-    return index < window_.begin ? token_.offset_of(s.dense, kv_head, index) : kUnmapped;
+    const unsigned index = s.indices ? s.indices[int64_t{token_.index} * s.width + number - local] : number - local;
+    if (!auxiliary) return index < window_.begin ? token_.offset_of(s.dense, kv_head, index) : kUnmapped;
+    if (index >= auxiliary_) return kUnmapped;
+    const int entry = token_.sequence.entry;
+    return s.auxiliary.paged.data ? s.auxiliary.paged.offset(entry, index) : s.auxiliary.strides(entry, kv_head, index);
   }
 
  private:
@@ -155,7 +156,7 @@ class Gather {
     const bool quantized = !auxiliary && s.cache_type == DType::i8;
     const void* const keys = auxiliary ? s.auxiliary.keys : p.present.keys;
     const void* values = auxiliary ? s.auxiliary.values : p.present.values;
-    if (auxiliary && values == keys) values = nullptr;
+    if (values == keys) values = nullptr;
     const auto tile_at = [&](int first) {
       return SharedTile<T, kDim>{reinterpret_cast<T*>(shared_)}.from(2 * (first & kKeys));
     };

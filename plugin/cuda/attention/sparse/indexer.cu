@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/attention/sparse/best_entries.cuh"
-#include "cuda/attention/sparse/paged_tokens.cuh"
+#include "cuda/attention/sparse/paged_queries.cuh"
 #include "cuda/attention/sparse/scores.cuh"
 #include "cuda/attention/sparse/workspace.h"
 
@@ -90,17 +90,14 @@ class Steps {
     }
   }
 
-  // `paged` is the problem that this one scores for. With nothing to keep, one round only stores the keys.
-  void run(const PagedIndexer& paged, Stream stream) {
-    const int round = p.kept > 0 ? round_ : p.tokens, query_heads = p.kept > 0 ? round_up(p.heads, kQuad) : 0;
-    for (; work_.first < p.tokens; work_.first += round) {
-      work_.count = std::min(round, p.tokens - work_.first);
-      const Grid grid{dim3(ceil_div(work_.count * (1 + query_heads), Team::kPerBlock)), Team::kThreads,
+  // `paged` is the problem that this one scores for.
+  void run(const SelectEntries& paged, Stream stream) {
+    for (; work_.first < p.tokens; work_.first += round_) {
+      work_.count = std::min(round_, p.tokens - work_.first);
+      const Grid grid{dim3(ceil_div(work_.count * round_up(p.heads, kQuad), Team::kPerBlock)), Team::kThreads,
                       Team::shared_bytes(p.head_size)};
-      visit_half(p.type, [&]<class T>(T) {
-        launch(paged_tokens_kernel<T>, grid, stream, paged, p, work_, query_heads);
-      });
-      if (p.kept > 0) choose(stream);
+      visit_half(p.type, [&]<class T>(T) { launch(paged_queries_kernel<T>, grid, stream, paged, p, work_); });
+      choose(stream);
     }
   }
 
@@ -154,26 +151,25 @@ void select(const Indexer& p, void* workspace, Stream stream) {
   Steps(p, workspace).run(stream);
 }
 
-void run(const PagedIndexer& p, const Scratch& scratch, Stream stream) {
-  require(vector_aligned(p.query.data, p.key.data, p.query_norm, p.key_norm, p.pool),
-          "every tensor must be aligned to ", kVectorBytes, " bytes");
-  Indexer scoring{.ratio = p.ratio,
-                  .kept = p.selection.indices ? p.kept : 0,
+void run(const SelectEntries& p, const Scratch& scratch, Stream stream) {
+  require(vector_aligned(p.query.data, p.query_norm, p.entries.data), "every tensor must be aligned to ",
+          kVectorBytes, " bytes");
+  const Indexer scoring{.gated = !p.lists_tokens,
+                  .ratio = p.entries.ratio,
+                  .kept = p.kept,
                   .scale = 1,
                   .type = p.type,
                   .batch = p.batch.sequences,
                   .tokens = p.batch.tokens,
                   .heads = p.heads,
-                  .head_size = p.head_size,
-                  .entries = static_cast<uint8_t*>(p.pool) + kPageTokens * p.head_size * size_of(p.type),
+                  .head_size = p.entries.size,
+                  .entries = p.entries.data,
                   .entry_type = p.type,
-                  .capacity = p.pages.per_entry * p.page_entries(),
-                  .pages = p.pages,
-                  .page_step = p.page_elements(),
+                  .capacity = p.entries.capacity(),
+                  .paged = p.entries,
                   .indices = p.selection.indices,
                   .width = p.selection.width,
                   .counts = p.selection.counts};
-  scoring.pages.size = p.page_entries();
   Steps(scoring, scratch(workspace_bytes(scoring))).run(p, stream);
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/dtype.h"
 #include "cuda/runtime/runtime.h"
-#include "problems/indexer.h"
+#include "problems/entries.h"
 
 namespace spillway::cuda {
 
@@ -48,9 +48,7 @@ struct Indexer {
   DType entry_type;
   int capacity;
   bool pools_all;
-  // With a table, the entries are in pages of `pages.size`, which lie `page_step` elements apart.
-  Pages pages;
-  int64_t page_step;
+  Entries paged;  // if it has data, this says where each entry is
   PendingTokens pending;
 
   // A packed batch: [batch + 1], [batch], and the numbers of entries and pending tokens as [batch, 2].
@@ -84,6 +82,6 @@ struct Indexer {
 int64_t workspace_bytes(const Indexer& problem);
 void select(const Indexer& problem, void* workspace, Stream stream);
 
-void run(const PagedIndexer& problem, const Scratch& scratch, Stream stream);
+void run(const SelectEntries& problem, const Scratch& scratch, Stream stream);
 
 }  // namespace spillway::cuda

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(Team::kThreads)
   }
 
   const int item = blockIdx.y * Team::kPerBlock + Team::index();
-  if (!token.live() || item >= p.heads + 2 * p.kv_heads) return;
+  if (!token.live() || item >= p.heads + (p.value.data ? 2 : 1) * p.kv_heads) return;
   const Part part = item < p.heads ? Part::query : item < p.heads + p.kv_heads ? Part::key : Part::value;
   const int head = part == Part::query ? item : (item - p.heads) % p.kv_heads;
   const Heads& heads = part == Part::query ? p.query : part == Part::key ? p.key : p.value;

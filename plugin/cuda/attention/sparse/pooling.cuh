@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "cuda/attention/sparse/indexer_work.cuh"
+#include "cuda/attention/sparse/ragged_token.cuh"
 #include "cuda/attention/sparse/team.cuh"
 
 namespace spillway::cuda {
@@ -250,16 +251,6 @@ __device__ __forceinline__ void store_head(const Indexer& p, const IndexerWork& 
                                : store_terms<__nv_bfloat16>(quad, item % kQuad, column, x);
   }
   if (Team::lane() == 0) work.weights[item] = team ? p.scale * weight : 0;
-}
-
-// The last of `count` requests that starts no later than `token`.
-__device__ __forceinline__ int request_of(const int32_t* starts, int count, int token) {
-  int request = 0;
-  for (int end = count; end - request > 1;) {
-    const int middle = (request + end) / 2;
-    (starts[middle] <= token ? request : end) = middle;
-  }
-  return request;
 }
 
 template <class T>

@@ -21,9 +21,7 @@ __device__ __forceinline__ uint32_t ordered(float score) {
 
 // An entry that no query sees may have no page. It then reads some other, and its score is dropped.
 __device__ __forceinline__ int64_t entry_offset(const Indexer& p, int request, unsigned entry) {
-  if (!p.pages.table) return (int64_t{request} * p.capacity + entry) * p.head_size;
-  const unsigned page = p.pages.table[int64_t{request} * p.pages.per_entry + entry / p.pages.size];
-  return min(page, p.pages.count - 1u) * p.page_step + entry % p.pages.size * p.head_size;
+  return p.paged.data ? p.paged.offset(request, entry) : (int64_t{request} * p.capacity + entry) * p.head_size;
 }
 
 // Entries of float32 become the sum of two in bfloat16, as queries do.
@@ -97,7 +95,7 @@ class EntryTile {
 template <class T, int kDim>
 __global__ void __launch_bounds__(kScoreWarps* kWarp, sizeof(T) == 2 && kDim == 128 ? 4 : 2)
     score_kernel(const __grid_constant__ Indexer p, const __grid_constant__ IndexerWork work, int tile) {
-  using Entries = EntryTile<T, kDim>;
+  using Tile = EntryTile<T, kDim>;
   const int lane = threadIdx.x % kWarp, first_token = blockIdx.y * tile, quads = ceil_div(p.heads, kQuad);
   const int first = (blockIdx.x * kScoreWarps + threadIdx.x / kWarp) * entries_per_warp(kDim);
   await_previous();
@@ -108,31 +106,31 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp, sizeof(T) == 2 && kDim == 
   const int begin = __ffs(wanted) - 1, end = kWarp - __clz(wanted);
 
   // Queries are read a quad ahead. The workspace has one to spare.
-  uint4 next[Entries::kSteps];
+  uint4 next[Tile::kSteps];
   float next_weight;
   const uint4* queries = work.queries + int64_t{first_token + begin} * quads * kDim + lane;
   const float* weights = work.weights + (first_token + begin) * quads * kQuad + lane % kQuad;
   const auto fetch = [&] {
 #pragma unroll
-    for (int step = 0; step < Entries::kSteps; ++step) next[step] = queries[step * kWarp];
+    for (int step = 0; step < Tile::kSteps; ++step) next[step] = queries[step * kWarp];
     next_weight = *weights;
     queries += kDim, weights += kQuad;
   };
   fetch();
 
-  Entries entries;
+  Tile entries;
   int loaded = -1;
 #pragma unroll 1
   for (int token = begin; token < end; ++token) {
     const int request = __shfl_sync(kAllLanes, mine.request, token);
     const int seen = __shfl_sync(kAllLanes, mine.entries, token) - first;
     if (seen > 0 && request != loaded) entries.load(p, loaded = request, first);
-    float scores[2 * Entries::kStack] = {};
+    float scores[2 * Tile::kStack] = {};
 #pragma unroll 1
     for (int i = 0; i < quads; ++i) {
-      uint4 quad[Entries::kSteps];
+      uint4 quad[Tile::kSteps];
 #pragma unroll
-      for (int step = 0; step < Entries::kSteps; ++step) quad[step] = next[step];
+      for (int step = 0; step < Tile::kSteps; ++step) quad[step] = next[step];
       const float weight = next_weight;
       fetch();
       entries.add(scores, quad, weight);
@@ -140,7 +138,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp, sizeof(T) == 2 && kDim == 
 
     const int entry = lane % 4 * 8 + lane / 4;
     const bool exists = entry < min(seen, entries_per_warp(kDim));
-    const float total = Entries::total(scores);
+    const float total = Tile::total(scores);
     const uint32_t score = exists ? ordered(total) : 0;
     const uint32_t lower = __reduce_max_sync(kAllLanes, entry < kScoreGroup ? score : 0);
     const uint32_t upper = __reduce_max_sync(kAllLanes, entry < kScoreGroup ? 0 : score);

@@ -5,6 +5,7 @@ A new syntax is one file here, and an entry in `_SYNTAXES`.
 
 from ..tokenizer import Tokenizer
 from .deepseek import DeepSeek
+from .dsml import Dsml
 from .gemma import Gemma
 from .glm import Glm
 from .granite import Granite
@@ -17,7 +18,10 @@ from .mistral import Mistral
 from .qwen_xml import QwenXml
 from .syntax import Syntax
 
-_SYNTAXES: tuple[type[Syntax], ...] = (Glm, MiniMax, Gemma, Kimi, QwenXml, Mistral, Granite, Llama, Hermes)
+_SYNTAXES: tuple[type[Syntax], ...] = (
+    *(Dsml, Glm, MiniMax, Gemma, Kimi),
+    *(QwenXml, Mistral, Granite, Llama, Hermes),
+)
 
 
 def find_syntax(tokenizer: Tokenizer, template: str) -> Syntax | None:
