@@ -2,7 +2,6 @@
 // weighted sum of them, and afterwards they are mixed with each other and take shares of its result.
 #pragma once
 
-#include "formats/activation.h"
 #include "problems/rows.h"
 
 namespace spillway::problems {
@@ -44,7 +43,7 @@ struct StreamCollapse {
   SPILLWAY_SHARED bool has_weights() const { return logit_count > streams; }
 
   SPILLWAY_SHARED float weight_in_sum(int64_t row, int stream) const {
-    return logits ? sigmoid(logit(row, 0, stream)) + floor : 1.f / streams;
+    return logits ? share(row, 0, stream) + floor : 1.f / streams;
   }
 
   // `count` is the number of streams. Where that is a constant, the matrix stays in registers.
@@ -62,7 +61,7 @@ struct StreamCollapse {
     }
     float* const result = weights + row * count_stream_weights(count);
     for (int from = 0; from < count; ++from) {
-      result[from] = 2 * sigmoid(logit(row, 1, from));
+      result[from] = 2 * share(row, 1, from);
       for (int to = 0; to < count; ++to) result[(1 + from) * count + to] = matrix[from][to];
     }
   }
@@ -71,6 +70,10 @@ struct StreamCollapse {
   SPILLWAY_SHARED float logit(int64_t row, int kind, int index) const {
     const int at = kind * streams + index;
     return logits[row * logit_count + at] * scales[kind] + bias[at];
+  }
+
+  SPILLWAY_SHARED float share(int64_t row, int kind, int stream) const {
+    return 1 / (1 + expf(-logit(row, kind, stream)));
   }
 
   // Makes each row, or each column, sum to 1.

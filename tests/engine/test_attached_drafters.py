@@ -74,7 +74,7 @@ def test_rejected_drafts_leave_no_trace_in_entries_and_states(name, device, monk
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("second", [True, False])
-@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen4exp"])
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen4exp", "deepseek4"])
 def test_dflash_matches_its_formula(name, second, device, tmp_path, monkeypatch):
     monkeypatch.setitem(CHUNK, device, 16)
     drafts, drafter = watch_drafts(monkeypatch, often_right(name, device, [PROMPT], 30)), DFlash(name, second)

@@ -7,8 +7,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
-from onnxruntime_ep_spillway import SpillwayError
+from onnxruntime_ep_spillway import Model, SpillwayError
 from onnxruntime_ep_spillway._opening import find, find_gguf
+from support.drafters import split_off_prediction
 from support.mock_hub import REPO
 from support.tiny_models import load_gguf, spillway_command, tiny
 from text.test_tokenizer import save_tiktoken
@@ -254,3 +255,15 @@ def test_the_command_runs_a_copy_within_15_seconds_of_a_silent_hub(hub):
     assert done.returncode == 0, done.stderr
     assert time.monotonic() - hub.last_asked < 15
     assert "no answer within 5 s" in done.stderr
+
+
+def test_the_file_for_multi_token_prediction_is_downloaded_only_when_asked_for(hub, tmp_path):
+    def drafts(**settings):
+        return bool(Model(REPO, device="cpu", **settings)._engine.scheduler.speculator)
+
+    split_off_prediction("glm4moe", tmp_path / "published")
+    hub.publish({path.name: path.read_bytes() for path in (tmp_path / "published").iterdir()})
+    assert not drafts()
+    assert hub.downloaded == ["X-F32.gguf"]
+    assert drafts(draft="mtp") and drafts()
+    assert hub.downloaded == ["X-F32.gguf", "mtp-X-F32.gguf"]

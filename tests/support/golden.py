@@ -66,14 +66,14 @@ def run_on_buffers(session, feeds, like, aliases=None, host=()):
 
 
 def run_in_place(session, device, feeds, changed, like):
-    """For a node that writes to its input `changed`. Returns its output, shaped `like`, and that input."""
+    """For a node that writes to the inputs `changed`. Returns its output, shaped `like`, and those inputs."""
     if device == "cpu":
-        feeds = feeds | {changed: feeds[changed].copy()}
-        return run(session, feeds)[0], feeds[changed]
+        feeds = feeds | {name: feeds[name].copy() for name in changed.split()}
+        return run(session, feeds)[0], *(feeds[name] for name in changed.split())
     inputs = {name: driver.Buffer(value) for name, value in feeds.items()}
     output = driver.Buffer(np.full_like(like, 111))
     session.run_with_iobinding(driver.bind(session, inputs, {"out0": output}))
-    return output.read(), inputs[changed].read()
+    return output.read(), *(inputs[name].read() for name in changed.split())
 
 
 def check_golden(archive_name, name, bound=0.03, decode=np.asarray):

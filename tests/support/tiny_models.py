@@ -177,6 +177,11 @@ _GRANITE_HYBRID = _GRANITE | {
 
 # Under a sharp router, an expert that rounding swaps for the next one has little weight.
 _GAINS = {"embed": 12, "router.": 2.5, "gate.": 2.5, "experts.down": 0.4}
+# Rounding also swaps the last entry that an indexer selects, and these families' attention has no gate.
+_OWN_GAINS = {
+    "glm5": {"o_proj": 0.3, "experts.down": 0.2},
+    "deepseek4": {"o_b_proj": 0.5, "experts.down": 0.2},
+}
 # A sigmoid router is never sharp. With these seeds, no choice for `random_tokens(60)` is so close that FP16's
 # rounding could swap it.
 _SEEDS = {
@@ -364,7 +369,8 @@ def save_model(folder, name):
                 around_zero = "linear_num_key_heads" in settings and "linear_attn" not in key
                 values.normal_(int("norm" in key and not around_zero), 2 if "sinks" in key else 0.2)
             else:
-                gain = next((gain for part, gain in _GAINS.items() if part in key), 1)
+                gains = _GAINS | _OWN_GAINS.get(name, {})
+                gain = next((gain for part, gain in gains.items() if part in key), 1)
                 by_columns = kind == "gpt_oss" and values.ndim == 3
                 values.normal_(0, gain / values.shape[-2 if by_columns else -1] ** 0.5)
         for key, values in model.named_buffers():
