@@ -1,10 +1,11 @@
 """Writes a GGUF file with random weights, of a real model's size and with its usual mix of types.
 
-    python benchmarks/random_gguf.py OUTPUT [--model NAME] [--small] [--mtp]
+    python benchmarks/random_gguf.py OUTPUT [--model NAME] [--small] [--layers N] [--mtp]
 
 qwen3 is Qwen3-30B-A3B, qwen3.5 is Qwen3.5-35B-A3B, gemma4 is Gemma 4 26B-A4B, glm-flash is GLM-4.7-Flash and
 nemotron is Nemotron 3 Nano, all at Q4_K_M. gpt-oss is gpt-oss-20b in MXFP4. flash-next is Qwen3.8-Flash-Next
-with experts at IQ2_XS, and a hundredth of its n-gram table.
+with experts at IQ2_XS, and a hundredth of its n-gram table. deepseek4 is DeepSeek-V4-Flash and glm5 is
+GLM-5.3-Flash, both at Q4_K_M.
 
 As in a trained model, each layer adds a small part to the residual stream, so that a route flipped by
 rounding changes the logits little. Routing follows the token, and some experts are more popular.
@@ -38,7 +39,7 @@ from random_shapes import MODELS, SMALL
 GAINS = {
     r".*\.bias|ffn_gate_inp_shexp.*": 0,
     r"(output|ffn_gate_inp)\.weight": 2.0,
-    r"(attn_output|ssm_out)\.weight": 0.03,
+    r"(attn_output|attn_output_b|ssm_out)\.weight": 0.03,
     r"ffn_down.*\.weight": 0.08,
     r"ple_value\.weight|ple_conv1d\.weight": 0.1,
     r"output_hc_norm\.weight": 2,  # its gates are about a half
@@ -46,7 +47,10 @@ GAINS = {
 }
 # Gemma normalizes each branch, and does not scale its attention scores.
 GEMMA_GAINS = {r"post_(attention|ffw)_norm\.weight": 0.05, r"attn_q_norm\.weight": 1 / 16, r"token_embd.*": 1}
-EXACT = r".*(norm(_\d)?\.weight|\.bias|\.scale)|ffn_gate_inp.*|ssm_[ad]|.*(conv1d|inject).*|ple_norm.*"
+EXACT = (
+    r".*(norm(_\d)?\.weight|\.bias|\.scale)|ffn_gate_inp.*|ssm_[ad]|.*(conv1d|inject).*|ple_norm.*"
+    r"|.*_(fn|ape)\.weight"
+)
 FINER = r"(attn_v|attn_qkv|ffn_down.*)\.weight"  # Q4_K_M gives these more bits in some layers
 
 POOL_BLOCKS = 262147  # a prime above any row count, so that no two rows of a matrix are equal
@@ -154,6 +158,8 @@ def split_name(name):
 
 def type_of(model, name, shape):
     (layer, part), layers = split_name(name), model.keys["block_count"]
+    if "tid2eid" in part:
+        return Type.I32
     if re.fullmatch(EXACT, part) or len(shape) == 1:
         return Type.F32
     if model.architecture == "gpt-oss":
@@ -169,6 +175,9 @@ def type_of(model, name, shape):
 
 
 def gain_of(model, name):
+    """For a table of experts, this is their number."""
+    if "tid2eid" in name:
+        return model.keys["expert_count"]
     root = math.sqrt(model.keys["embedding_length"])
     own = {r"token_embd.*|ffn_gate_inp\.scale": root}
     own = GEMMA_GAINS | own if model.architecture == "gemma4" else own
@@ -192,7 +201,9 @@ def describe(name, size, mtp=False):
 
 def make_pieces(random, name, kind, shape, gain):
     deviation = gain / math.sqrt(shape[-1])
-    if len(shape) == 1 or shape[-1] == 1 or name.endswith("norm.weight"):
+    if kind == Type.I32:
+        yield np.ascontiguousarray(random.random((shape[0], gain)).argsort()[:, : shape[1]], np.int32)
+    elif len(shape) == 1 or shape[-1] == 1 or name.endswith("norm.weight"):
         yield np.full(shape, gain, np.float32)
     elif kind == Type.F32:
         # An expert with a longer row in the router is chosen more often.
@@ -225,6 +236,7 @@ if __name__ == "__main__":
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", choices=MODELS, default="qwen3")
     parser.add_argument("--small", action="store_true", help="a model of the same kind in about 20 MB")
+    parser.add_argument("--layers", type=int, metavar="N", help="only so many, for a model that is too large")
     parser.add_argument("--mtp", action="store_true", help="with a layer for multi-token prediction")
     arguments = parser.parse_args()
     if arguments.output.exists():
@@ -232,5 +244,7 @@ if __name__ == "__main__":
     make_shape, size = MODELS[arguments.model]
     if arguments.mtp and not registry.BY_ARCHITECTURE[make_shape(size).architecture].predicts:
         parser.error(f"{arguments.model} has no layer for multi-token prediction")
-    write_model(arguments.output, SMALL if arguments.small else size, arguments.model, arguments.mtp)
+    size = SMALL if arguments.small else size
+    size = size._replace(layers=arguments.layers or size.layers)
+    write_model(arguments.output, size, arguments.model, arguments.mtp)
     print(f"{arguments.output}: {arguments.output.stat().st_size / 1e9:.2f} GB")

@@ -180,6 +180,76 @@ def nemotron(size):
     return Shape("nemotron_h_moe", keys, lambda layer: dict.fromkeys(telling[kinds[layer]]))
 
 
+SINKHORN_KEYS = {
+    "hyper_connection.count": 4,
+    "hyper_connection.sinkhorn_iterations": 20,
+    "hyper_connection.epsilon": 1e-6,
+    "swiglu_clamp_exp": 10.0,
+    "expert_shared_count": 1,
+    "expert_weights_norm": True,
+    "context_length": 2**20,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "attention.indexer.key_length": 128,
+}
+
+
+def with_shared_expert(size):
+    return {"ffn_gate_inp.weight": None, "ffn_down_shexp.weight": (size.hidden, size.inner)}
+
+
+def deepseek4(size):
+    ratios = [0 if layer < 2 else 128 if layer % 2 else 4 for layer in range(size.layers)]
+    keys = (
+        common_keys(size, 1, 512, 6)
+        | SINKHORN_KEYS
+        | {
+            "rope.dimension_count": 64,
+            "rope.freq_base": 1e4,
+            "attention.compress_rope_freq_base": 1.6e5,
+            "attention.compress_ratios": ratios,
+            "attention.sliding_window": 128,
+            "attention.q_lora_rank": size.hidden // 4,
+            "attention.output_group_count": max(size.heads // 8, 1),
+            "attention.output_lora_rank": size.hidden // 4,
+            "attention.indexer.head_count": size.heads,
+            "attention.indexer.top_k": 512,
+            "expert_gating_func": 4,
+            "expert_weights_scale": 1.5,
+            "hash_layer_count": 3,
+        }
+    )
+
+    def telling_tensors(layer):
+        has_indexer = ratios[layer : layer + 1] == [4]
+        return with_shared_expert(size) | ({"indexer.proj.weight": None} if has_indexer else {})
+
+    return Shape("deepseek4", keys, telling_tensors)
+
+
+def glm5(size):
+    keys = (
+        common_keys(size, [int(layer % 4 == 3) for layer in range(size.layers)], 512, 8)
+        | SINKHORN_KEYS
+        | {
+            "feed_forward_length": 3 * size.hidden,
+            "rope.dimension_count": 0,
+            "ssm.conv_kernel": 4,
+            "kda.head_dim": 128,
+            "kda.gate_lower_bound": -5.0,
+            "attention.q_lora_rank": size.hidden * 3 // 8,
+            "attention.kv_lora_rank": 512,
+            "attention.key_length_mla": 256,
+            "attention.value_length_mla": 256,
+            "attention.indexer.head_count": size.heads // 2,
+            "attention.indexer.top_k": 2048,
+            "attention.indexer.kpool": 4,
+            "expert_weights_scale": 2.5,
+        }
+    )
+    always = {"ssm_a": (size.heads,), "attn_k_b.weight": None}
+    return Shape("glm5-next", keys, lambda layer: always | (with_shared_expert(size) if layer >= 3 else {}))
+
+
 # For each name, what gives its shape at any size, and its published size.
 MODELS = {
     "qwen3": (qwen3, Size(48, 2048, 32, 128, 768, 151936)),
@@ -189,4 +259,6 @@ MODELS = {
     "gemma4": (gemma4, Size(30, 2816, 16, 128, 704, 262144)),
     "glm-flash": (glm_flash, Size(47, 2048, 20, 64, 1536, 154880)),
     "nemotron": (nemotron, Size(52, 2688, 32, 128, 1856, 131072)),
+    "deepseek4": (deepseek4, Size(43, 4096, 64, 256, 2048, 129280)),
+    "glm5": (glm5, Size(45, 4096, 64, 288, 2048, 154880)),
 }

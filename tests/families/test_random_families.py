@@ -11,7 +11,9 @@ from support.tools import benchmark_script
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma4", "glm-flash", "nemotron", "flash-next"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "gpt-oss", "gemma4", "glm-flash", "nemotron", "flash-next", "deepseek4", "glm5"]
+)
 def test_logits_are_well_scaled_and_decode_agrees_with_prefill(name, device, tmp_path):
     script, path, tokens = benchmark_script("random_gguf"), tmp_path / "small.gguf", random_tokens(40)
     script["write_model"](path, script["SMALL"], name)
@@ -30,6 +32,8 @@ def test_logits_are_well_scaled_and_decode_agrees_with_prefill(name, device, tmp
         ("glm-flash", 29.9),
         ("nemotron", 31.6),
         ("flash-next", 125.7 + 0.5),  # and a hundredth of the table
+        ("deepseek4", 284.3),
+        ("glm5", 320.8 - 7.45),  # without its layer for prediction
     ],
 )
 def test_the_full_shape_has_the_published_number_of_weights(name, billions):
@@ -40,7 +44,7 @@ def test_the_full_shape_has_the_published_number_of_weights(name, billions):
     assert sum(map(math.prod, counted)) / 1e9 == pytest.approx(billions, abs=0.06)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "glm-flash", "flash-next"])
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-flash", "flash-next", "deepseek4", "glm5"])
 def test_a_layer_for_prediction_may_be_added(name, tmp_path):
     script, path = benchmark_script("random_gguf"), tmp_path / "small.gguf"
     script["write_model"](path, script["SMALL"], name, mtp=True)

@@ -180,7 +180,7 @@ _GAINS = {"embed": 12, "router.": 2.5, "gate.": 2.5, "experts.down": 0.4}
 # Rounding also swaps the last entry that an indexer selects, and these families' attention has no gate.
 _OWN_GAINS = {
     "glm5": {"o_proj": 0.3, "experts.down": 0.2},
-    "deepseek4": {"o_b_proj": 0.5, "experts.down": 0.2},
+    "deepseek4": {"o_b_proj": 0.25, "experts.down": 0.2},
 }
 # A sigmoid router is never sharp. With these seeds, no choice for `random_tokens(60)` is so close that FP16's
 # rounding could swap it.
