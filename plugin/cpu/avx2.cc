@@ -9,6 +9,7 @@ namespace {
 
 // How many tokens a tile kernel holds in registers.
 constexpr int kInt16Tokens = 4, kFloatTokens = 6;
+constexpr int kRowTokens = 4;  // the same for the kernel that reads a row at a time
 
 SPILLWAY_INLINE Floats widen_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 SPILLWAY_INLINE Words widen_u16(const void* from) {

@@ -12,7 +12,7 @@ inline constexpr int kChunk = 256;
 // The most tokens of one kernel call. Their activations stay in L2.
 inline constexpr int kBlockTokens = 128;
 
-// From this many tokens on, the vector kernels decode weights into tiles of up to kTileRows rows.
+// From this many tokens on, the vector kernels may decode weights into tiles of up to kTileRows rows.
 inline constexpr int kTileTokens = 4, kTileRows = 32;
 
 // A chunk's codes, split as 16-bit lanes split the weights' bytes: code i is [i % 2][i / 2].
@@ -88,7 +88,9 @@ struct HeadCache {
   int64_t offset(int64_t key) const {
     return pages ? pages[key / kPageTokens] * page_step + key % kPageTokens * size : key * size;
   }
-  Row row(int64_t key) const { return selected ? selected[key] : Row{keys + offset(key), values + offset(key)}; }
+  Row row(int64_t key) const {
+    return selected ? selected[key] : Row{keys + offset(key), values + offset(key)};
+  }
 };
 
 // One token of the delta rule for one head: each row of S is multiplied by its decay;

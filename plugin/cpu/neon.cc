@@ -6,7 +6,7 @@
 namespace spillway::cpu {
 namespace {
 
-constexpr int kPanels = 4, kStripVectors = 4, kInt16Tokens = 2, kFloatTokens = 5;
+constexpr int kPanels = 4, kStripVectors = 4, kInt16Tokens = 2, kFloatTokens = 5, kRowTokens = 3;
 
 // A lane for each 16-bit number, since no instruction multiplies and adds neighbours.
 struct DotSums {

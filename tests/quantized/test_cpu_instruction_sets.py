@@ -46,7 +46,7 @@ def check_kernels():
             case.declared[name] = (value.dtype, value.shape if name == "bias" else None)
         for config in [{}, FLOAT_ACTIVATIONS]:
             case.open("cpu", config)
-            for rows in [1, 3, 23, 150]:
+            for rows in [1, 3, 7, 23, 150]:
                 feeds = case.feeds(rows) | weights
                 if "indices" in feeds:
                     feeds["indices"][0] = len(weights["table"]) - 1

@@ -121,6 +121,19 @@ def test_matmul_nbits_quantizes_activations_only_at_accuracy_level_4():
     np.testing.assert_array_equal(case.open("cpu").run(feeds), exact)
 
 
+@pytest.mark.parametrize("config", [{}, FLOAT_ACTIVATIONS])
+@pytest.mark.parametrize("rows", [1, 4, 9])
+def test_a_bad_scale_spoils_only_its_own_row_of_weights(rows, config):
+    """The CPU reads whole chunks of 256, and so past the end of these rows."""
+    case = NBits(F32, k=352)
+    feeds = case.feeds(rows)
+    expected = case.open("cpu", config).run(feeds)
+    scales = case.constants["scales"] = case.constants["scales"].copy()
+    scales.reshape(76, -1)[30, 0] = np.nan
+    expected = np.where(np.arange(76) == 30, np.nan, expected)
+    np.testing.assert_array_equal(case.open("cpu", config).run(feeds), expected)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_matmul_nbits_takes_flat_tensors_as_inputs(device):
     case = NBits(zeros="packed", bias=True)

@@ -8,7 +8,7 @@ constexpr int kLanes = 16;
 namespace spillway::cpu {
 namespace {
 
-constexpr int kInt16Tokens = 6, kFloatTokens = 8;
+constexpr int kInt16Tokens = 6, kFloatTokens = 8, kRowTokens = 4;
 
 SPILLWAY_INLINE Floats widen_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 SPILLWAY_INLINE Words widen_u16(const void* from) {
@@ -62,10 +62,12 @@ SPILLWAY_INLINE Words from_runs(Run run) {
 
 template <class Piece>
 SPILLWAY_INLINE Words from_pieces(Piece piece) {
-  __m512i pieces = _mm512_set1_epi64(static_cast<int64_t>(piece(0)));
-  SPILLWAY_UNROLL
-  for (int i = 1; i < 8; ++i) pieces = _mm512_mask_set1_epi64(pieces, 1 << i, static_cast<int64_t>(piece(i)));
-  return Words(pieces);
+  const auto all = [&](int i) SPILLWAY_LAMBDA { return _mm256_set1_epi64x(static_cast<int64_t>(piece(i))); };
+  const auto four = [&](int i) SPILLWAY_LAMBDA {
+    return _mm256_blend_epi32(_mm256_blend_epi32(all(i), all(i + 1), 0x0c),
+                              _mm256_blend_epi32(all(i + 2), all(i + 3), 0xc0), 0xf0);
+  };
+  return Words(_mm512_inserti64x4(_mm512_castsi256_si512(four(0)), four(4), 1));
 }
 
 SPILLWAY_INLINE Words shuffle_runs(Words bytes, Words places) {

@@ -79,15 +79,54 @@ SPILLWAY_INLINE Words entries(blocks::IQ3_S, const uint8_t* chunk, int v) {
       [&](int i) { return codebooks::iq3_s()[chunk[2 + v * kLanes + i] | (ninth >> i & 1) << 8]; });
 }
 
+// Each byte holds seven signs. The eighth makes the number of negative weights even.
+SPILLWAY_INLINE EightWords with_parity(EightWords sevens) {
+  EightWords parity = sevens ^ sevens << 4;
+  parity = parity ^ parity << 2;
+  return sevens | ((parity ^ parity << 1) & 0x80808080);
+}
+
+// From words of 4 × 7 signs.
+SPILLWAY_INLINE EightWords unpack_signs(EightWords words) {
+  const EightWords halves = (words & 0x3fff) | (words << 2 & 0x3fff0000);
+  return with_parity((halves & 0x007f007f) | (halves << 1 & 0x7f007f00));
+}
+
+// Of the 16 words at `from`, the even or the odd ones.
+SPILLWAY_INLINE EightWords alternate_words(const uint8_t* from, int parity) {
+  const EightWords lanes = {0, 1, 2, 3, 4, 5, 6, 7}, places = (2 * lanes + parity) & 7;
+  const auto pick_from = [&](int half)
+                             SPILLWAY_LAMBDA { return choose(load<Eight>(from + 32 * half), places); };
+  return EightWords(select(lanes < 4, pick_from(0), pick_from(1)));
+}
+
+// A word for each of the chunk's groups, with a bit for each weight. Most formats have to work them out.
+template <class F>
+SPILLWAY_INLINE EightWords signs_of(F, const uint8_t* chunk) {
+  return load<EightWords>(chunk + (std::is_same_v<F, blocks::IQ2_S> ? 34 : 74));
+}
+SPILLWAY_INLINE EightWords signs_of(blocks::IQ2_XXS, const uint8_t* chunk) {
+  return unpack_signs(alternate_words(chunk + 2, 1));
+}
+SPILLWAY_INLINE EightWords signs_of(blocks::IQ3_XXS, const uint8_t* chunk) {
+  return unpack_signs(load<EightWords>(chunk + 66));
+}
+SPILLWAY_INLINE EightWords signs_of(blocks::IQ2_XS, const uint8_t* chunk) {
+  const EightWords first = alternate_words(chunk + 2, 0), second = alternate_words(chunk + 2, 1);
+  return with_parity((first >> 9 & 0x7f) | (first >> 17 & 0x7f00) | (second << 7 & 0x7f0000) |
+                     (second >> 1 & 0x7f000000));
+}
+
 template <class F>
   requires std::is_base_of_v<blocks::SignedGrid<F>, F>
 struct Decoder<F> {
   static constexpr int kSpan = 16;
 
+  // The compiler finds the chunk's signs once for all its vectors.
   SPILLWAY_INLINE static Words codes(const uint8_t* chunk, int v) {
-    const int first = group_of(v);
-    uint64_t signs = F::signs(chunk, first) >> start_in_group(v);
-    if constexpr (kVectorGroups == 2) signs |= uint64_t{F::signs(chunk, first + 1)} << 32;
+    const EightWords all = signs_of(F{}, chunk);
+    uint64_t signs = 0;
+    memcpy(&signs, reinterpret_cast<const uint8_t*>(&all) + v * kVectorBytes / 8, kVectorBytes / 8);
     return Words(negate_where(signs, Bytes(entries(F{}, chunk, v))) + F::kZero);
   }
 

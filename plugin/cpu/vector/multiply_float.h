@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/vector/elementwise.h"
-#include "cpu/vector/row_reader.h"
+#include "cpu/vector/int4_by_group.h"
 #include "cpu/vector/traversal.h"
 
 namespace spillway::cpu {
@@ -94,13 +94,45 @@ SPILLWAY_INLINE Floats multiply_chunk(const float* weights, const float* x, int 
   return sums[0];
 }
 
+// For one token. The decoded weights go straight into the sum.
+float multiply_int4_row(const Matrix& weights, int row, const float* x, const uint8_t* ahead) {
+  const RowReader<Int4ByGroup> reader(weights, row);
+  Floats sums[4] = {};
+  for (int column = 0; column < weights.columns; column += kChunk) {
+    prefetch(ahead + column / 2, kChunk / 2);
+    const uint8_t* chunk = reader.chunk(column);
+    const Scales<kGroup> scales = reader.scales(chunk, column);
+    asm("" : : "r"(&scales) : "memory");  // a load broadcasts them for less than a shuffle does
+    SPILLWAY_UNROLL
+    for (int group = 0; group < kChunk / kGroup; ++group) {
+      if (column + group * kGroup >= weights.columns) break;
+      const Words bytes = load_runs_of_16(chunk + group * kGroup / 2, 0);
+      SPILLWAY_UNROLL
+      for (int first = 0; first < kGroup; first += kLanes) {
+        const Words pairs = shuffle_runs(bytes, by_lane([&](int i) { return 0x80808000 + (first + i) / 2; }));
+        const Floats codes = to_floats(Ints(pairs >> by_lane([](int i) { return i % 2 * 4; }) & 15));
+        const int at = group * kGroup + first;
+        sums[at / kLanes % 4] +=
+            (codes * scales.scale[0][group] + scales.offset[0][group]) * load<Floats>(x + column + at);
+      }
+    }
+  }
+  return total(fold((sums[0] + sums[1]) + (sums[2] + sums[3])));
+}
+
 void multiply_float(const Matrix& weights, DType round_weights, const float* const* tokens, Products out) {
   const FloatTiles kernel{{}, float_decoder(weights.format), round_weights, tokens};
   if (out.tokens >= kTileTokens) return multiply_tiles(kernel, weights, out);
   const int64_t chunk_bytes = row_bytes(weights.format, kChunk);
   const Lookahead lookahead(weights);
+  const bool is_int4 = Int4ByGroup::describes(weights) && !is_half(round_weights);
   for (int j = 0; j < weights.rows; ++j) {
     const uint8_t* ahead = lookahead.after(j);
+    if (is_int4 && RowReader<Int4ByGroup>::has_room(weights, j)) {
+      for (int t = 0; t < out.tokens; ++t)
+        out.sums[t * out.stride + j] = multiply_int4_row(weights, j, tokens[t], ahead);
+      continue;
+    }
     Floats sums[kTileTokens] = {};
     for (int k = 0; k < weights.columns; k += kChunk, ahead += chunk_bytes) {
       alignas(64) float decoded[kChunk];

@@ -3,24 +3,57 @@
 #pragma once
 
 #include "cpu/vector/elementwise.h"
-#include "cpu/vector/row_reader.h"
+#include "cpu/vector/int4_by_group.h"
 #include "cpu/vector/traversal.h"
 
 namespace spillway::cpu {
 namespace {
 
-// The even or the odd bytes, as 16-bit numbers.
-SPILLWAY_INLINE Words widened(Words codes, int parity) {
-  return parity ? Words(Shorts(codes) >> 8) : codes & 0x00ff00ff;
+// The even and the odd codes of vector v, as 16-bit numbers.
+template <class F>
+SPILLWAY_INLINE void read_wide_codes(const uint8_t* chunk, int v, Words* even_and_odd) {
+  if constexpr (std::is_same_v<F, Int4ByGroup>) {
+    for (int parity = 0; parity < 2; ++parity)
+      even_and_odd[parity] = Decoder<F>::wide_codes(chunk, v, parity);
+  } else {
+    const Words codes = Decoder<F>::codes(chunk, v);
+    even_and_odd[0] = codes & 0x00ff00ff, even_and_odd[1] = Words(Shorts(codes) >> 8);
+  }
 }
 
+// A chunk is multiplied in steps. The vectors of one step have the same scales.
 template <class F>
 struct Int16Rows {
+  static constexpr int kSpan = Decoder<F>::kSpan, kShared = kSpan / 16, kSteps = kChunkVectors / kShared;
+  using Codes = Words[2 * kShared];
+
+  SPILLWAY_INLINE static void read_step(const uint8_t* chunk, int step, Codes& codes) {
+    SPILLWAY_UNROLL
+    for (int v = 0; v < kShared; ++v) read_wide_codes<F>(chunk, step * kShared + v, codes + 2 * v);
+  }
+
+  SPILLWAY_INLINE static void add_step(const Codes& codes, const Scales<kSpan>& scales, int step,
+                                       const Int16Chunk& x, Floats& sum) {
+    const SplitCodes& split = kSpan == kGroup ? paired_codes(x) : x.codes;
+    DotSums products = {};
+    SPILLWAY_UNROLL
+    for (int j = 0; j < 2 * kShared; ++j)
+      products =
+          dot(products, codes[j], load<Words>(split[j % 2] + (step * kShared + j / 2) * kVectorBytes / 2));
+    const int half = step * kVectorHalves / 8;
+    const Eight own = kSpan == kGroup ? load<Eight>(x.scale) : doubled(load<Eight>(x.scale), half);
+    sum += to_floats(by_word(products)) *
+           pick(scales.scale[half] * own, span_of_lanes<kSpan>(step * kShared) % 8);
+  }
+
+  SPILLWAY_INLINE static void add_offsets(const Scales<kSpan>& scales, const Int16Chunk& x, Eight& sum) {
+    for (int i = 0; i < scales.kCount; ++i)
+      sum += scales.offset[i] * load<Eight>(span_sums<kSpan>(x) + 8 * i);
+  }
+
   template <int kCount>
   SPILLWAY_INLINE static void multiply(const Matrix& weights, int row, const Int16Chunk* const* tokens,
                                        const uint8_t* ahead, float* to, int stride) {
-    constexpr int kSpan = Decoder<F>::kSpan;
-    constexpr int kShared = kSpan / 16;  // vectors with the same scales
     RowReader<F> reader(weights, row);
     Floats sums[kCount][2] = {};
     Eight offsets[kCount] = {};
@@ -30,32 +63,15 @@ struct Int16Rows {
       const uint8_t* chunk = reader.chunk(column);
       const auto scales = reader.scales(chunk, column);
       SPILLWAY_UNROLL
-      for (int i = 0; i < kChunkVectors / kShared; ++i) {
-        Words codes[kShared];
+      for (int step = 0; step < kSteps; ++step) {
+        Codes codes;
+        read_step(chunk, step, codes);
         SPILLWAY_UNROLL
-        for (int v = 0; v < kShared; ++v) codes[v] = Decoder<F>::codes(chunk, i * kShared + v);
-        SPILLWAY_UNROLL
-        for (int t = 0; t < kCount; ++t) {
-          const Int16Chunk& x = tokens[t][c];
-          const SplitCodes& split = kSpan == kGroup ? paired_codes(x) : x.codes;
-          DotSums products = {};
-          SPILLWAY_UNROLL
-          for (int j = 0; j < 2 * kShared; ++j) {
-            const int16_t* own = split[j % 2] + (i * kShared + j / 2) * kVectorBytes / 2;
-            products = dot(products, widened(codes[j / 2], j % 2), load<Words>(own));
-          }
-          const int half = i * kVectorHalves / 8;
-          const Eight own = kSpan == kGroup ? load<Eight>(x.scale) : doubled(load<Eight>(x.scale), half);
-          const Floats scale = pick(scales.scale[half] * own, span_of_lanes<kSpan>(i * kShared) % 8);
-          sums[t][i % 2] += to_floats(by_word(products)) * scale;
-        }
+        for (int t = 0; t < kCount; ++t)
+          add_step(codes, scales, step, tokens[t][c], sums[t][kCount > 2 ? 0 : step % 2]);
       }
       SPILLWAY_UNROLL
-      for (int t = 0; t < kCount; ++t) {
-        for (int i = 0; i < scales.kCount; ++i) {
-          offsets[t] += scales.offset[i] * load<Eight>(span_sums<kSpan>(tokens[t][c]) + 8 * i);
-        }
-      }
+      for (int t = 0; t < kCount; ++t) add_offsets(scales, tokens[t][c], offsets[t]);
     }
     SPILLWAY_UNROLL
     for (int t = 0; t < kCount; ++t) to[t * stride] = total(fold(sums[t][0] + sums[t][1]) + offsets[t]);
@@ -69,9 +85,9 @@ void decode_codes(const Matrix& weights, int row, int column, float* words) {
   const uint8_t* chunk = reader.chunk(column);
   SPILLWAY_UNROLL
   for (int v = 0; v < kChunkVectors; ++v) {
-    const Words codes = Decoder<F>::codes(chunk, v);
-    for (int parity = 0; parity < 2; ++parity)
-      store(words + parity * kChunk / 4 + v * kLanes, widened(codes, parity));
+    Words codes[2];
+    read_wide_codes<F>(chunk, v, codes);
+    for (int parity = 0; parity < 2; ++parity) store(words + parity * kChunk / 4 + v * kLanes, codes[parity]);
   }
   const auto scales = reader.scales(chunk, column);
   for (int i = 0; i < scales.kCount; ++i) {
@@ -118,12 +134,20 @@ struct Int16Tiles : RowsInLanes {
   }
 };
 
+template <class F>
+void multiply_int16_as(const Matrix& weights, const Int16Chunk* const* tokens, Products out) {
+  // Formats with a scale for each group are so quick to decode that doing it twice beats making a tile.
+  const int passes = Decoder<F>::kSpan == kGroup ? 2 : 1;
+  if (out.tokens <= passes * kRowTokens) return multiply_rows<Int16Rows<F>, kRowTokens>(weights, tokens, out);
+  multiply_tiles(Int16Tiles<Decoder<F>::kSpan>{{}, decode_codes<F>, tokens}, weights, out);
+}
+
 void multiply_int16(const Matrix& weights, const Int16Chunk* const* tokens, Products out) {
+  if (Int4ByGroup::describes(weights))
+    return divide_int4_rows(weights, tokens, out, multiply_int16_as<Int4ByGroup>,
+                            multiply_int16_as<blocks::INT4>);
   visit(weights.format, [&]<class F>(F) {
-    if constexpr (F::kCodeBits > 0) {
-      if (out.tokens < kTileTokens) return multiply_rows<Int16Rows<F>>(weights, tokens, out);
-      multiply_tiles(Int16Tiles<Decoder<F>::kSpan>{{}, decode_codes<F>, tokens}, weights, out);
-    }
+    if constexpr (F::kCodeBits > 0) multiply_int16_as<F>(weights, tokens, out);
   });
 }
 

@@ -41,19 +41,25 @@ class Lookahead {
   int last_, distance_;
 };
 
-// The kernel's `multiply<kCount>` takes one weight row, decoded once, against kCount tokens.
-template <class Kernel>
+// Runs one weight row against `count` tokens, which are at most kMost.
+template <class Kernel, int kMost>
+SPILLWAY_INLINE void multiply_row(const Matrix& weights, int row, const Int16Chunk* const* tokens, int count,
+                                  const uint8_t* ahead, float* to, int stride) {
+  if (count >= kMost) return Kernel::template multiply<kMost>(weights, row, tokens, ahead, to, stride);
+  if constexpr (kMost > 1) multiply_row<Kernel, kMost - 1>(weights, row, tokens, count, ahead, to, stride);
+}
+
+// The kernel's `multiply<kCount>` takes one weight row, decoded once, against up to kMost tokens.
+template <class Kernel, int kMost = 2>
 void multiply_rows(const Matrix weights, const Int16Chunk* const* tokens, Products out) {
   const Lookahead lookahead(weights);
-  for (int j = 0; j < weights.rows; ++j) {
-    const uint8_t* ahead = lookahead.after(j);
-    for (int t = 0; t < out.tokens; t += 2) {
-      float* to = out.sums + t * out.stride + j;
-      if (t + 1 < out.tokens) {
-        Kernel::template multiply<2>(weights, j, tokens + t, ahead, to, out.stride);
-      } else {
-        Kernel::template multiply<1>(weights, j, tokens + t, ahead, to, out.stride);
-      }
+  // One batch of tokens fits the first cache, and a strip of rows waits for the next batch in the second.
+  for (int first = 0; first < weights.rows; first += kTileRows) {
+    for (int t = 0; t < out.tokens; t += kMost) {
+      float* const sums = out.sums + t * out.stride;
+      for (int j = first; j < std::min(first + kTileRows, weights.rows); ++j)
+        multiply_row<Kernel, kMost>(weights, j, tokens + t, out.tokens - t, lookahead.after(j), sums + j,
+                                    out.stride);
     }
   }
 }
