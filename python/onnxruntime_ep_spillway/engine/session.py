@@ -17,6 +17,7 @@ from ..graph.nodes import onnx_type
 from ..options import OffloadOptions
 from ..provider import Device
 from ..sources.checks import require
+from .cores import are_crowded
 
 DTYPES: dict[str, dict[str, type[np.generic]]] = {
     "gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16},
@@ -73,6 +74,8 @@ class Session:
         else:
             core_limit = int(device.ep_device.ep_metadata.get("core_limit", 0))  # 0 for all
             options.intra_op_num_threads = offload.cpu_threads or core_limit
+            if are_crowded(options.intra_op_num_threads):  # a spinning thread would take a working one's turn
+                options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             offload = replace(offload, cpu_threads=0)  # the plugin would warn that it has no use for them
         self.captures = on_gpu and _CAN_CAPTURE
         self.attachment = offload.apply(options, device, {"enable_cuda_graph": "1"} if self.captures else {})
