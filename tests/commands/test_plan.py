@@ -18,17 +18,22 @@ from support.tools import KEY, benchmark_script, command, expert_bytes, small_mo
 MIB = 2**20
 
 
+def hollow(name, folder):
+    """A published model's header, before holes in place of its weights."""
+    script, path = benchmark_script("random_gguf"), folder / "large.gguf"
+    size = script["MODELS"][name][1]
+    layout = {key: entry[:2] for key, entry in script["describe"](name, size)[1].items()}
+    metadata, _ = script["describe"](name, size._replace(vocabulary=2048))
+    metadata[f"{metadata['general.architecture']}.vocab_size"] = size.vocabulary
+    script["start_gguf"](path, metadata, layout).close()
+    with path.open("ab") as file:
+        file.truncate(200 * 10**9)
+    return path
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Qwen3-30B-A3B's header, before 18.6 GB of holes."""
-    script, path = benchmark_script("random_gguf"), tmp_path_factory.mktemp("plan") / "large.gguf"
-    size = script["MODELS"]["qwen3"][1]
-    layout = {name: entry[:2] for name, entry in script["describe"]("qwen3", size)[1].items()}
-    metadata, _ = script["describe"]("qwen3", size._replace(vocabulary=2048))
-    script["start_gguf"](path, metadata | {"qwen3moe.vocab_size": size.vocabulary}, layout).close()
-    with path.open("ab") as file:
-        file.truncate(19 * 10**9)
-    return path
+    return hollow("qwen3", tmp_path_factory.mktemp("plan"))
 
 
 def plan(model, *flags):
@@ -49,6 +54,15 @@ def test_the_rows_add_up(large):
     assert rows["reserve"] == 512  # the KV cache is not counted twice
     assert rows["left over"] < 3
     assert "a rough guess" in text
+
+
+def test_a_model_with_wide_activations_reserves_room_for_a_chunk(tmp_path):
+    """A token has 4 streams of 4,096 floats and 64 heads of 512, before and after attention."""
+    path, card = hollow("deepseek4", tmp_path), ("--gpu-memory", "24GiB")
+    least = 4096 * (2 * 4 * 4096 * 4 + 2 * 64 * 512 * 2) / MIB
+    assert least < plan(path, *card)[0]["reserve"] < 2 * least
+    assert plan(path, *card, "--context", 512)[0]["reserve"] == 512
+    assert plan(path, *card, "--option", f"{KEY}reserve_device_bytes={100 * MIB}")[0]["reserve"] == 100
 
 
 def test_options_reach_the_planner(large):

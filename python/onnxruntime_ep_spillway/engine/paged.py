@@ -16,7 +16,7 @@ from .drafters import Drafter
 from .ngram_feed import NgramFeed
 from .runner import Runner
 from .session import choose_dtypes
-from .sizes import Limits, choose_sizes, paired_options, spare_on
+from .sizes import Limits, choose_sizes, paired_options, spare_on, with_reserve
 
 
 class PagedBackend(Cache):
@@ -44,6 +44,8 @@ class PagedBackend(Cache):
         spare = 0 if modest else spare_on(device.kind, built.footprint, offload, free)
         self.sizes = choose_sizes(built.footprint, header.context, limits, device.kind, free, spare)
         super().__init__(device, self.sizes)
+        if on_gpu:
+            offload = with_reserve(offload, built.footprint, header.context, free)
         graph = built.graph()
         borrowed = {each.name: Buffer.holding(device, each.read(), each.name) for each in graph.borrowed}
         self._ngrams = graph.ngrams and NgramFeed(graph.ngrams, device)

@@ -12,7 +12,7 @@ from ..sources.checks import require
 
 KEY = "session.moe.offload."
 PROFILE_KEY = KEY + "popularity_file"
-_GROUP_KEY = KEY + "budget_group"
+_GROUP_KEY, _RESERVE_KEY = KEY + "budget_group", KEY + "reserve_device_bytes"
 _SHARED_KEYS = (_GROUP_KEY, KEY + "gpu_device_mem_limit", "ep.spillway.deterministic")  # with a drafter
 
 # The most tokens of a run. On the GPU every chunk of a prompt streams the cold experts once, so chunks are
@@ -25,6 +25,7 @@ USUAL_SEQUENCES = 16
 _SPARE_SLOTS = 2  # for checkpoints, while every sequence is running
 _MOST_HOST_BYTES = 8 << 30
 _DRAFTERS_SHARE = 1 / 8
+_USUAL_RESERVE = 512 << 20  # that the plugin leaves for activations
 _HEADROOM = 2 << 30  # for activations and the experts' working memory, before anything counts as spare
 
 
@@ -139,6 +140,14 @@ def has_room_for_drafter(model: Footprint, offload: OffloadOptions, free_bytes: 
     unused = plan.available_bytes - plan.cache_bytes - _HEADROOM
     yielded = plan.cache_bytes * _DRAFTERS_SHARE if plan.reserved_bytes else 0
     return bool(model.drafter_bytes <= max(unused, yielded))
+
+
+def with_reserve(offload: OffloadOptions, model: Footprint, context: int, free_bytes: int) -> OffloadOptions:
+    """A wide model needs more than the usual for a chunk's activations. It may take half of what is free."""
+    needed = min(model.token_bytes * min(context, CHUNK["gpu"]), (free_bytes - model.dense_bytes) // 2)
+    if needed <= _USUAL_RESERVE or offload.extra.get(_RESERVE_KEY, "auto") != "auto":
+        return offload
+    return replace(offload, extra={**offload.extra, _RESERVE_KEY: str(needed)})
 
 
 def paired_options(offload: OffloadOptions, kind: str) -> tuple[OffloadOptions, OffloadOptions]:

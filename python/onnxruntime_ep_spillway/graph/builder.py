@@ -90,13 +90,13 @@ class Builder(Nodes):
 
     def linear(self, x: Value, name: str, rows: int, factor: float = 1.0, **attributes: int | str) -> Value:
         """`x` must be a whole matrix, here and below. `attributes` are further ones of Dense."""
-        self.footprint.multiplied += rows * x.width
+        self._count_product(rows, x.width)
         return self.product(x, self.matrix(name, (rows, x.width)), factor, **attributes)
 
     def linears(self, x: Value, block: str, parts: Mapping[str, int]) -> list[Value]:
         """Several products of one input. `parts` has each matrix's rows. Where they can, they run as one."""
         self.weights.unmerge(block, parts, x.width)
-        self.footprint.multiplied += sum(parts.values()) * x.width
+        self._count_product(sum(parts.values()), x.width)
         runs: list[list[Matrix]] = []
         for part, rows in parts.items():
             matrix = self.matrix(f"{block}.{part}", (rows, x.width))
@@ -128,13 +128,17 @@ class Builder(Nodes):
     def product_by_head(self, x: Value, name: str, weights: str, weight_type: int, shape: Shape) -> Value:
         """`shape` is [heads, rows, columns]: a head's first columns meet its matrix's last rows."""
         heads, rows, columns = shape
-        self.footprint.multiplied += heads * rows * columns
+        self._count_product(heads * rows, columns)
         attributes = {"packed_type": weight_type, "heads": heads, "N": rows, "K": columns}
         return Value(self.add("ai.spillway::HeadDense", name, [x.name, weights], **attributes), heads * rows)
 
     @staticmethod
     def shape_attributes(weight: Tensor) -> dict[str, Any]:
         return {"packed_type": weight.type.id, "N": weight.shape[0], "K": weight.shape[1]}
+
+    def _count_product(self, rows: int, columns: int) -> None:
+        self.footprint.multiplied += rows * columns
+        self.footprint.widest_product = max(self.footprint.widest_product, rows)
 
     def _can_join(self, run: Sequence[Matrix]) -> bool:
         """Neighbours in the file are one matrix. The GPU can also put others together as it loads them."""

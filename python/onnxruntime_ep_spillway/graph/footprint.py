@@ -79,3 +79,13 @@ class Footprint:
     experts: ExpertLayers | None = None
     multiplied: int = 0  # how many weights each token of a prompt meets
     query_width: int = 0  # of all attention layers together
+    stream_width: int = 0  # of all residual streams together
+    widest_product: int = 0  # of a layer's results
+
+    @property
+    def token_bytes(self) -> int:
+        """About the most that one token's activations take at a time, on the GPU.
+
+        That is the streams before and after a layer in float32, their norm, and four of the widest results.
+        """
+        return 10 * self.stream_width + 8 * self.widest_product

@@ -146,6 +146,7 @@ class Stream(Residual):
         self._table = g.weights.matrix("token_embd.weight", (vocabulary, keys.count("embedding_length")))
         self.embedding = embed(g, self._table)
         super().__init__(g, keys, self.embedding, embedding_scale, branch_scale, streams)
+        g.footprint.stream_width = streams * self.width
 
     def norm(self, name: str, weight: str = "") -> Normalized:
         x = super().norm(name, weight)

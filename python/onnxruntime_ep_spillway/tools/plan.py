@@ -7,7 +7,7 @@ from pathlib import Path
 from .._binding import Forecast
 from .._drafting import with_usual_drafter
 from ..engine.session import choose_dtypes
-from ..engine.sizes import CHUNK, KEY, Limits, Sizes, choose_sizes, gpu_options, spare_on
+from ..engine.sizes import CHUNK, KEY, Limits, Sizes, choose_sizes, gpu_options, spare_on, with_reserve
 from ..families.header import Header
 from ..graph.footprint import ExpertLayers, Footprint
 from ..graph.interface import PAGE_TOKENS, Target
@@ -163,9 +163,8 @@ def forecast_session(
     )
     if not model.experts:
         return Session(model, sizes, Forecast(available_bytes=free_bytes - cache - dense))
-    return Session(
-        model, sizes, model.experts.simulate(gpu_options(offload).entries(), trace, free_bytes - cache, dense)
-    )
+    entries = gpu_options(with_reserve(offload, model, header.context, free_bytes)).entries()
+    return Session(model, sizes, model.experts.simulate(entries, trace, free_bytes - cache, dense))
 
 
 def _read_trace(layers: ExpertLayers | None, path: Path) -> traces.Trace:
