@@ -21,7 +21,8 @@ BatchEntry read_last(const Attention& p, int index) {
   return {index, 0, p.tokens, std::max(last + 1 - p.tokens, 0), last + 1};
 }
 
-// How many of its first tokens see just what they would without a selection, and so can read the cache together.
+// How many of its first tokens see just what they would without a selection, and so can read the cache
+// together.
 int count_dense_tokens(const Selection& selection, const BatchEntry& entry) {
   if (!selection.counts) return entry.tokens;
   const Entries& entries = selection.entries;
@@ -29,8 +30,8 @@ int count_dense_tokens(const Selection& selection, const BatchEntry& entry) {
   for (int token = 0; token < entry.tokens; ++token) {
     const int count = selection.counts[entry.first_token + token], seen = entry.past + token + 1;
     const int visible = entries.data ? std::min(seen / entries.ratio, entries.capacity()) : seen;
-    require(count >= (entries.data ? 0 : 1) && count <= std::min(selection.width, visible), "a token selects ", count,
-            " keys");
+    require(count >= (entries.data ? 0 : 1) && count <= std::min(selection.width, visible),
+            "a token selects ", count, " keys");
     if (selection.indices && count > 0) {
       const int32_t* const indices = selection.indices + int64_t{entry.first_token + token} * selection.width;
       const auto [least, most] = std::ranges::minmax(std::span(indices, count));
@@ -93,7 +94,8 @@ class SharedHead {
   std::vector<HeadCache::Row> list_rows(const Selection& selection, int token) const {
     const Entries& entries = selection.entries;
     const int64_t row = entry_.first_token + token;
-    const int end = entry_.past + token + 1, begin = entries.data ? std::max(end - p_.scoring.window, 0) : end;
+    const int end = entry_.past + token + 1,
+              begin = entries.data ? std::max(end - p_.scoring.window, 0) : end;
     std::vector<HeadCache::Row> rows;
     rows.reserve(end - begin + selection.counts[row]);
     for (int key = begin; key < end; ++key) rows.push_back(cache_.row(key));
@@ -225,7 +227,8 @@ void attend(const Attention& problem, Parallel& parallel, const Selection& selec
         for (int done = 0; done < group; done += kBlockQueries)
           blocks.push_back(
               {&entry, head, token * group + done, std::min(kBlockQueries, group - done), &selection});
-        work += int64_t{8 + group} * (kPageTokens + selection.counts[entry.first_token + token]) * p.head_size / 2;
+        work += int64_t{8 + group} * (kPageTokens + selection.counts[entry.first_token + token]) *
+                p.head_size / 2;
       }
     }
   }

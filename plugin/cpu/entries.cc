@@ -1,4 +1,5 @@
-// For scoring, a page's entries are stored transposed, [head size, entries], so that each lane scores one of them.
+// For scoring, a page's entries are stored transposed, [head size, entries], so that each lane scores one of
+// them.
 #include "cpu/entries.h"
 
 #include <numeric>
@@ -21,8 +22,8 @@ template <class Problem>
 std::vector<BatchEntry> read_batch(const Problem& p) {
   std::vector<BatchEntry> sequences;
   for (int index = 0; index < p.batch.sequences; ++index) {
-    const BatchEntry sequence =
-        read_paged_entry(p.batch.starts, p.pasts, p.batch.tokens, p.entries.pages, kMaxAttentionLength, index);
+    const BatchEntry sequence = read_paged_entry(p.batch.starts, p.pasts, p.batch.tokens, p.entries.pages,
+                                                 kMaxAttentionLength, index);
     if (sequence.tokens > 0) sequences.push_back(sequence);
   }
   return sequences;
@@ -30,7 +31,8 @@ std::vector<BatchEntry> read_batch(const Problem& p) {
 
 void rotate(const Turn& turn, int64_t token, float* head) {
   const float* const cosines = floats(turn.table) + token * turn.pairs;
-  cpu::rotate(cosines, cosines + int64_t{turn.tokens} * turn.pairs, turn.pairs, turn.interleaved, head + turn.offset);
+  cpu::rotate(cosines, cosines + int64_t{turn.tokens} * turn.pairs, turn.pairs, turn.interleaved,
+              head + turn.offset);
 }
 
 void close_entry(const CompressedSequence<float>& text, int sequence, int index) {
@@ -83,24 +85,28 @@ class Selector {
   void score(int first, int count, int pages, float* scores, Parallel& parallel) const {
     const int rows = count * p_.heads, width = p_.entries.per_page();
     std::vector<float> queries(static_cast<size_t>(rows) * size_);
-    for (int row = 0; row < rows; ++row) prepare(first + row / p_.heads, row % p_.heads, queries.data() + row * size_);
+    for (int row = 0; row < rows; ++row)
+      prepare(first + row / p_.heads, row % p_.heads, queries.data() + row * size_);
     std::fill_n(scores, int64_t{count} * pages * width, 0.f);
     const Kernels& isa = kernels();
     for_each_row(parallel, pages, int64_t{4 + rows} * width * size_ / 4, [&](int64_t page) {
       for (int done = 0; done < rows; done += kBlockRows) {
         const int more = std::min(kBlockRows, rows - done);
         float products[kBlockRows * kPageTokens];
-        isa.multiply_add({{queries.data() + done * size_, size_},
-                          {floats(p_.entries.data) + p_.entries.page_of(sequence_.index, static_cast<int>(page) * width), width},
-                          products,
-                          width,
-                          more,
-                          size_,
-                          width});
+        isa.multiply_add(
+            {{queries.data() + done * size_, size_},
+             {floats(p_.entries.data) + p_.entries.page_of(sequence_.index, static_cast<int>(page) * width),
+              width},
+             products,
+             width,
+             more,
+             size_,
+             width});
         for (int row = 0; row < more; ++row) {
           float* const to = scores + (int64_t{done + row} / p_.heads * pages + page) * width;
           const float weight = weight_of(first + (done + row) / p_.heads, (done + row) % p_.heads);
-          for (int i = 0; i < width; ++i) to[i] += weight * std::max(0.f, products[row * width + i]);  // 0 for NaN
+          for (int i = 0; i < width; ++i)
+            to[i] += weight * std::max(0.f, products[row * width + i]);  // 0 for NaN
         }
       }
     });
@@ -125,7 +131,8 @@ class Selector {
     for (const int entry : best) {
       for (int i = 0; i < each; ++i) indices[count++] = entry * each + i;
     }
-    for (int place = entries * ratio_; p_.lists_tokens && place <= position; ++place) indices[count++] = place;
+    for (int place = entries * ratio_; p_.lists_tokens && place <= position; ++place)
+      indices[count++] = place;
     std::fill(indices + count, indices + p_.selection.width, -1);
     p_.selection.counts[token_at(position)] = count;
   }
@@ -148,7 +155,9 @@ void run(const Compress& p, Parallel& parallel) {
     const CompressedSequence<float> text{p, p.slots.data + p.slots.of_sequence[index] * p.slots.stride,
                                          first_token, past, total};
     for_each_row(parallel, total / ratio - past / ratio, 32 * p.reach() * p.entries.size,
-                 [&, sequence = index](int64_t i) { close_entry(text, sequence, text.past / ratio + static_cast<int>(i)); });
+                 [&, sequence = index](int64_t i) {
+                   close_entry(text, sequence, text.past / ratio + static_cast<int>(i));
+                 });
     for (int column = 0; column < p.entries.size; ++column) text.keep(column);
     for (int token = 0; token < tokens; ++token) p.counts[first_token + token] = (past + token + 1) / ratio;
   }

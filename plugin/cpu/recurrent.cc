@@ -59,7 +59,8 @@ class DeltaHeads {
   Update update_of(int token, int head) const {
     float* const decays = sequence_.slot + p_.state_floats() + token * p_.update_floats();
     float* const keys = decays + p_.decays();
-    return {decays + head * head_decays(), keys + key_head_ * p_.size, keys + (p_.key_heads + head) * p_.size};
+    return {decays + head * head_decays(), keys + key_head_ * p_.size,
+            keys + (p_.key_heads + head) * p_.size};
   }
 
   void replay(int head) const {
@@ -81,7 +82,8 @@ class DeltaHeads {
   // One for each row of the state.
   void find_decays(int64_t row, int head, float* to) const {
     const int count = head_decays();
-    const float *alpha = floats(p_.alpha.data) + p_.alpha(row, 0) + head * count, *bias = p_.bias + head * count;
+    const float *alpha = floats(p_.alpha.data) + p_.alpha(row, 0) + head * count,
+                *bias = p_.bias + head * count;
     const float rate = std::exp(p_.a_log[head]);
     if (p_.bound < 0) {
       for (int i = 0; i < count; ++i) to[i] = rate * (alpha[i] + bias[i]);

@@ -100,9 +100,9 @@ void run(const BlockConv& p, Parallel& parallel) {
 void run(const NormGate& p, Parallel& parallel) {
   const Kernels& isa = kernels();
   const Activation activation{.kind = p.activation == NormGate::Gate::silu   ? Activation::Kind::silu
-                              : p.activation == NormGate::Gate::gelu ? Activation::Kind::gelu
-                                                                     : Activation::Kind::sigmoid,
-     .limit = p.limit};
+                                      : p.activation == NormGate::Gate::gelu ? Activation::Kind::gelu
+                                                                             : Activation::Kind::sigmoid,
+                              .limit = p.limit};
   for_each_row(parallel, int64_t{p.rows} * p.groups, 8 * p.size, [&](int64_t item) {
     const int64_t row = item / p.groups;
     const auto group = static_cast<int>(item % p.groups);

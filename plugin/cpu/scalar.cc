@@ -118,8 +118,7 @@ void add_scaled(const float* from, float factor, int count, float* to) {
 void attend(const Query* queries, int count, const HeadCache& cache, float softcap) {
   for (const Query& query : std::span(queries, count)) {
     const auto score = [&](int64_t key) {
-      const double sum =
-          std::inner_product(query.values, query.values + cache.size, cache.row(key).key, 0.0);
+      const double sum = std::inner_product(query.values, query.values + cache.size, cache.row(key).key, 0.0);
       return softcap > 0 ? softcap * std::tanh(sum / softcap) : sum;
     };
     double peak = query.sink, sums[kMaxHeadSize] = {};

@@ -40,7 +40,8 @@ void run(const StreamCollapse& p, Parallel& parallel) {
     float* const sum = p.sum + row * p.width;
     std::fill_n(sum, p.width, 0.f);
     for (int stream = 0; stream < p.streams; ++stream)
-      isa.add_scaled(p.input + (row * p.streams + stream) * p.width, p.weight_in_sum(row, stream), p.width, sum);
+      isa.add_scaled(p.input + (row * p.streams + stream) * p.width, p.weight_in_sum(row, stream), p.width,
+                     sum);
     normalize(sum, p.norm, p.width, p.epsilon, static_cast<float*>(p.normalized) + row * p.width);
     if (p.has_weights()) p.find_weights(row, p.streams);
   });

@@ -110,8 +110,8 @@ struct TurnBack {
   int heads, size;
 };
 
-// DeepSeek-V4's routing. An expert weighs sqrt(softplus(logit)), and ranks by that plus its bias. With a table
-// in place of the bias, a token takes the experts that its row names.
+// DeepSeek-V4's routing. An expert weighs sqrt(softplus(logit)), and ranks by that plus its bias. With a
+// table in place of the bias, a token takes the experts that its row names.
 struct RouteScores {
   const float *logits, *bias;     // [rows, experts] and [experts]
   const int32_t *table, *tokens;  // [vocabulary, top_k] and [rows]
@@ -127,7 +127,8 @@ struct RouteScores {
     }
     const bool known = tokens[row] >= 0 && tokens[row] < vocabulary;
     int times = 0;
-    for (int rank = 0; known && rank < top_k; ++rank) times += table[int64_t{tokens[row]} * top_k + rank] == expert;
+    for (int rank = 0; known && rank < top_k; ++rank)
+      times += table[int64_t{tokens[row]} * top_k + rank] == expert;
     mixing[at] = times * weight;
     scores[at] = times > 0 ? mixing[at] : -1;
   }

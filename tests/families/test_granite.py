@@ -131,8 +131,8 @@ def test_a_real_layer_matches_the_formula(source, device, budget):
         weight=g.vector("blk.0.ffn_norm.weight", 1024),
     )
     sizes = Fields({"expert_count": 32, "expert_used_count": 8, "feed_forward_length": 512})
-    g.outputs = {Experts(g, sizes)("blk.0", x).name: (dtype, None), "blk.0.ffn_gate_inp": (F32, None)}
-    model, folder = g.serialize()
+    outputs = {Experts(g, sizes)("blk.0", x).name: (dtype, None), "blk.0.ffn_gate_inp": (F32, None)}
+    model, folder, _ = g.serialize(g.needed_for(outputs), outputs)
     offload = OffloadOptions(mode="required", device_expert_bytes=budget) if budget else OffloadOptions()
     config = offload.entries() | {
         "session.model_external_initializers_file_folder_path": folder,

@@ -193,7 +193,8 @@ def test_text_and_calls_come_as_soon_as_they_are_known():
 def test_the_time_is_linear(start, unit):
     def seconds(count):
         """timeit pauses the garbage collector, whose time follows what other tests have left in memory."""
-        return timeit.timeit(lambda: parse("xml", [start, *[unit] * count]), number=1, timer=time.thread_time)
+        pieces = [start, *[unit] * count]
+        return min(timeit.repeat(lambda: parse("xml", pieces), number=1, repeat=3, timer=time.thread_time))
 
     assert seconds(16_000) < 24 * seconds(2_000) + 0.05
 

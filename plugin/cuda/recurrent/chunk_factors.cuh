@@ -59,7 +59,8 @@ __device__ void find_grams(const Recurrence& p, const Heads& heads, int token, i
 
 // Forward substitution gives the share of Y's row s in each token's delta. It takes a warp, whose lanes s and
 // s + 16 stand for token s. `since` takes that token's key to the end of the chunk.
-__device__ __forceinline__ void solve(const Grams& grams, float beta, float since, float skip, Factors& factors) {
+__device__ __forceinline__ void solve(const Grams& grams, float beta, float since, float skip,
+                                      Factors& factors) {
   const int s = threadIdx.x % kSpan;
   const bool upper = threadIdx.x >= kSpan;
   float shares[kSpan];
@@ -140,7 +141,8 @@ struct alignas(16) DecayedRows {
   float decays[kKeys];                          // of the whole chunk
 };
 
-// A block has one chunk and output head. Eight neighbouring threads have one token, and each a slice of its keys.
+// A block has one chunk and output head. Eight neighbouring threads have one token, and each a slice of its
+// keys.
 inline constexpr int kSlices = 8, kSliceKeys = kKeys / kSlices;
 
 struct Slice {
@@ -202,7 +204,8 @@ __global__ void __launch_bounds__(kSpan* kSlices)
   const int s = threadIdx.x / kSlices;
   await_previous();
   const Piece piece = find_piece(p.sequences, blockIdx.x, kSpan);
-  const int token = piece.sequence.start + piece.offset + s, rows = min(piece.sequence.length, end) - piece.offset;
+  const int token = piece.sequence.start + piece.offset + s,
+            rows = min(piece.sequence.length, end) - piece.offset;
   if (rows <= 0 || piece.sequence.length < p.shortest) return;
 
   Slice query{}, key{}, until;
@@ -219,7 +222,8 @@ __global__ void __launch_bounds__(kSpan* kSlices)
   query.normalize(), key.normalize();
   query.store(chunk.queries[s]), key.store(chunk.keys[s]), until.store(chunk.decays[s]);
   if (threadIdx.x % kSlices == 0)
-    chunk.betas[s] = s < rows ? sigmoid(static_cast<const T*>(gates.beta)[beta_index(p, token, heads.value)]) : 0;
+    chunk.betas[s] =
+        s < rows ? sigmoid(static_cast<const T*>(gates.beta)[beta_index(p, token, heads.value)]) : 0;
   __syncthreads();
 
   // `until` gathers the decays up to token s, and `late` is its key as token t sees it.
@@ -229,7 +233,8 @@ __global__ void __launch_bounds__(kSpan* kSlices)
     const Slice decays = Slice::load(chunk.decays[t]);
     if (t < s) until = until * decays;
     if (t > s) late = late * decays;
-    const float key_key = late.dot(Slice::load(chunk.keys[t])), query_key = late.dot(Slice::load(chunk.queries[t]));
+    const float key_key = late.dot(Slice::load(chunk.keys[t])),
+                query_key = late.dot(Slice::load(chunk.queries[t]));
     if (threadIdx.x % kSlices == 0)
       grams.key_key[t][s] = key_key * chunk.betas[t], grams.query_key[t][s] = query_key * p.scale;
   }

@@ -117,10 +117,16 @@ struct Stage : KeyDecays<T, kByKey> {
   __device__ SharedTile<T, kSlab> values() { return {value_rows}; }
 
   __device__ SharedTile<T, kKeys> late_keys() {
-    if constexpr (kByKey) return {this->late_key_rows}; else return keys();
+    if constexpr (kByKey)
+      return {this->late_key_rows};
+    else
+      return keys();
   }
   __device__ float decay(int key) const {
-    if constexpr (kByKey) return this->decays[key]; else return factors.decay;
+    if constexpr (kByKey)
+      return this->decays[key];
+    else
+      return factors.decay;
   }
 
   __device__ void fetch(const Recurrence& p, const Heads& heads, int token, int rows, const Factors* from,
@@ -131,10 +137,10 @@ struct Stage : KeyDecays<T, kByKey> {
       copy_tile<kSpan, kServerThreads>(late_keys(), decayed->late_keys[0], kKeys, kSpan, kKeys);
       fetch_whole(this->decays, decayed->decays);
     } else {
-    copy_tile<kSpan, kServerThreads>(queries(), row_of<T>(p.query, token, heads.query, p.key_size),
-                                     p.query.stride, rows, p.key_size);
-    copy_tile<kSpan, kServerThreads>(keys(), row_of<T>(p.key, token, heads.key, p.key_size), p.key.stride,
-                                     rows, p.key_size);
+      copy_tile<kSpan, kServerThreads>(queries(), row_of<T>(p.query, token, heads.query, p.key_size),
+                                       p.query.stride, rows, p.key_size);
+      copy_tile<kSpan, kServerThreads>(keys(), row_of<T>(p.key, token, heads.key, p.key_size), p.key.stride,
+                                       rows, p.key_size);
     }
     if (constexpr int kCopies = kSpan * kSlab / kChunk; threadIdx.x < kCopies) {
       const int slab = blockIdx.x * kSlab;
@@ -236,8 +242,8 @@ struct StatePart {
 };
 
 template <class T, bool kByKey>
-__global__ void __launch_bounds__(kThreads)
-    walk_kernel(const Recurrence p, int end, const Factors* factors, const DecayedRows<T>* decayed, int pieces) {
+__global__ void __launch_bounds__(kThreads) walk_kernel(const Recurrence p, int end, const Factors* factors,
+                                                        const DecayedRows<T>* decayed, int pieces) {
   extern __shared__ Tile memory[];
   auto& shared = *reinterpret_cast<Walk<T, kByKey>*>(memory);
   const Heads heads(p);
@@ -254,7 +260,8 @@ __global__ void __launch_bounds__(kThreads)
   factors += first_chunk, decayed += first_chunk;
   const auto fetch = [&](unsigned chunk) {
     if (const int first = chunk * kSpan; first < end) {
-      shared.stages[chunk % kStages].fetch(p, heads, range.start + first, end - first, factors + chunk, decayed + chunk);
+      shared.stages[chunk % kStages].fetch(p, heads, range.start + first, end - first, factors + chunk,
+                                           decayed + chunk);
     }
     commit_copies();
   };
@@ -297,10 +304,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-// Decays by key are left to a model's own layers: rounded rows would cost the operators' states their precision.
+// Decays by key are left to a model's own layers: rounded rows would cost the operators' states their
+// precision.
 bool can_chunk(const Recurrence& p) {
-  return is_half(p.type) && !p.float_output && (!p.gates.decay_by_key || p.slots.data) && p.key_size <= kKeys &&
-         p.key_size % kChunk == 0 && p.value_size % kChunk == 0 &&
+  return is_half(p.type) && !p.float_output && (!p.gates.decay_by_key || p.slots.data) &&
+         p.key_size <= kKeys && p.key_size % kChunk == 0 && p.value_size % kChunk == 0 &&
          vector_aligned(p.query.data, p.key.data, p.value.data);
 }
 

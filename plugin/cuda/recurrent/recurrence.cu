@@ -126,25 +126,27 @@ void recur(const Recurrence& problem, void* workspace, Stream stream) {
 
 void run(const SlotDeltaNet& p, const Scratch& scratch, Stream stream) {
   const int keys = p.key_heads * p.size;
-  const Recurrence own{.query = operand_of(p, 0, p.key_heads),
-                       .key = operand_of(p, keys, p.key_heads),
-                       .value = operand_of(p, 2 * keys, p.value_heads),
-                       .key_size = p.size,
-                       .value_size = p.size,
-                       .normalize = true,
-                       .scale = 1 / std::sqrt(static_cast<float>(p.size)),
-                       .gates = {.decay = p.alpha.data,
-                                 .beta = p.beta.data,
-                                 .decay_by_key = p.by_key,
- .bias_by_key = p.by_key,
- .beta_by_head = true,
-                                 .sigmoid_beta = true,
-                                 .activation = p.bound < 0 ? Recurrence::Gates::sigmoid : Recurrence::Gates::softplus,
-                                 .a_log = p.a_log,
-                                 .bias = p.bias, .bound = p.bound,
-                                 .decay_stride = p.alpha.row_step,
-                                 .beta_stride = p.beta.row_step},
-                       .tiled = p.tiled};
+  const Recurrence own{
+      .query = operand_of(p, 0, p.key_heads),
+      .key = operand_of(p, keys, p.key_heads),
+      .value = operand_of(p, 2 * keys, p.value_heads),
+      .key_size = p.size,
+      .value_size = p.size,
+      .normalize = true,
+      .scale = 1 / std::sqrt(static_cast<float>(p.size)),
+      .gates = {.decay = p.alpha.data,
+                .beta = p.beta.data,
+                .decay_by_key = p.by_key,
+                .bias_by_key = p.by_key,
+                .beta_by_head = true,
+                .sigmoid_beta = true,
+                .activation = p.bound < 0 ? Recurrence::Gates::sigmoid : Recurrence::Gates::softplus,
+                .a_log = p.a_log,
+                .bias = p.bias,
+                .bound = p.bound,
+                .decay_stride = p.alpha.row_step,
+                .beta_stride = p.beta.row_step},
+      .tiled = p.tiled};
   run_in_slots(in_slots(p, own), scratch, stream);
 }
 

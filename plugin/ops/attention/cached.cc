@@ -116,7 +116,8 @@ class PoolKernel : public Kernel {
       const problems::Entries& entries = selection.entries;
       sparse.local = entries.data || !selection.counts;
       sparse.selects_auxiliary = entries.data != nullptr;
-      if (entries.data) sparse.auxiliary = {entries.data, entries.data, {}, entries.capacity(), nullptr, entries};
+      if (entries.data)
+        sparse.auxiliary = {entries.data, entries.data, {}, entries.capacity(), nullptr, entries};
       cuda::attend(sparse, context.scratch(cuda::workspace_bytes(sparse)), context.stream());
     }
   }

@@ -121,7 +121,9 @@ class SelectEntries : public EntryKernel {
     if constexpr (kWithCuda) cuda::run(p, scratch_of(context), context.stream());
   }
 
-  static Value infer(const Node& node) { return rows_of(node, DType::i32, read_selection(node).selection.width); }
+  static Value infer(const Node& node) {
+    return rows_of(node, DType::i32, read_selection(node).selection.width);
+  }
 
  private:
   static problems::SelectEntries read_selection(const Node& node) {

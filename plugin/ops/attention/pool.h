@@ -23,7 +23,8 @@ class PagedBatch {
   }
 
   // The pool must have at least so many planes.
-  PagedBatch(Context& context, int first, int planes, int heads, int head_size, int rows = problems::kPageTokens)
+  PagedBatch(Context& context, int first, int planes, int heads, int head_size,
+             int rows = problems::kPageTokens)
       : pool_(context.input(first + kPool)) {
     using problems::kPageTokens;
     const Tensor table = context.input(first + kTable), lengths = context.input(first + kPasts);
@@ -35,8 +36,8 @@ class PagedBatch {
     const Shape& shape = pool_.shape;
     require(shape.rank() == 5 && shape[0] >= planes && shape[2] == heads && shape[3] == rows &&
                 shape[4] == head_size,
-            "pool must be [at least ", planes, ", pages, ", heads, ", ", rows, ", ", head_size,
-            "], got ", shape);
+            "pool must be [at least ", planes, ", pages, ", heads, ", ", rows, ", ", head_size, "], got ",
+            shape);
     pages = {.table = table.as<int32_t>(),
              .per_entry =
                  limited(table.shape[1], 1, problems::kMaxAttentionLength / kPageTokens, "the table's width"),

@@ -35,8 +35,8 @@ int rows_in(const Tensor& tensor, const char* name) {
 void bind_states(const Tensor& states, int offset, int64_t floats, problems::Slots& slots) {
   slots.count = rows_in(states, "states");
   slots.stride = states.shape[1];
-  require(slots.count > 0 && offset + floats <= slots.stride && (offset | slots.stride) % 4 == 0, "states of ",
-          states.shape, " cannot hold ", floats, " aligned floats from ", offset);
+  require(slots.count > 0 && offset + floats <= slots.stride && (offset | slots.stride) % 4 == 0,
+          "states of ", states.shape, " cannot hold ", floats, " aligned floats from ", offset);
   slots.data = states.as<float>() + offset;
 }
 

@@ -47,8 +47,10 @@ class StreamUpdate : public Kernel {
     const int all = p.streams * p.width;
     p.rows = rows_in(residual, "residual");
     p.residual_by_stream = residual.shape[1] == all;
-    p.residual = input_data<float>(context, kResidual, "residual", {p.rows, p.residual_by_stream ? all : p.width});
-    p.weights = input_data<float>(context, kWeights, "weights", {p.rows, problems::count_stream_weights(p.streams)});
+    p.residual =
+        input_data<float>(context, kResidual, "residual", {p.rows, p.residual_by_stream ? all : p.width});
+    p.weights =
+        input_data<float>(context, kWeights, "weights", {p.rows, problems::count_stream_weights(p.streams)});
     p.branch = input_data(context, kBranch, "branch", {p.rows, p.width});
     p.second = input_data(context, kSecond, "second", {p.rows, p.width});
     p.normalized = context.output(0, {p.rows, all}).data;
@@ -101,7 +103,9 @@ class StreamCollapse : public Kernel {
     if constexpr (kWithCuda) cuda::run(p, context.stream());
   }
 
-  static Value infer_norm(const Node& node) { return rows_of(node, type_attribute(node, "to"), read_width(node)); }
+  static Value infer_norm(const Node& node) {
+    return rows_of(node, type_attribute(node, "to"), read_width(node));
+  }
   static Value infer_sum(const Node& node) { return rows_of(node, DType::f32, read_width(node)); }
   static Value infer_weights(const Node& node) {
     return rows_of(node, DType::f32, problems::count_stream_weights(read_streams(node)));

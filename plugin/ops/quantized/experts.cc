@@ -72,8 +72,10 @@ ExpertContract read_contract(const Node& node) {
   require_type(node, DType::f32, {kLogits, kChoiceBias});
   require(!node.input(kMixing) || !flag(node, "sigmoid"), "mixing cannot go with sigmoid routing");
 
-  ExpertContract contract{
-      .scores_name = "logits", .mixing_input = kMixing, .choice_bias_input = kChoiceBias, .has_one_output = !node.input(kShared)};
+  ExpertContract contract{.scores_name = "logits",
+                          .mixing_input = kMixing,
+                          .choice_bias_input = kChoiceBias,
+                          .has_one_output = !node.input(kShared)};
   ExpertLayer& layer = contract.layer;
   layer.experts = count_experts(gate[0]);
   layer.routing = read_grouped_routing(node, layer.experts);

@@ -14,8 +14,9 @@ class RouteScores : public Kernel {
   RouteScores(const Node& node, const Session& session) : device_(session.device()) {
     require_type(node, DType::f32, {kLogits, kBias});
     require_type(node, DType::i32, {kTable, kTokens});
-    require(bool(node.input(kTable)) == bool(node.input(kTokens)) && !node.input(kTable) != !node.input(kBias),
-            "there must be either a bias, or a table and tokens");
+    require(
+        bool(node.input(kTable)) == bool(node.input(kTokens)) && !node.input(kTable) != !node.input(kBias),
+        "there must be either a bias, or a table and tokens");
   }
 
   void run(Context& context) override {

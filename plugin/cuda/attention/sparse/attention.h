@@ -12,7 +12,7 @@ struct Auxiliary {
   Strides strides;
   int capacity;
   const int32_t* lengths;  // [batch]; null where all are full
-  Entries paged;  // if it has data, this says where each is, in place of the strides
+  Entries paged;           // if it has data, this says where each is, in place of the strides
 };
 
 struct SparseAttention {

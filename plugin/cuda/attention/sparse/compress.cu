@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kMaxHeadSize) compress_kernel(const __grid_con
   if (threadIdx.x == 0) p.counts[blockIdx.x] = token.fits && has_slot ? (token.position + 1) / ratio : 0;
   if (!token.fits || !has_slot) return;
 
-  const CompressedSequence<T> text{p, p.slots.data + slot * p.slots.stride, token.first, token.past, token.total};
+  const CompressedSequence<T> text{p, p.slots.data + slot * p.slots.stride, token.first, token.past,
+                                   token.total};
   const bool leads = token.position == token.past;
   if (!leads && token.position < token.past + p.reach()) return;
   const int end = leads ? min(token.past + p.reach(), token.total) : token.position + 1;

@@ -44,11 +44,13 @@ class Candidates {
     if (number >= count(auxiliary)) return kUnmapped;
     const int local = auxiliary ? 0 : window_.end - window_.begin;
     if (number < local) return token_.offset_of(s.dense, kv_head, window_.begin + number);
-    const unsigned index = s.indices ? s.indices[int64_t{token_.index} * s.width + number - local] : number - local;
+    const unsigned index =
+        s.indices ? s.indices[int64_t{token_.index} * s.width + number - local] : number - local;
     if (!auxiliary) return index < window_.begin ? token_.offset_of(s.dense, kv_head, index) : kUnmapped;
     if (index >= auxiliary_) return kUnmapped;
     const int entry = token_.sequence.entry;
-    return s.auxiliary.paged.data ? s.auxiliary.paged.offset(entry, index) : s.auxiliary.strides(entry, kv_head, index);
+    return s.auxiliary.paged.data ? s.auxiliary.paged.offset(entry, index)
+                                  : s.auxiliary.strides(entry, kv_head, index);
   }
 
  private:

@@ -155,21 +155,21 @@ void run(const SelectEntries& p, const Scratch& scratch, Stream stream) {
   require(vector_aligned(p.query.data, p.query_norm, p.entries.data), "every tensor must be aligned to ",
           kVectorBytes, " bytes");
   const Indexer scoring{.gated = !p.lists_tokens,
-                  .ratio = p.entries.ratio,
-                  .kept = p.kept,
-                  .scale = 1,
-                  .type = p.type,
-                  .batch = p.batch.sequences,
-                  .tokens = p.batch.tokens,
-                  .heads = p.heads,
-                  .head_size = p.entries.size,
-                  .entries = p.entries.data,
-                  .entry_type = p.type,
-                  .capacity = p.entries.capacity(),
-                  .paged = p.entries,
-                  .indices = p.selection.indices,
-                  .width = p.selection.width,
-                  .counts = p.selection.counts};
+                        .ratio = p.entries.ratio,
+                        .kept = p.kept,
+                        .scale = 1,
+                        .type = p.type,
+                        .batch = p.batch.sequences,
+                        .tokens = p.batch.tokens,
+                        .heads = p.heads,
+                        .head_size = p.entries.size,
+                        .entries = p.entries.data,
+                        .entry_type = p.type,
+                        .capacity = p.entries.capacity(),
+                        .paged = p.entries,
+                        .indices = p.selection.indices,
+                        .width = p.selection.width,
+                        .counts = p.selection.counts};
   Steps(scoring, scratch(workspace_bytes(scoring))).run(p, stream);
 }
 

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(Team::kThreads)
 
   const Turn& turn = p.turn;
   const T* const cos = static_cast<const T*>(turn.table) + int64_t{token} * turn.pairs;
-  const Angles<T> angles{cos, cos + int64_t{turn.tokens} * turn.pairs, turn.pairs, turn.offset, turn.interleaved};
+  const Angles<T> angles{cos, cos + int64_t{turn.tokens} * turn.pairs, turn.pairs, turn.offset,
+                         turn.interleaved};
   const T* const query = static_cast<const T*>(p.query.data) + p.query(token, head);
   const T* const weights = static_cast<const T*>(p.weights.data);
   Team team(shared, p.entries.size);

@@ -21,7 +21,8 @@ __device__ __forceinline__ uint32_t ordered(float score) {
 
 // An entry that no query sees may have no page. It then reads some other, and its score is dropped.
 __device__ __forceinline__ int64_t entry_offset(const Indexer& p, int request, unsigned entry) {
-  return p.paged.data ? p.paged.offset(request, entry) : (int64_t{request} * p.capacity + entry) * p.head_size;
+  return p.paged.data ? p.paged.offset(request, entry)
+                      : (int64_t{request} * p.capacity + entry) * p.head_size;
 }
 
 // Entries of float32 become the sum of two in bfloat16, as queries do.
