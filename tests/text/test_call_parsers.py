@@ -189,12 +189,12 @@ def test_text_and_calls_come_as_soon_as_they_are_known():
 
 
 @pytest.mark.parametrize("unit", ["<tool_call>", "\n", "</parameter> ", '{"', "a"])
-@pytest.mark.parametrize("start", ["", "<think>", "<tool_call><function=write><parameter=text>"])
+@pytest.mark.parametrize("start", ["", "<think>", "<think>a", "<tool_call><function=write><parameter=text>"])
 def test_the_time_is_linear(start, unit):
     def seconds(count):
         """timeit pauses the garbage collector, whose time follows what other tests have left in memory."""
         pieces = [start, *[unit] * count]
-        return min(timeit.repeat(lambda: parse("xml", pieces), number=1, repeat=3, timer=time.thread_time))
+        return min(timeit.repeat(lambda: parse("xml", pieces), number=1, repeat=2, timer=time.thread_time))
 
     assert seconds(16_000) < 24 * seconds(2_000) + 0.05
 

@@ -38,10 +38,7 @@ def separate(pieces: Iterable[str], reasoned: bool = False) -> Iterator[Reasonin
     """
     pieces, text = iter(pieces), ""
     while True:
-        while any(tag.startswith(text.lstrip()) and tag != text.lstrip() for tag in TAGS):
-            if (piece := next(pieces, None)) is None:
-                break
-            text += piece
+        text = _read_past_any_tag(text, pieces)
         if not (opening := _OPENING.match(text)):
             break
         text, reasoned = (yield from _reasoning(text[opening.end() :], pieces, TAGS[opening[1]])), True
@@ -50,20 +47,32 @@ def separate(pieces: Iterable[str], reasoned: bool = False) -> Iterator[Reasonin
     yield from map(Text, filter(None, pieces))
 
 
+def _read_past_any_tag(text: str, pieces: Iterator[str]) -> str:
+    """Adds pieces to the text until it is known whether an opening tag follows its white space."""
+    parts, start = [text], text.lstrip()
+    while any(tag.startswith(start) and tag != start for tag in TAGS):
+        if (piece := next(pieces, None)) is None:
+            break
+        parts.append(piece)
+        start = (start + piece).lstrip()
+    return "".join(parts)
+
+
 def _reasoning(start: str, pieces: Iterator[str], closing: str) -> Generator[Reasoning, None, str]:
     """Returns what follows the closing tag in its piece."""
-    finder, breaks, begun = MarkerFinder([closing]), "", False
+    finder, begun = MarkerFinder([closing]), False
+    breaks = 0  # of lines, which wait for more text
     for piece in chain([start], pieces):
         text, marker, rest = finder.feed(piece)
-        text = breaks + text if begun else text.lstrip("\n")
+        text = text if begun else text.lstrip("\n")
         if shown := text.rstrip("\n"):
-            begun = True
-            yield Reasoning(shown)
-        breaks = text[len(shown) :]
+            yield Reasoning("\n" * breaks + shown)
+            begun, breaks = True, 0
+        breaks += len(text) - len(shown)
         if marker:
             return rest
     if finder.held:  # the reply was cut off
-        yield Reasoning(breaks + finder.held)
+        yield Reasoning("\n" * breaks + finder.held)
     return ""
 
 
