@@ -23,7 +23,7 @@ from .sources.exports import Export
 from .sources.file_names import find_prediction_file
 from .sources.gguf_file import GgufFile, read_gguf
 from .sources.locate import find_export
-from .text.tokenizer import Tokenizer
+from .text.tokenizer import unpadded_tokens
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _attach(model: Header | Export, path: Path, file: GgufFile) -> Header:
             raise SpillwayError("it reads a model's insides, which an export does not show")
         require(attaching.is_attachable(file), "it is a whole model, not a layer for multi-token prediction")
         if "tokenizer.ggml.tokens" in file.metadata:
-            spelling = open_tokenizer(model).unpadded()
+            spelling = unpadded_tokens(model.metadata)
             tokens = Fields(file.metadata).items("tokenizer.ggml.tokens", str)
             _require_same_vocabulary(tokens[: len(spelling)], spelling, model.path)
         return attaching.with_drafter(model, file)
@@ -96,16 +96,15 @@ def _with_named_prediction(model: Header | Export) -> Header:
 def _open_small_model(
     source: str | os.PathLike[str],
     model: Header | Export,
-    tokenizer: Tokenizer,
     device: Device,
     resident: OffloadOptions,
     dtype: str,
     limits: Limits,
 ) -> SmallModel:
     small = read_model(source, model.context)
-    spelling = open_tokenizer(small).unpadded()
+    open_tokenizer(small)  # refuses a damaged vocabulary
     with blaming(small.path):
-        _require_same_vocabulary(spelling, tokenizer.unpadded(), model.path)
+        _require_same_vocabulary(unpadded_tokens(small.metadata), unpadded_tokens(model.metadata), model.path)
     own = limits if isinstance(small, Header) else Limits()
     backend = open_backend(small, device, resident, dtype, own, speculative=True, modest=True)
     return SmallModel(backend, model.vocabulary, model.context)
@@ -113,7 +112,6 @@ def _open_small_model(
 
 def open_engine(
     model: Header | Export,
-    tokenizer: Tokenizer,
     draft: Draft,
     device: Device,
     offload: OffloadOptions,
@@ -138,7 +136,7 @@ def open_engine(
                 model = _attach(model, path, file)
             else:
                 resident, offload = paired_options(offload, device.kind)
-                drafter = _open_small_model(path or draft, model, tokenizer, device, resident, dtype, limits)
+                drafter = _open_small_model(path or draft, model, device, resident, dtype, limits)
 
     speculative = bool(drafter or (isinstance(model, Header) and model.drafter))
     backend = open_backend(model, device, offload, dtype, limits, speculative)

@@ -81,9 +81,7 @@ class Model:
             self._tool_template = choose_tool_template(header.metadata, chat_template)
         self._grammars = Grammars(self._tokenizer)
         self._sampling = read_sampling(header.metadata)
-        self._engine = open_engine(
-            header, self._tokenizer, draft, self.device, offload or OffloadOptions(), dtype, limits
-        )
+        self._engine = open_engine(header, draft, self.device, offload or OffloadOptions(), dtype, limits)
         self._per_thread, self._latest_usage = threading.local(), Usage()
 
     @property

@@ -251,11 +251,6 @@ class Tokenizer:
             return self.encode(text)
         return [token.id for token in self._bpe.model.tokenize(text)]
 
-    def unpadded(self) -> list[str]:
-        """The tokens, without the unused ones that round up the size of the embedding."""
-        used = (n for n in reversed(range(len(self.tokens))) if self._types[n] != TokenType.UNUSED)
-        return self.tokens[: next(used, -1) + 1]
-
     def token_bytes(self, index: int) -> bytes:
         token, kind = self.tokens[index], self._types[index]
         if kind == TokenType.UNUSED or index in self.special.hidden:
@@ -274,6 +269,16 @@ class Tokenizer:
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Text as it becomes known; a character that spans tokens waits for its last byte."""
         return codecs.iterdecode(map(self.token_bytes, ids), "utf-8", errors="replace")
+
+
+def unpadded_tokens(metadata: Mapping[str, Any]) -> list[str]:
+    """Without the unused ones that round up the size of the embedding."""
+    fields = Fields(metadata, "tokenizer.ggml.")
+    tokens, types = fields.items("tokens", str), fields.items("token_type", int, [])
+    count = len(tokens)
+    while types[count - 1 : count] == [TokenType.UNUSED]:
+        count -= 1
+    return tokens[:count]
 
 
 def padded_vocabulary(metadata: Mapping[str, Any], embeddings: int) -> dict[str, Any]:

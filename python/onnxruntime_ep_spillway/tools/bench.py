@@ -217,7 +217,7 @@ def bench(
         verify = _time_longest_drafts(engine, None, texts[0], prompt, float(np.median(decode)))
     if drafts:
         del engine  # a drafter takes memory from the experts, so the model opens again
-        engine = open_engine(header, open_tokenizer(header), drafts.source, device, offload, dtype, limits)
+        engine = open_engine(header, drafts.source, device, offload, dtype, limits)
         drafted = _time_drafting(engine, drafts.acceptance, texts, prompt, decode)
     return {
         "version": VERSION,
