@@ -9,14 +9,14 @@ from ..provider import Device
 from ..sources.table_rows import TableRows
 from .batch import Piece
 from .buffers import Buffer
-from .sizes import CHUNK, STEP_ROWS
+from .sizes import longest_run
 
 
 class NgramFeed:
     """`buffers` are inputs of the graph. They keep their addresses, so a step stays one CUDA graph."""
 
     def __init__(self, table: NgramTable, device: Device) -> None:
-        self._table, self._file, longest = table, TableRows(table.tensor), CHUNK[device.kind] + STEP_ROWS
+        self._table, self._file, longest = table, TableRows(table.tensor), longest_run(device.kind)
         self.buffers = {
             "ngram_rows": Buffer(device, (longest, table.token_bytes), np.uint8, "the n-grams' rows"),
             "order": Buffer.holding(device, np.arange(longest, dtype=np.int32), "a run's inputs"),

@@ -13,7 +13,7 @@ from .buffers import Buffer
 from .cache import Cache, PagedPlace
 from .outputs import Outputs
 from .session import UNCAPTURED, Bound, Call, Session
-from .sizes import CHUNK, STEP_ROWS, Sizes, gpu_options, pages_in, step_rows
+from .sizes import STEP_ROWS, Sizes, gpu_options, longest_run, pages_in, step_rows
 
 _MOST_GRAPHS = 48  # each takes a few megabytes of the device
 _INT32 = np.dtype(np.int32)
@@ -68,7 +68,7 @@ class Runner:
         offload = gpu_options(offload) if device.kind == "gpu" else offload
         self._by_token = by_token
         self._graph, self._device, self._most_sequences = graph, device, sizes.sequences
-        longest = CHUNK[device.kind] + STEP_ROWS
+        longest = longest_run(device.kind)
         self._small_inputs = Buffer(
             device, (3 * longest + 5 * (sizes.sequences + 1),), _INT32, "a run's inputs"
         )

@@ -121,6 +121,11 @@ def choose_sizes(
     )
 
 
+def longest_run(kind: str) -> int:
+    """In tokens: a prompt's chunk, beside the steps of other sequences."""
+    return CHUNK[kind] + STEP_ROWS
+
+
 def spare_on(kind: str, model: Footprint, offload: OffloadOptions, free_bytes: int) -> int:
     """For `choose_sizes`. The CPU's memory has other users, but is only taken as it is filled."""
     if kind == "cpu":

@@ -1,9 +1,7 @@
 """From the safetensors of GLM-5.3-Flash to the GGUF file that glm5.py runs."""
 
-import numpy as np
-
 from ..layers.latent_attention import read_latent_sizes
-from ..sources.checkpoint import mapped
+from ..sources.checkpoint import with_decay_rates
 from ..sources.checks import Fields, require
 from . import deepseek2_checkpoint
 from .deepseek4_checkpoint import STREAM_NAMES
@@ -90,7 +88,4 @@ def describe(config: Settings) -> Keys:
 
 def arrange(tensors: Tensors, keys: Fields) -> Tensors:
     tensors = deepseek2_checkpoint.with_heads_apart(tensors, read_latent_sizes(keys, rotates=False))
-    return {
-        name: mapped(source, lambda logarithms: -np.exp(logarithms)) if name.endswith(".ssm_a") else source
-        for name, source in tensors.items()
-    }
+    return {name: with_decay_rates(name, source) for name, source in tensors.items()}

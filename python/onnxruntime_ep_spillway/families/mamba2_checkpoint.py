@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
-
-from ..sources.checkpoint import Source, mapped
+from ..sources.checkpoint import Source, with_decay_rates
 from ..sources.checks import Fields, require
 from .family import Tensors
 from .settings import Settings
@@ -47,6 +45,5 @@ def arrange_mamba(tensors: Tensors, keys: Fields) -> Tensors:
             shape = shape[::2]
         elif name.endswith(".ssm_norm.weight") and len(shape) == 1 and shape[0] % groups == 0:
             shape = (groups, shape[0] // groups)
-        values = mapped(source, lambda logarithms: -np.exp(logarithms)) if name.endswith(".ssm_a") else source
-        arranged[name] = Source(shape, values.read)
+        arranged[name] = Source(shape, with_decay_rates(name, source).read)
     return arranged

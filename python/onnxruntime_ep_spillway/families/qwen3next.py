@@ -12,7 +12,7 @@ from ..layers.experts import dense_layer, has_experts
 from ..layers.prediction import run_blocks
 from ..layers.rotary import read_rotary
 from ..layers.stream import Stream
-from ..sources.checkpoint import Source, mapped, permuted, row_range
+from ..sources.checkpoint import Source, mapped, permuted, row_range, with_decay_rates
 from ..sources.checks import Fields, require
 from .family import Family, Tensors
 from .qwen2moe import describe_mixture, mixture
@@ -78,11 +78,9 @@ def describe(config: Settings) -> Keys:
 def in_llama_cpps_form(name: str, source: Source) -> Source:
     if "norm" in name and ".ssm_" not in name:  # transformers adds the one at each use
         return mapped(source, lambda weights: weights + 1)
-    if name.endswith(".ssm_a"):
-        return mapped(source, lambda logarithms: -np.exp(logarithms))
     if "_conv1d." in name and source.shape[1:-1] == (1,):
         return Source(source.shape[::2], source.read)
-    return source
+    return with_decay_rates(name, source)
 
 
 def arrange(tensors: Tensors, keys: Fields) -> Tensors:

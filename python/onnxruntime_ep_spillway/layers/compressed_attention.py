@@ -77,7 +77,8 @@ class CompressedAttention:
         require(offset >= 0, f"rope.dimension_count does not fit heads of {size}")
         if which not in self._rotations:
             self._rotations[which] = rotary.add_rotations(self._g, self._g.target.attention_dtype, earlier)
-        return Turn(self._rotations[which], replace(rotary, offset=offset).attributes)
+        attributes = {"rotary_interleaved": int(rotary.interleaved), "rotary_offset": offset}
+        return Turn(self._rotations[which], attributes)
 
     def _look_far(self, block: str, x: Value, latent: Value, ratio: int) -> tuple[list[str], dict[str, Any]]:
         """The attention's further inputs and attributes."""

@@ -27,12 +27,6 @@ class Rotary:
     interleaved: bool  # neighbours rotate together; else element i with element i + half
     name: str = "rotations"  # a model may have several kinds
     divisors: str = "rope_freqs.weight"  # the tensor that may have one for each frequency
-    offset: int = 0  # where in a head the rotated part begins
-
-    @property
-    def attributes(self) -> dict[str, int]:
-        """For a node that rotates."""
-        return {"rotary_interleaved": int(self.interleaved), "rotary_offset": self.offset}
 
     def add_rotations(self, g: Builder, dtype: DTypeLike, earlier: int = 0) -> str:
         """A node that computes the angles of a run's tokens, so that no table grows with the context.

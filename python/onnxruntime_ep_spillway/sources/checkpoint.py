@@ -111,6 +111,11 @@ def mapped(source: Source, function: Callable[[NDArray[np.float32]], NDArray[Any
     return Source(source.shape, lambda: (function(piece.astype(np.float32)) for piece in source.read()))
 
 
+def with_decay_rates(name: str, source: Source) -> Source:
+    """A recurrent layer's `ssm_a` is stored as a logarithm. GGUF has the negative rate itself."""
+    return mapped(source, lambda logarithms: -np.exp(logarithms)) if name.endswith(".ssm_a") else source
+
+
 def permuted(name: str, source: Source, order: NDArray[np.intp], axis: int = 0) -> Source:
     require(
         source.shape[axis : axis + 1] == (len(order),),

@@ -94,6 +94,13 @@ def _renamed(tensors: dict[str, Tensor], pattern: str, replacement: str) -> dict
     return result
 
 
+def _with_architecture(file: GgufFile, name: str) -> GgufFile:
+    """For a file that spells it otherwise."""
+    old = re.escape(file.metadata["general.architecture"])
+    metadata = {re.sub(rf"^{old}\.", f"{name}.", key): value for key, value in file.metadata.items()}
+    return GgufFile(metadata | {"general.architecture": name}, file.tensors)
+
+
 def _from_ollamas_gpt_oss(file: GgufFile) -> GgufFile:
     """Its engine knew the kind of rotary scaling and the pre-tokenizer without being told."""
     require(
@@ -101,16 +108,10 @@ def _from_ollamas_gpt_oss(file: GgufFile) -> GgufFile:
         "this file has Ollama's first layout, whose ffn_gate_up_exps alternates rows; download a newer file",
     )
     metadata: dict[str, Any] = {"gpt-oss.rope.scaling.type": "yarn"}
-    metadata |= {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in file.metadata.items()}
-    metadata |= {"general.architecture": "gpt-oss", "tokenizer.ggml.pre": "gpt-4o"}
+    metadata |= _with_architecture(file, "gpt-oss").metadata | {"tokenizer.ggml.pre": "gpt-4o"}
     tensors = _renamed(file.tensors, r"\.attn_out\.", ".attn_output.")
     tensors = _renamed(tensors, r"\.attn_sinks$", ".attn_sinks.weight")
     return GgufFile(metadata, _renamed(tensors, r"\.ffn_norm\.", ".post_attention_norm."))
-
-
-def _from_early_glm5(file: GgufFile) -> GgufFile:
-    metadata = {re.sub(r"^glm5next\.", "glm5-next.", key): value for key, value in file.metadata.items()}
-    return GgufFile(metadata | {"general.architecture": "glm5-next"}, file.tensors)
 
 
 def _is_our_conversion(metadata: dict[str, Any], keys: dict[str, Any]) -> bool:
@@ -150,7 +151,7 @@ def standardize(file: GgufFile, architectures: Mapping[str, tuple[str, ...]]) ->
     if file.metadata.get("general.architecture") == "gptoss":
         file = _from_ollamas_gpt_oss(file)
     if file.metadata.get("general.architecture") == "glm5next":
-        file = _from_early_glm5(file)
+        file = _with_architecture(file, "glm5-next")
     name = Fields(file.metadata).get("general.architecture", str)
     require(
         name in architectures, f"architecture '{name:.80}' is not supported; {', '.join(architectures)} are"
