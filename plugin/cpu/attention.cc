@@ -11,8 +11,6 @@
 namespace spillway::cpu {
 namespace {
 
-const float* floats(const void* data) { return static_cast<const float*>(data); }
-
 BatchEntry read_last(const Attention& p, int index) {
   const int last = p.lengths.last[index];
   require(last >= 0 && last < p.present.capacity && last + 1 - p.tokens <= p.past.capacity, "seqlens_k is ",

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "cpu/attention.h"
 #include "cpu/kernels.h"
+#include "cpu/recurrent.h"
 #include "cpu/rows.h"
 #include "cpu/split.h"
 
@@ -15,8 +16,6 @@ namespace spillway::cpu {
 namespace {
 
 constexpr int kBlockRows = 64;  // heads of neighbouring tokens, which read the entries together
-
-const float* floats(const void* data) { return static_cast<const float*>(data); }
 
 template <class Problem>
 std::vector<BatchEntry> read_batch(const Problem& p) {
@@ -146,14 +145,10 @@ class Selector {
 
 void run(const Compress& p, Parallel& parallel) {
   const std::vector<BatchEntry> sequences = read_batch(p);
-  for (const BatchEntry& sequence : sequences) {
-    const int slot = p.slots.of_sequence[sequence.index];
-    require(slot >= 0 && slot < p.slots.count, "slot ", slot, " is not among the ", p.slots.count);
-  }
+  for (const BatchEntry& sequence : sequences) slot_of(p.slots, sequence.index);  // before any write
   const int ratio = p.entries.ratio;
   for (const auto& [index, first_token, tokens, past, total] : sequences) {
-    const CompressedSequence<float> text{p, p.slots.data + p.slots.of_sequence[index] * p.slots.stride,
-                                         first_token, past, total};
+    const CompressedSequence<float> text{p, slot_of(p.slots, index), first_token, past, total};
     for_each_row(parallel, total / ratio - past / ratio, 32 * p.reach() * p.entries.size,
                  [&, sequence = index](int64_t i) {
                    close_entry(text, sequence, text.past / ratio + static_cast<int>(i));

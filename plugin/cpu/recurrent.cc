@@ -8,8 +8,6 @@
 namespace spillway::cpu {
 namespace {
 
-const float* floats(const void* data) { return static_cast<const float*>(data); }
-
 // The channels [first, first + count) of one sequence.
 void convolve(const SlotConv& p, const SlotSequence& sequence, int first, int count, const Kernels& isa) {
   const int history = p.history();
@@ -132,19 +130,25 @@ class DeltaHeads {
 
 }  // namespace
 
+float* slot_of(const Slots& slots, int sequence) {
+  const int slot = slots.of_sequence[sequence];
+  require(slot >= 0 && slot < slots.count, "slot ", slot, " is not among the ", slots.count);
+  return slots.data + slot * slots.stride;
+}
+
 std::vector<SlotSequence> read_sequences(const RaggedBatch& batch, const Slots& slots) {
   std::vector<SlotSequence> sequences;
   for (int i = 0; i < batch.sequences; ++i) {
-    const int start = batch.starts[i], end = batch.starts[i + 1], slot = slots.of_sequence[i];
+    const int start = batch.starts[i], end = batch.starts[i + 1];
     require(start >= 0 && start <= end && end <= batch.tokens, "a sequence has the tokens from ", start,
             " to ", end, " of ", batch.tokens);
-    if (slot == -1 && start == end) continue;
-    require(slot >= 0 && slot < slots.count, "slot ", slot, " is not among the ", slots.count);
+    if (slots.of_sequence[i] == -1 && start == end) continue;
+    float* const slot = slot_of(slots, i);
     const bool tentative = slots.tentative && slots.tentative[i] > 0;
     const int replays = slots.tentative ? slots.replays[i] : 0;
     require(replays >= 0 && replays <= kMaxSpeculation && (!tentative || end - start <= kMaxSpeculation),
             "a slot records at most ", kMaxSpeculation, " updates");
-    sequences.push_back({slots.data + slot * slots.stride, start, end - start, replays, tentative});
+    sequences.push_back({slot, start, end - start, replays, tentative});
   }
   return sequences;
 }

@@ -14,6 +14,9 @@ struct SlotSequence {
   bool tentative;
 };
 
+// Checks the slot that a sequence names, and returns its floats.
+float* slot_of(const Slots& slots, int sequence);
+
 // Those that have a slot.
 std::vector<SlotSequence> read_sequences(const RaggedBatch& batch, const Slots& slots);
 

@@ -4,11 +4,6 @@
 #include "cpu/split.h"
 
 namespace spillway::cpu {
-namespace {
-
-const float* floats(const void* data) { return static_cast<const float*>(data); }
-
-}  // namespace
 
 void normalize(const float* from, const float* weight, int size, float epsilon, float* to) {
   const float factor = 1 / std::sqrt(sum_of_squares(from, size) / static_cast<float>(size) + epsilon);

@@ -14,6 +14,8 @@ void run(const Rotations& problem, Parallel& parallel);
 void run(const TurnBack& problem, Parallel& parallel);
 void run(const RouteScores& problem, Parallel& parallel);
 
+inline const float* floats(const void* data) { return static_cast<const float*>(data); }
+
 float sum_of_squares(const float* values, int count);
 // An RMS norm, which may work in place.
 void normalize(const float* from, const float* weight, int size, float epsilon, float* to);

@@ -24,7 +24,7 @@ void run(const StreamUpdate& p, Parallel& parallel) {
       for (int from = 0; from < p.streams; ++from)
         isa.add_scaled(residual(from), weights[(1 + from) * p.streams], p.width, sum);
       for (const void* branch : {p.branch, p.second}) {
-        if (branch) isa.add_scaled(static_cast<const float*>(branch) + row * p.width, *weights, p.width, sum);
+        if (branch) isa.add_scaled(floats(branch) + row * p.width, *weights, p.width, sum);
       }
     }
     const float* const sums = p.sum + row * all;

@@ -229,10 +229,9 @@ int64_t workspace_bytes(const Attention& problem) {
 
 void attend(const Attention& problem, void* workspace, Stream stream) {
   Attention p = problem;
-  require(vector_aligned(p.query.data, p.key.data, p.value.data, p.query.norm_weight, p.key.norm_weight,
+  require_vector_aligned(p.query.data, p.key.data, p.value.data, p.query.norm_weight, p.key.norm_weight,
                          p.rotary.cos, p.rotary.sin, p.past.keys, p.past.values, p.present.keys,
-                         p.present.values, p.output),
-          "every tensor must be aligned to ", kVectorBytes, " bytes");
+                         p.present.values, p.output);
   if (p.pages.table) {  // exact for places under 2^30
     p.pages.shift = 30 + std::bit_width(unsigned(p.pages.size - 1));
     p.pages.multiplier = (uint64_t{1} << p.pages.shift) / p.pages.size + 1;

@@ -99,8 +99,7 @@ void copy_heads(std::span<const HeadCopy> copies, DType type, int bits, int batc
   int64_t rows = 0;
   for (const HeadCopy& copy : copies) {
     if (copy.tokens + copy.cleared == 0) continue;
-    require(vector_aligned(copy.from, copy.to, copy.bias), "every tensor must be aligned to ", kVectorBytes,
-            " bytes");
+    require_vector_aligned(copy.from, copy.to, copy.bias);
     all.list[count++] = copy;
     rows = std::max(rows, int64_t{copy.heads} * (copy.tokens + copy.cleared));
   }

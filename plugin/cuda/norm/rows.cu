@@ -174,8 +174,7 @@ __global__ void route_scores_kernel(const __grid_constant__ RouteScores p) {
 }  // namespace
 
 void run(const ResidualNorm& p, Stream stream) {
-  require(vector_aligned(p.residual, p.weight, p.branch, p.second, p.branch_weight, p.sum, p.normalized),
-          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  require_vector_aligned(p.residual, p.weight, p.branch, p.second, p.branch_weight, p.sum, p.normalized);
   const int items = narrow<int>(int64_t{p.rows} * p.streams, "the number of streams");
   visit_half(p.branch_type, [&]<class Branch>(Branch) {
     visit_half(p.type, [&]<class T>(T) {

@@ -90,8 +90,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) collapse_kernel(const __grid_c
 }  // namespace
 
 void run(const StreamUpdate& p, Stream stream) {
-  require(vector_aligned(p.residual, p.branch, p.second, p.sum, p.normalized),
-          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  require_vector_aligned(p.residual, p.branch, p.second, p.sum, p.normalized);
   visit_half(p.branch_type, [&]<class Branch>(Branch) {
     visit_half(p.type, [&]<class T>(T) {
       launch(update_kernel<Branch, T>, threads_per_row(p.rows, p.streams * p.width / kPiece), stream, p);
@@ -100,8 +99,7 @@ void run(const StreamUpdate& p, Stream stream) {
 }
 
 void run(const StreamCollapse& p, Stream stream) {
-  require(vector_aligned(p.input, p.norm, p.sum, p.normalized), "every tensor must be aligned to ",
-          kVectorBytes, " bytes");
+  require_vector_aligned(p.input, p.norm, p.sum, p.normalized);
   Grid grid = threads_per_row(p.rows, p.width / kPiece);
   grid.blocks.y = p.has_weights() ? 2 : 1;
   visit_half(p.type, [&]<class T>(T) { launch(collapse_kernel<T>, grid, stream, p); });

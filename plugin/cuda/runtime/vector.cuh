@@ -27,6 +27,11 @@ SPILLWAY_SHARED bool vector_aligned(const T*... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % kVectorBytes == 0;
 }
 
+template <class... T>
+void require_vector_aligned(const T*... tensors) {
+  require(vector_aligned(tensors...), "every tensor must be aligned to ", kVectorBytes, " bytes");
+}
+
 // Only a hint, so it may come before await_previous().
 __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));

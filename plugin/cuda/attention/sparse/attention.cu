@@ -57,9 +57,8 @@ int64_t workspace_bytes(const SparseAttention& s) {
 
 void attend(const SparseAttention& s, void* workspace, Stream stream) {
   const Attention& p = s.dense;
-  require(vector_aligned(p.query.data, p.key.data, p.value.data, p.query.norm_weight, p.key.norm_weight,
-                         p.present.keys, p.present.values, s.auxiliary.keys, s.auxiliary.values, p.output),
-          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  require_vector_aligned(p.query.data, p.key.data, p.value.data, p.query.norm_weight, p.key.norm_weight,
+                         p.present.keys, p.present.values, s.auxiliary.keys, s.auxiliary.values, p.output);
   Workspace space(workspace);
   const SparseWork work = divide(s, space);
   const Grid grid{dim3(all_tokens(p), ceil_div(p.heads + 2 * p.kv_heads, Team::kPerBlock) + s.validates),

@@ -144,16 +144,14 @@ int64_t workspace_bytes(const Indexer& problem) { return Steps(problem, nullptr)
 
 void select(const Indexer& p, void* workspace, Stream stream) {
   const PendingTokens& pending = p.pending;
-  require(
-      vector_aligned(p.query, p.key, p.gate, p.query_norm, p.key_norm, p.bias, p.entries, pending.past_keys,
-                     pending.past_gates, pending.keys, pending.gates, p.capture.output),
-      "every tensor must be aligned to ", kVectorBytes, " bytes");
+  require_vector_aligned(p.query, p.key, p.gate, p.query_norm, p.key_norm, p.bias, p.entries,
+                         pending.past_keys, pending.past_gates, pending.keys, pending.gates,
+                         p.capture.output);
   Steps(p, workspace).run(stream);
 }
 
 void run(const SelectEntries& p, const Scratch& scratch, Stream stream) {
-  require(vector_aligned(p.query.data, p.query_norm, p.entries.data), "every tensor must be aligned to ",
-          kVectorBytes, " bytes");
+  require_vector_aligned(p.query.data, p.query_norm, p.entries.data);
   const Indexer scoring{.gated = !p.lists_tokens,
                         .ratio = p.entries.ratio,
                         .kept = p.kept,

@@ -174,8 +174,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
 }  // namespace
 
 void attend_in_float(const Attention& p, bool tf32, Stream stream) {
-  require(vector_aligned(p.query.data, p.present.keys, p.present.values, p.output),
-          "every tensor must be aligned to ", kVectorBytes, " bytes");
+  require_vector_aligned(p.query.data, p.present.keys, p.present.values, p.output);
   const int tiles = ceil_div(p.tokens, kTile);
   const int bytes = kTile * (2 * pitch_of_keys(p.head_size) + pitch_of_values(p.value_size)) * sizeof(float);
   const auto kernel = p.value_size <= 64 ? (tf32 ? attention_kernel<8, false> : attention_kernel<8, true>)
