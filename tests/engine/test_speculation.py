@@ -43,7 +43,9 @@ def test_a_draft_model_does_not_change_the_text(name, device, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["mixtral", "qwen3next"])
 def test_sequences_of_a_batch_each_have_their_draft(name, device, tmp_path, monkeypatch):
-    model, runs = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path)), watch_runs(monkeypatch)
+    """The drafter errs so often that each reply has rejected guesses, in whatever order the threads come."""
+    model = open_model(tiny(name).gguf, device, draft=similar(name, tmp_path, 0.35))
+    runs = watch_runs(monkeypatch)
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(lambda n: check_reply(model, name, count=90, prompt=random_tokens(9 + n, n)), range(5)))
     assert any(sum(1 < count <= 8 and position > 20 for position, count in run.pieces) >= 3 for run in runs)
