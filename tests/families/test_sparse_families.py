@@ -1,10 +1,13 @@
 """The families with sparse attention, on long texts and in their other forms."""
 
+import shutil
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
 from onnxruntime_ep_spillway import Model, SpillwayError
+from onnxruntime_ep_spillway._opening import convert
 from onnxruntime_ep_spillway.engine.sizes import CHUNK
 from support import tiny_models
 from support.harness import DEVICES, assert_close
@@ -77,6 +80,17 @@ def test_other_settings_match_transformers(name, changes, device, tmp_path, monk
     other = tiny_models.Tiny(tmp_path, name)
     actual = teacher_forced(Model(other.gguf, device=device), TOKENS[:90], 70)
     assert_close(actual, other.expected(TOKENS[:90]), BOUNDS[device])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen4exp", "qwen_sparse_attention"), ("glm5", "deepseek_sparse_attention")]
+)
+def test_a_checkpoint_with_the_layer_types_of_transformers_5_17(name, kind, tmp_path):
+    config = shutil.copytree(tiny(name).folder, tmp_path / name) / "config.json"
+    assert "indexed_attention" in config.read_text()
+    config.write_text(config.read_text().replace("indexed_attention", kind))
+    convert(config.parent, tmp_path / "earlier.gguf", "F32")
+    check(name, tmp_path / "earlier.gguf")
 
 
 def test_early_glm5_files_spell_the_architecture_without_a_hyphen(tmp_path):

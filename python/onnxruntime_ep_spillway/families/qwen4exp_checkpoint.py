@@ -10,6 +10,7 @@ from .family import Tensors
 from .qwen2moe import describe_mixture
 from .settings import Keys, Settings
 
+_SPARSE_ATTENTION = {"indexed_attention", "qwen_sparse_attention"}  # transformers has written both
 _MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
 _LAYER_MIXER = _MIXER | {"inject": "block_inject_weight"}
 _HASH_KEYS = {
@@ -56,7 +57,8 @@ def describe(config: Settings) -> Keys:
         config.count("full_attention_interval", 4),
     )
     periodic = ["linear_attention" if (n + 1) % interval else "full_attention" for n in range(layers)]
-    kinds = [kind.replace("indexed", "full") for kind in config.items("layer_types", str, periodic)]
+    stated = config.items("layer_types", str, periodic)
+    kinds = ["full_attention" if kind in _SPARSE_ATTENTION else kind for kind in stated]
     ratio = config.count("indexer_compress_ratio")
     keys = qwen35.describe_attention(config) | describe_mixture(config)
     keys |= qwen3next.describe_delta_net(config.changed(layer_types=kinds), gates=("sigmoid",))
