@@ -69,6 +69,12 @@ def test_short_replies_do_not_each_lose_a_stake():
     assert np.mean([1 / speedup([0] * 12, 0.6, 0.3, pacing=pacing) for _ in range(40)]) < 1.05
 
 
+def test_a_short_reply_does_not_keep_the_next_from_drafting():
+    pacing = new_pacing()
+    speedup([0.9] * 3, 0.15, 0.15, pacing=pacing)
+    assert speedup([0.9] * 100, 0.15, 0.15, pacing=pacing) > 1.5
+
+
 @pytest.mark.parametrize(
     ("chance", "slope", "each"),
     [(0.95, 0.15, 0), (0.95, 0.55, 0), (0.5, 0.15, 0), (0.8, 0.15, 0.15), (0.9, 0.5, 0.05)],

@@ -68,12 +68,17 @@ class Pacer:
         # By the number of guesses in a step: the cost of each, times the number of sequences.
         self._slopes = [_FIRST_SLOPE] * (_MOST_GUESSES + 1)
         self._latest_slope = 1.0  # until one is measured, a guess may cost as much as a token
-        self._credit = math.inf
+        self._credit, self._withheld = math.inf, 0.0
         self.begin(_USUAL_REPLY)
 
     def begin(self, room: int) -> None:
-        """Starts on other replies, of up to `room` tokens. It does not risk what earlier ones saved."""
-        self._credit = min(self._credit, _STAKE * min(room, _USUAL_REPLY))
+        """Starts on other replies, of up to `room` tokens. It does not risk what earlier ones saved.
+
+        A short reply may risk little. What it may not is kept for later ones.
+        """
+        stake = min(self._credit + self._withheld, _STAKE * _USUAL_REPLY)
+        self._credit = min(stake, _STAKE * room)
+        self._withheld = stake - self._credit
         self._unchecked, self._plain = 0, 0.0
         self._plain_times: deque[float] = deque(maxlen=5)
 

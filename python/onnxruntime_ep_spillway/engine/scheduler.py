@@ -71,9 +71,7 @@ class Scheduler:
             self._sizer.observe(chunk, times[1] - run_started)
         self._deliver(plan, results, times)
         if self.speculator:
-            self.speculator.learn(
-                time.perf_counter() - run_started, time.perf_counter() - started, results.captured_now
-            )
+            self.speculator.learn(time.perf_counter() - run_started, results.captured_now)
         return True
 
     def abandon(self, error: Exception) -> None:

@@ -1,5 +1,6 @@
 """Speculative decoding: a drafter guesses the next tokens, and the model checks them all in one step."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 from ..graph.interface import MOST_TENTATIVE
@@ -37,11 +38,16 @@ class Speculator:
         self._batch: list[Generation] = []  # of the last step that could have had drafts
         # Of the step that is running, for each of those: its text's length, its offer and its guesses.
         self._step: list[tuple[int, Offer, list[int]]] = []
-        self._guessed = 0
+        self._guessed, self._drafting_seconds = 0, 0.0
         self._is_redoing = False
 
     def draft(self, plan: Mapping[Request, Piece], backend: Backend) -> None:
         """Adds guesses to the pieces of a step, unless it has a part of a prompt."""
+        started = time.perf_counter()
+        self._add_guesses(plan, backend)
+        self._drafting_seconds = time.perf_counter() - started
+
+    def _add_guesses(self, plan: Mapping[Request, Piece], backend: Backend) -> None:
         replies = [request for request in plan if isinstance(request, Generation)]
         self._step, self._is_redoing = [], False
         if sum(request.decoding for request in replies) < len(plan):
@@ -84,8 +90,9 @@ class Speculator:
     def _choose(self, pacer: Pacer, offers: Sequence[Offer], most: int) -> list[int]:
         return pacer.choose(offers, most)
 
-    def learn(self, step_seconds: float, seconds: float, untypical: bool) -> None:
-        """After the step. `seconds` also holds the drafting."""
+    def learn(self, step_seconds: float, untypical: bool) -> None:
+        """After the step. Drafts answer for their own time alone, as any step has to be planned."""
+        seconds = step_seconds + self._drafting_seconds
         if self._is_redoing:
             self._pacers[len(self._batch)].charge(seconds)
         if not self._step:
