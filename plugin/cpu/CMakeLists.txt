@@ -7,6 +7,7 @@ target_sources(spillway_host PRIVATE
   layer.cc
   mamba2.cc
   packed.cc
+  race.cc
   recurrent.cc
   rows.cc
   scalar.cc

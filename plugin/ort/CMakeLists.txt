@@ -12,6 +12,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   patterns.cc
   provider.cc
   registry.cc
+  sampling.cc
   schemas.cc
 )
 if(SPILLWAY_CUDA)

@@ -166,3 +166,30 @@ def copy(device: int, to: int, to_pitch: int, source: int, source_pitch: int, si
     """A small copy keeps Python's lock, since getting that back from another thread would take longer."""
     if message := _copier(size * rows < 2**16)(device, to, to_pitch, source, source_pitch, size, rows):
         raise SpillwayError(message.decode(errors="replace"))
+
+
+# The draw of a token. plugin/cpu/race.h describes these. Arrays are given as their bytes.
+
+
+@functools.cache
+def _racer() -> Callable[..., int]:
+    function = ctypes.PyDLL(find_library()).spillway_private_race
+    function.argtypes = *[ctypes.c_char_p] * 2, ctypes.c_int64, *[ctypes.c_double] * 3, ctypes.c_uint64
+    function.restype = ctypes.c_int64
+    return function
+
+
+def race(logits: bytes, tokens: bytes, temperature: float, top_p: float, min_p: float, stream: int) -> int:
+    """Of float32 logits and int64 tokens."""
+    winner = _racer()(logits, tokens, len(logits) // 4, temperature, top_p, min_p, stream)
+    if winner < 0:
+        raise MemoryError
+    return winner
+
+
+def waiting_times(tokens: bytes, stream: int) -> "ctypes.Array[ctypes.c_double]":
+    times = (ctypes.c_double * (len(tokens) // 8))()
+    _library().spillway_private_waiting_times(
+        tokens, ctypes.c_int64(len(times)), ctypes.c_uint64(stream), times
+    )
+    return times

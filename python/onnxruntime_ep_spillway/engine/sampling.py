@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _binding
 from ..sources.checks import require
 from .batch import Scores
 
@@ -24,28 +25,12 @@ _ROUNDING = 1e-4  # more than FP32 changes a weight by
 _MOST_ALLOWED = 8192  # allowed tokens whose luck is quicker to work out than all logits are to fetch
 _NO_SHORTLIST = np.zeros(0, np.float32), np.zeros(0, np.int64), math.inf
 
-# As arrays, which NumPy need not convert at each use.
-_STRIDE, _SPARE_BITS = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(12, np.uint64)
-_ROUNDS = [
-    (np.array(shift, np.uint64), np.array(factor, np.uint64))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-]
-
 
 def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """The indices of the `count` largest values. A sample bounds them from below, leaving few to sort."""
     sample = values[:: max(math.isqrt(len(values) // count), 1)]
     candidates = np.flatnonzero(values >= np.sort(sample)[-count:][0])
     return candidates[np.argsort(values[candidates])[-count:]]
-
-
-def _waiting_times(stream: int, tokens: Tokens) -> NDArray[np.float64]:
-    """Independent and exponential, and fixed by the stream and the token: the high bits of SplitMix64."""
-    bits = tokens.view(np.uint64) * _STRIDE + np.uint64(stream)
-    for shift, factor in _ROUNDS:
-        bits = (bits ^ (bits >> shift)) * factor
-    times: NDArray[np.float64] = -np.log(((bits >> _SPARE_BITS) + 0.5) * 2.0**-52)
-    return times
 
 
 @dataclass(frozen=True)
@@ -214,19 +199,13 @@ class Sampler:
     def _race(self, logits: Logits, tokens: Tokens, position: int) -> int:
         if len(tokens) == 1:
             return int(tokens[0])
-        falling = len(tokens) <= MOST_ALTERNATIVES
-        weights = np.exp((logits - (logits[0] if falling else logits.max())) / self._temperature)
-        least = self._settings.min_p  # the best token's weight is 1
-        if self._settings.top_p < 1:
-            least = max(least, self._least_in_top_p(weights, falling))
-        if least:
-            kept = weights >= least
-            tokens, weights = tokens[kept], weights[kept]
-        return int(tokens[(weights / self._luck(tokens, position)).argmax()])
+        settings, stream = self._settings, self._stream(position)
+        arrays = np.asarray(logits, np.float32).tobytes(), np.asarray(tokens, np.int64).tobytes()
+        return _binding.race(*arrays, self._temperature, settings.top_p, settings.min_p, stream)
 
-    def _luck(self, tokens: Tokens, position: int) -> NDArray[np.float64]:
-        stream = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
-        return _waiting_times(int.from_bytes(stream, "little"), tokens)
+    def _stream(self, position: int) -> int:
+        digest = hashlib.blake2b(position.to_bytes(8, "little"), digest_size=8, key=self._key).digest()
+        return int.from_bytes(digest, "little")
 
     def _shortlist(self, scores: Scores) -> tuple[Logits, Tokens, float] | None:
         """Adjusted and falling, with a ceiling for the logits of all other tokens."""
@@ -291,7 +270,7 @@ class Sampler:
 
     def _outruns(self, winner: int, lead: float, allowed: Tokens, seen: Tokens, position: int) -> bool:
         """Whether no allowed token outside `seen` can win, if the winner's logit is `lead` above theirs."""
-        times = self._luck(allowed, position)
+        times = np.asarray(_binding.waiting_times(allowed.astype(np.int64).tobytes(), self._stream(position)))
         own = times[allowed.searchsorted(winner)]
         times[allowed.searchsorted(seen)] = math.inf
         return bool(self._heaviest(-float(lead)) * own < times.min())
@@ -309,14 +288,3 @@ class Sampler:
             else _largest(logits, min(self._top_k or len(logits), len(logits)))[::-1].copy()
         )
         return logits[best], best if allowed is None else allowed[best]
-
-    def _least_in_top_p(self, weights: Logits, falling: bool) -> float:
-        top_p = self._settings.top_p
-        if falling:
-            sums = weights.cumsum(dtype=np.float64)
-            total = sums[-1]
-        else:  # weights under this floor add up to less than what top-p leaves out, and need no sorting
-            total = weights.sum(dtype=np.float64)
-            weights = np.sort(weights[weights >= min((1 - top_p) * total / len(weights), 1)])[::-1]
-            sums = weights.cumsum(dtype=np.float64)
-        return float(weights[sums[:-1].searchsorted(top_p * total)])
