@@ -84,6 +84,8 @@ def block_pool(kind, deviation):
     scales[:] = ratios
     step = 2.0**-23  # twice half precision's smallest, which keeps 7.5 d exact where it has few bits
     scales[:] = ratios * max(round(deviation / dequantize(blocks[:256], kind).std() / step), 1) * step
+    if kind in (Type.Q5_0, Type.IQ4_NL):  # their codes are off centre, which would add up from layer to layer
+        scales[::2] *= -1
     return blocks
 
 
