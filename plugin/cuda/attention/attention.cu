@@ -1,61 +1,18 @@
 // Chooses an attention kernel and its splits, and runs what comes before and after it.
 #include <algorithm>
-#include <bit>
 
 #include "base/variants.h"
-#include "cuda/attention/latent_warpgroups.cuh"
+#include "cuda/attention/decode.cuh"
 #include "cuda/attention/latent_warps.cuh"
 #include "cuda/attention/staging.h"
 #include "cuda/attention/warpgroups.cuh"
 #include "cuda/attention/warps.cuh"
+#include "cuda/attention/wide_warpgroups.cuh"
 
 namespace spillway::cuda {
 namespace {
 
-constexpr int kSplitsPerLane = kMaxSplits / kWarp;
 constexpr int kMaxDecodeRows = 32, kMaxPrefillHeadSize = 256;
-
-// Neighbouring lanes, 2^`lane_bits` of them, join the splits of one chunk of the output.
-template <class T>
-__global__ void merge_kernel(const Partials partials, T* output, int chunks, int head_size, int lane_bits) {
-  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1), chunk = thread_item() >> lane_bits;
-  const int head = chunk / (head_size / kChunk), column = chunk * kChunk - head * head_size;
-  await_previous();
-
-  Softmax states[kSplitsPerLane];
-  Vector<float, kChunk> parts[kSplitsPerLane] = {};
-  const int first = head * partials.splits + lane;
-  float peak = kNoScore;
-#pragma unroll
-  for (int i = 0; i < kSplitsPerLane; ++i) {
-    const bool exists = chunk < chunks && lane + i * lanes < partials.splits;
-    states[i] = exists ? partials.softmax[first + i * lanes] : Softmax{kNoScore, 0};
-    if (exists)
-      parts[i] = load_vector<kChunk>(partials.output + int64_t{first + i * lanes} * head_size + column);
-  }
-#pragma unroll
-  for (int i = 0; i < kSplitsPerLane; ++i) {
-    if (states[i].sum == 0) parts[i] = {};  // it was not written
-    peak = fmaxf(peak, states[i].peak);
-  }
-  for (int step = 1; step < lanes; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
-
-  float sum = 0, total[kChunk] = {};
-#pragma unroll
-  for (int i = 0; i < kSplitsPerLane; ++i) {
-    const float weight = fast_exp2(states[i].peak - peak);
-    sum += weight * states[i].sum;
-    for (int j = 0; j < kChunk; ++j) total[j] += weight * parts[i].at[j];
-  }
-  for (int step = 1; step < lanes; step *= 2) {
-    sum += __shfl_xor_sync(kAllLanes, sum, step);
-    for (float& x : total) x += __shfl_xor_sync(kAllLanes, x, step);
-  }
-  if (lane != 0 || chunk >= chunks) return;
-  Vector<T> result;
-  for (int j = 0; j < kChunk; ++j) result.at[j] = sum == 0 ? 0 : __fdividef(total[j], sum);
-  store_vector(output + int64_t{chunk} * kChunk, result);
-}
 
 // Places `kv_heads` of each token's keys and values, and then `queries` of its query heads. A warp has one
 // token.
@@ -86,29 +43,30 @@ int entry_rows(const Attention& p) {
   return ceil_div(p.tokens, p.lengths.starts ? p.batch : 1) * (p.heads / p.kv_heads);
 }
 
-bool has_warpgroups() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, attend_with_warpgroups_kernel<__half, WarpgroupTiles<64>>),
-        "loading a kernel");
-  return attributes.maxThreadsPerBlock > kWarp;
+bool has_few_rows(const Attention& p) { return entry_rows(p) <= kMaxDecodeRows; }
+
+template <class Tiles>
+bool has_warpgroups_for() {
+  return properties().has_warpgroups && properties().shared_bytes > Tiles::kSharedBytes;
 }
 
 template <int kDim = 64, class Body>
 void visit_separate_tiles(const Attention& p, Body&& body) {
   if constexpr (kDim <= kMaxPrefillHeadSize) {
     if (std::max(p.head_size, p.value_size) > kDim) return visit_separate_tiles<2 * kDim>(p, body);
-    if (entry_rows(p) > kMaxDecodeRows)
-      return has_warpgroups() ? body(WarpgroupTiles<kDim>{}) : body(WarpTiles<kDim, false>{});
+    if (!has_few_rows(p))
+      return properties().has_warpgroups ? body(WarpgroupTiles<kDim>{}) : body(WarpTiles<kDim>{});
+  } else if (!has_few_rows(p) && has_warpgroups_for<WideWarpgroupTiles<false>>()) {
+    return body(WideWarpgroupTiles<false>{});
   }
-  body(WarpTiles<kDim, true>{});
+  body(DecodeTiles<kDim>{});
 }
 
 template <class Body>
 void visit_tiles(const Attention& p, Body&& body) {
+  using Wide = WideWarpgroupTiles<true>;
   if (!p.latent.used) return visit_separate_tiles(p, body);
-  const bool fits = properties().shared_bytes > LatentWarpgroupTiles::kSharedBytes;
-  entry_rows(p) > kMaxDecodeRows && fits && has_warpgroups() ? body(LatentWarpgroupTiles{})
-                                                             : body(LatentWarpTiles{});
+  !has_few_rows(p) && has_warpgroups_for<Wide>() ? body(Wide{}) : body(LatentWarpTiles{});
 }
 
 // Enough splits to fill the device. The lengths are not known here, so the cache's capacity stands for them.
@@ -131,8 +89,8 @@ dim3 attend_blocks(const Attention& p) {
 template <class T, class Tiles>
 void place_tokens(Attention& p, Stream stream) {
   const bool changes = p.rotary.pairs > 0 || p.query.norm_weight || p.quantization.type != CacheType::plain;
-  const int queries = changes && !Tiles::kDecode ? p.heads : 0;
-  const int kv_heads = p.key.data && (!Tiles::kDecode || p.pages.slots) ? p.kv_heads : 0;
+  const int queries = changes && !std::is_same_v<Tiles, DecodeTiles<Tiles::kDim>> ? p.heads : 0;
+  const int kv_heads = p.key.data && (!has_few_rows(p) || p.pages.slots) ? p.kv_heads : 0;
   const int heads = round_up(2 * kv_heads + queries, kWarp / kHeadLanes<Tiles::kDim>);
   Grid grid = thread_per_item(int64_t{p.tokens} * heads * kHeadLanes<Tiles::kDim>);
   grid.blocks.y = grid_entries(p);
@@ -148,8 +106,9 @@ int64_t rotated_bytes(const Attention& p) {
 
 template <class T>
 void place_latent_tokens(Attention& p, void* workspace, Stream stream) {
-  launch(place_latent_kernel<T>, {dim3(p.tokens), kPlaceLatentThreads}, stream, p,
-         static_cast<T*>(workspace));
+  launch(place_latent_kernel<T>,
+         {dim3(p.tokens, 1 + ceil_div(p.heads * p.rotary.pairs, kPlaceLatentItems)), kPlaceLatentThreads},
+         stream, p, static_cast<T*>(workspace));
   const int size = 2 * p.rotary.pairs;
   p.latent.rotating = {workspace, Strides::by_token(0, p.heads * size, size)};
 }
@@ -168,18 +127,20 @@ void attend_with(Attention p, uint8_t* workspace, Stream stream) {
     partials.softmax =
         reinterpret_cast<Softmax*>(partials.output + count_heads(p) * partials.splits * p.value_size);
   }
-  if constexpr (std::is_same_v<Tiles, LatentWarpgroupTiles>) {
-    note_variant("latent_warpgroups");
-    launch(latent_warpgroups_kernel<T>, grid, stream, p, partials);
+  const auto run = [&](const char* name, auto kernel) {
+    note_variant(name);
+    launch(kernel, grid, stream, p, partials);
+  };
+  if constexpr (std::is_same_v<Tiles, WideWarpgroupTiles<Tiles::kDim == kMaxLatentSize>>) {
+    run("wide_warpgroups", wide_warpgroups_kernel<T, Tiles>);
   } else if constexpr (std::is_same_v<Tiles, LatentWarpTiles>) {
-    note_variant("latent_warps");
-    launch(latent_warps_kernel<T>, grid, stream, p, partials);
+    run("latent_warps", latent_warps_kernel<T>);
   } else if constexpr (std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>>) {
-    note_variant("warpgroups");
-    launch(attend_with_warpgroups_kernel<T, Tiles>, grid, stream, p, partials);
+    run("warpgroups", attend_with_warpgroups_kernel<T, Tiles>);
+  } else if constexpr (std::is_same_v<Tiles, WarpTiles<Tiles::kDim>>) {
+    run("many_rows", attend_with_warps_kernel<T, Tiles>);
   } else {
-    note_variant(Tiles::kDecode ? "few_rows" : "many_rows");
-    launch(attend_kernel<T, Tiles>, grid, stream, p, partials);
+    run("few_rows", decode_kernel<T, Tiles>);
   }
   if (partials.splits > 1) merge_splits(partials, p.type, p.output, count_heads(p), p.value_size, stream);
 }
@@ -207,16 +168,6 @@ void fill_present(const Attention& p, Stream stream) {
 }
 
 }  // namespace
-
-void merge_splits(const Partials& partials, DType type, void* output, int heads, int head_size,
-                  Stream stream) {
-  const int chunks = heads * head_size / kChunk;  // few, or there would be no splits
-  const int lane_bits = std::bit_width(unsigned(partials.splits - 1) / kSplitsPerLane);
-  visit_half(type, [&]<class T>(T) {
-    launch(merge_kernel<T>, thread_per_item(int64_t{chunks} << lane_bits), stream, partials,
-           static_cast<T*>(output), chunks, head_size, lane_bits);
-  });
-}
 
 int64_t workspace_bytes(const Attention& problem) {
   Attention p = problem;

@@ -23,7 +23,7 @@ struct alignas(8) Softmax {
 // is row(i). Its share of each is two columns of every eight.
 template <class T, int kDim, int kStack, int kKeys, int kColumns>
 struct AttentionRows {
-  static constexpr int kRows = 2 * kStack;
+  static constexpr int kRows = 2 * kStack, kTileKeys = kKeys;
 
   float output[kStack][kColumns / 8][4] = {};  // not yet divided by the sum
   float scores[kStack][kKeys / 8][4];

@@ -34,7 +34,7 @@ __device__ __forceinline__ int64_t rotary_row(const Attention& p, const Sequence
 }
 
 // Reads a head of a new token, normalized and rotated, and calls body(column, chunk) with this lane's chunks.
-// The whole warp makes the call.
+// The whole warp makes the call. Where the lengths are settled it may come before `await_previous`.
 template <class T, int kDim, class Body>
 __device__ void read_head(const Attention& p, const Sequence& sequence, HeadIndex index, Body body) {
   constexpr int kLanes = kHeadLanes<kDim>, kStep = kLanes * kChunk;
@@ -49,9 +49,9 @@ __device__ void read_head(const Attention& p, const Sequence& sequence, HeadInde
 #pragma unroll 1
   for (int column = threadIdx.x % kLanes * kChunk; column < kDim; column += kStep) {
     const bool exists = column < size, norms = exists && heads.norm_weight;
-    Vector<T> result = load(exists, head, column);
     if (pairs == 0 && !p.query.norm_weight && p.quantization.type == CacheType::plain) {
-      body(column, result);
+      await_previous();
+      body(column, load(exists, head, column));
       continue;
     }
 
@@ -60,12 +60,14 @@ __device__ void read_head(const Attention& p, const Sequence& sequence, HeadInde
     const bool rotary = exists && index.part != Part::value && within >= 0 && within < 2 * pairs;
     const bool second = within >= pairs, apart = rotary && !p.rotary.interleaved;
     const int other = column + (second ? -pairs : pairs);
+    const int64_t row = rotary ? rotary_row(p, sequence, index.token) : -1;
+    const int first_pair = p.rotary.interleaved ? within / 16 * kChunk : second ? within - pairs : within;
+    await_previous();
+    Vector<T> result = load(exists, head, column);
     const Vector<T> partners = load(apart, head, other),
                     partner_weights = load(apart && norms, heads.norm_weight, other);
     const Vector<T> weights = load(norms, heads.norm_weight, column);
     const Vector<T> rest = load(kDim > kStep && (column ^ kStep) < size, head, column ^ kStep);
-    const int64_t row = rotary ? rotary_row(p, sequence, index.token) : -1;
-    const int first_pair = p.rotary.interleaved ? within / 16 * kChunk : second ? within - pairs : within;
     const Vector<T> cos = load(row >= 0, p.rotary.cos, row * pairs + first_pair);
     const Vector<T> sin = load(row >= 0, p.rotary.sin, row * pairs + first_pair);
 

@@ -6,53 +6,90 @@
 
 namespace spillway::cuda {
 
-inline constexpr int kPlaceLatentThreads = 256;
+inline constexpr int kPlaceLatentThreads = 128, kPlaceLatentItems = 2 * kPlaceLatentThreads;
 
-// A block takes one token. It appends the key, normalized and rotated, and writes the queries' rotated
-// columns to `rotated`, [tokens, heads, 2 x pairs].
+// The rotation of one new token.
+template <class T>
+class LatentTurn {
+ public:
+  struct Pair {
+    int first, second;  // its columns among those that rotate
+    float x, y;         // once rotated
+
+    __device__ void store(T* to) const { to[first] = x, to[second] = y; }
+  };
+
+  __device__ LatentTurn(const Attention& p, const Sequence& sequence, int token)
+      : rotary_(p.rotary),
+        angles_(p.rotary.pairs > 0 ? rotary_row(p, sequence, token) * p.rotary.pairs : -1) {}
+
+  __device__ Pair read(const T* from, int pair) const {
+    const int first = rotary_.interleaved ? 2 * pair : pair;
+    const int second = first + (rotary_.interleaved ? 1 : rotary_.pairs);
+    const float x = from[first], y = from[second];
+    const float cos = angles_ < 0 ? 1 : float(static_cast<const T*>(rotary_.cos)[angles_ + pair]);
+    const float sin = angles_ < 0 ? 0 : float(static_cast<const T*>(rotary_.sin)[angles_ + pair]);
+    return {first, second, x * cos - y * sin, y * cos + x * sin};
+  }
+
+ private:
+  const Rotary& rotary_;
+  const int64_t angles_;
+};
+
+// A block appends one token's key, normalized and rotated. A thread has a chunk of it.
+template <class T>
+__device__ void append_latent_key(const Attention& p, const Sequence& sequence, int own) {
+  static_assert(kMaxLatentSize <= kPlaceLatentThreads * kChunk);
+  const bool stored = sequence.past + own < sequence.total;
+  const int64_t offset = stored ? new_offset(p, sequence, {Part::key, own, 0, true}) : kUnmapped;
+  const T* const key = static_cast<const T*>(p.key.data) + p.key.strides(0, 0, sequence.first + own);
+  T* const cached = static_cast<T*>(p.present.keys) + offset;
+  const int column = threadIdx.x * kChunk, pairs = p.rotary.pairs;
+  const bool norms = p.latent.norm_weight && column < p.value_size;
+  if (norms) prefetch(p.latent.norm_weight + column);
+  const LatentTurn<T> turn(p, sequence, own);
+  await_previous();
+  if (offset == kUnmapped) return;
+
+  const bool is_plain = column < p.head_size && unsigned(column - p.rotary.offset) >= unsigned(2 * pairs);
+  const auto chunk = column < p.head_size ? Loaded<T, kChunk>(key + column) : Loaded<T, kChunk>{};
+  Vector<float, kChunk> result;
+  float squares = 0;
+  for (int i = 0; i < kChunk; ++i) {
+    result.at[i] = norms ? chunk[i] * p.latent.norm_weight[column + i] : chunk[i];
+    squares += norms ? chunk[i] * chunk[i] : 0;
+  }
+#pragma unroll 1
+  for (int pair = threadIdx.x; pair < pairs; pair += kPlaceLatentThreads)
+    turn.read(key + p.rotary.offset, pair).store(cached + p.rotary.offset);
+  const float factor = rsqrtf(__fdividef(row_sum(squares), p.value_size) + p.key.epsilon);
+  for (float& x : result.at) x *= norms ? factor : 1;
+  if (is_plain) store_rounded(cached + column, result);
+}
+
+// Blocks (token, 0) append the keys. The others write the queries' rotated columns to `rotated`,
+// [tokens, heads, 2 x pairs], and each has kPlaceLatentItems of those pairs.
 template <class T>
 __global__ void __launch_bounds__(kPlaceLatentThreads)
     place_latent_kernel(const __grid_constant__ Attention p, T* rotated) {
   const int token = blockIdx.x, pairs = p.rotary.pairs;
-  await_previous();
+  if (!p.lengths.settled) await_previous();
   const Sequence sequence(p, find_entry(p, [&](int, int start) { return start <= token; }));
   const int own = token - sequence.first;
-  if (own < 0 || own >= sequence.tokens) return;
+  if (own < 0 || own >= sequence.tokens) return await_previous();
+  if (blockIdx.y == 0) return append_latent_key<T>(p, sequence, own);
 
-  const int64_t angles = pairs > 0 ? rotary_row(p, sequence, own) * pairs : -1;
-  const auto rotate = [&](const T* from, T* to, int pair) {
-    const int first = p.rotary.interleaved ? 2 * pair : pair,
-              second = first + (p.rotary.interleaved ? 1 : pairs);
-    const float x = from[first], y = from[second];
-    const float cos = angles < 0 ? 1 : float(static_cast<const T*>(p.rotary.cos)[angles + pair]);
-    const float sin = angles < 0 ? 0 : float(static_cast<const T*>(p.rotary.sin)[angles + pair]);
-    to[first] = x * cos - y * sin;
-    to[second] = y * cos + x * sin;
-  };
+  // A thread has two pairs of one head.
+  const int item = (blockIdx.y - 1) * kPlaceLatentItems + 2 * threadIdx.x, head = item / pairs;
   const Heads& queries = p.latent.rotating;
-  for (int item = threadIdx.x; item < p.heads * pairs; item += kPlaceLatentThreads) {
-    const int head = item / pairs;
-    rotate(static_cast<const T*>(queries.data) + queries.strides(0, head, token),
-           rotated + (int64_t{token} * p.heads + head) * 2 * pairs, item - head * pairs);
-  }
-
-  const bool stored = sequence.past + own < sequence.total;
-  const int64_t offset = stored ? new_offset(p, sequence, {Part::key, own, 0, true}) : kUnmapped;
-  if (offset == kUnmapped) return;
-  const T* const key = static_cast<const T*>(p.key.data) + p.key.strides(0, 0, token);
-  T* const cached = static_cast<T*>(p.present.keys) + offset;
-  const int normalized = p.latent.norm_weight ? p.value_size : 0;
-  float squares = 0;
-  for (int column = threadIdx.x; column < normalized; column += kPlaceLatentThreads)
-    squares += float(key[column]) * float(key[column]);
-  const float factor = rsqrtf(__fdividef(row_sum(squares), p.value_size) + p.key.epsilon);
-  for (int column = threadIdx.x; column < p.head_size; column += kPlaceLatentThreads) {
-    if (const int pair = column - p.rotary.offset; pair < 0 || pair >= 2 * pairs) {
-      cached[column] = float(key[column]) * (column < normalized ? factor * p.latent.norm_weight[column] : 1);
-    } else if (pair < pairs) {
-      rotate(key + p.rotary.offset, cached + p.rotary.offset, pair);
-    }
-  }
+  const T* const from = static_cast<const T*>(queries.data) + queries.strides(0, head, token);
+  T* const to = rotated + (int64_t{token} * p.heads + head) * 2 * pairs;
+  const LatentTurn<T> turn(p, sequence, own);
+  await_previous();
+  if (head >= p.heads) return;
+  const auto first = turn.read(from, item % pairs), second = turn.read(from, item % pairs + 1);
+  first.store(to), second.store(to);
 }
 
 // Starts copies into tiles with rows of kMaxLatentSize, by the first Tiles::kThreads threads. Eight of them

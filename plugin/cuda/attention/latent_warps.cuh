@@ -17,7 +17,7 @@ struct LatentWarpTiles {
   static constexpr int kParts = 4, kRows = 32, kKeys = 32, kDim = kMaxLatentSize;
   static constexpr int kWarps = kRows / 16 * kParts, kThreads = kWarps * kWarp, kBlockThreads = kThreads;
   static constexpr int kKeyColumns = kDim / kParts, kValueColumns = kMaxHeadSize / kParts;
-  static constexpr int kBlocksPerMultiprocessor = 1, kMinSplitTiles = 2;
+  static constexpr int kBlocksPerMultiprocessor = 1, kMinSplitTiles = 1;
 
   template <class T>
   struct Memory {
@@ -39,9 +39,11 @@ __global__ void __launch_bounds__(LatentWarpTiles::kThreads)
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, part = warp % Tiles::kParts;
   const int warp_row = warp / Tiles::kParts * 16, key_column = part * Tiles::kKeyColumns;
 
-  await_previous();
+  if (!p.lengths.settled) await_previous();
   const Share<T, Tiles> share(p);
   share.report_misfits();
+  share.prefetch_keys(2 * kKeys);
+  await_previous();
   if (share.rows <= 0) return;
   const LatentCopy<T, Tiles> copy(p, share);
   const int begin = share.keys.begin, end = share.keys.end;

@@ -6,21 +6,9 @@
 
 #include "cuda/attention/core.cuh"
 #include "cuda/attention/inputs.cuh"
+#include "cuda/attention/merge.cuh"
 
 namespace spillway::cuda {
-
-// For each head of the output, and then each split. A split with a sum of zero leaves its output unwritten.
-struct Partials {
-  Softmax* softmax;
-  float* output;  // [value_size] each
-  int splits;
-};
-
-inline constexpr int kMaxSplits = 128;
-
-// Joins the splits of `heads` heads.
-void merge_splits(const Partials& partials, DType type, void* output, int heads, int head_size,
-                  Stream stream);
 
 // In a packed batch, an entry's tiles of `rows` rows are numbered from here. That leaves a gap of at most
 // one.
@@ -87,6 +75,21 @@ class Share {
     if (first_key < keys.end) Copy::start(p, sequence, kv_head, values, first_key, keys.end, tile);
   }
 
+  // Asks L2 for the first keys and values, a thread a key. This may come before `await_previous`.
+  __device__ void prefetch_keys(int most) const {
+    if (rows <= 0 || threadIdx.x >= min(keys.end - keys.begin, most)) return;
+    const int place = keys.begin + threadIdx.x, index = page_index(p.pages, place);
+    const auto paged_offset = [&] {
+      const int page = __ldcg(p.pages.table + int64_t{sequence.entry} * p.pages.per_entry + index);
+      return offset_in_pages(p, page, kv_head, place - index * p.pages.size);
+    };
+    const int64_t offset = p.pages.table ? paged_offset() : cache_offset(p, sequence, kv_head, place);
+    for (int column = 0; offset >= 0 && column < p.head_size; column += 1024 / p.quantization.bits) {
+      prefetch(cache_address(p, false, offset + column));
+      if (p.value_size == p.head_size) prefetch(cache_address(p, true, offset + column));
+    }
+  }
+
   // Starts copying queries that need no preparing. Rows of a product are independent, so the tile's other
   // rows may hold anything.
   template <class Tile>
@@ -101,13 +104,13 @@ class Share {
     }
   }
 
-  // `mine` are a warp's rows, from `warp_row` of the share on.
+  // `mine` are a warp's rows, from `warp_row` of the share on. Of warps that divide keys, one has the sink.
   template <class Rows>
-  __device__ void start(Rows& mine, int warp_row) const {
+  __device__ void start(Rows& mine, int warp_row, bool has_sink = true) const {
 #pragma unroll
     for (int i = 0; i < Rows::kRows; ++i) {
       mine.start(i, {kNoScore, 0});
-      if (!p.scoring.has_sink || blockIdx.y > 0) continue;
+      if (!p.scoring.has_sink || !has_sink || blockIdx.y > 0) continue;
       const T* const sinks = static_cast<const T*>(p.scoring.sink);
       mine.start(i, {fmaxf(sinks ? float(sinks[head(warp_row + mine.row(i))]) * kLog2E : 0, kNoScore), 1});
     }
@@ -145,7 +148,7 @@ class Share {
       });
       scale = 1;
     }
-    if (first_key < unmasked_.begin || first_key + Tiles::kKeys > unmasked_.end) {
+    if (first_key < unmasked_.begin || first_key + Rows::kTileKeys > unmasked_.end) {
       each_row([&](int i, int row) {
         const KeyRange seen = sequence.visible(scoring, token(row));
         mine.each_score(i, [&](float& score, int key) {
@@ -174,7 +177,7 @@ class Share {
         mine.each_output(i,
                          [&](float& x, float& y, int column) { x *= scale(column), y *= scale(column + 1); });
       }
-      const int64_t offset = p.output_strides(sequence.entry, head(row), sequence.first + token(row));
+      const int64_t offset = output_offset(row);
       const Softmax state = mine.softmax[i];
       if (partials.splits == 1) {
         T* to = static_cast<T*>(p.output) + offset + warp_column;
@@ -184,8 +187,7 @@ class Share {
         });
         continue;
       }
-      const int index =
-          unsigned(offset) / p.value_size * partials.splits + blockIdx.y;  // few, or there were no splits
+      const int index = partial_index(offset, partials);
       if (warp_column + mine.first_column() == 0) partials.softmax[index] = state;
       if (state.sum == 0) continue;
       float* to = partials.output + int64_t{index} * p.value_size + warp_column;
@@ -195,13 +197,41 @@ class Share {
     }
   }
 
+  // The same for a chunk of one row.
+  __device__ __forceinline__ void write_chunk(int row, int column, Softmax state,
+                                              Vector<float, kChunk> output, const Partials& partials) const {
+    if (column >= p.value_size) return;
+    if (p.quantization.type != CacheType::plain) {
+      for (int i = 0; i < kChunk; ++i) output.at[i] *= scale_of(p, true, kv_head, column + i);
+    }
+    const int64_t offset = output_offset(row);
+    if (partials.splits == 1) {
+      const float factor = state.sum == 0 ? 0 : __fdividef(1, state.sum);
+      Vector<T> result;
+      for (int i = 0; i < kChunk; ++i) result.at[i] = output.at[i] * factor;
+      return store_vector(static_cast<T*>(p.output) + offset + column, result);
+    }
+    const int index = partial_index(offset, partials);
+    if (column == 0) partials.softmax[index] = state;
+    if (state.sum != 0) store_vector(partials.output + int64_t{index} * p.value_size + column, output);
+  }
+
  private:
+  __device__ int64_t output_offset(int row) const {
+    return p.output_strides(sequence.entry, head(row), sequence.first + token(row));
+  }
+
+  // The output is small, or there were no splits.
+  __device__ int partial_index(unsigned output_offset, const Partials& partials) const {
+    return output_offset / p.value_size * partials.splits + blockIdx.y;
+  }
+
   static constexpr float kLeastBias =
       kNoScore / 10;  // so that a row of the least finite biases still has weights
 
   template <class Rows>
   __device__ __forceinline__ void mask_unmapped(Rows& mine, int first_key) const {
-    constexpr int kWords = ceil_div(Tiles::kKeys, kWarp);
+    constexpr int kWords = ceil_div(Rows::kTileKeys, kWarp);
     int pages[kWords];
     uint32_t unmapped[kWords], any = 0;
 #pragma unroll

@@ -14,7 +14,6 @@ template <int kHeadDim>
 struct WarpgroupTiles {
   static constexpr int kThreads = kWarpgroup, kBlockThreads = 3 * kWarpgroup, kBlocksPerMultiprocessor = 1;
   static constexpr int kDim = kHeadDim, kRows = 128, kKeys = kDim > 128 ? 64 : 128, kMinSplitTiles = 1;
-  static constexpr bool kDecode = false;
   static constexpr int kSlots = kDim > 128 ? 4 : 6;
   static constexpr int kSharedBytes = kSwizzleAlignment + (kRows + kSlots * kKeys) * kDim * sizeof(__half);
 };
@@ -189,18 +188,13 @@ __device__ __forceinline__ void attend_by_warpgroups(const Attention& p, const P
   }
 }
 
-// Its bound on threads tells the host whether it was compiled with the instructions.
 template <class T, class Tiles>
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 __global__ void __launch_bounds__(Tiles::kBlockThreads, 1)
     attend_with_warpgroups_kernel(const __grid_constant__ Attention p,
                                   const __grid_constant__ Partials partials) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   attend_by_warpgroups<T, Tiles>(p, partials);
-}
-#else
-__global__ void __launch_bounds__(kWarp)
-    attend_with_warpgroups_kernel(const __grid_constant__ Attention, const __grid_constant__ Partials) {
-}
 #endif
+}
 
 }  // namespace spillway::cuda

@@ -1,18 +1,16 @@
 // The sparse attention kernel. Tokens share no keys, so the rows of a block are query heads of one token.
 #pragma once
 
+#include "cuda/attention/key_warps.cuh"
 #include "cuda/attention/sparse/team.cuh"
 #include "cuda/attention/sparse/validation.cuh"
 
 namespace spillway::cuda {
 
-// A warp has 16 keys of a tile and up to 128 columns of the output. Heads are padded with zeros to kDim.
-template <int kHeadDim>
-struct GatherTiles {
-  static constexpr int kDim = kHeadDim, kRows = 16, kColumns = 128;
-  static constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBlocksPerMultiprocessor = kDim > 256 ? 2 : 3;
-  static constexpr int kColumnWarps = kDim / kColumns, kKeyWarps = kWarps / kColumnWarps;
-  static constexpr int kKeys = 16 * kKeyWarps;
+template <int kDim>
+struct GatherTiles : KeyWarps<kDim> {
+  using KeyWarps<kDim>::kKeys;
+  static constexpr int kBlocksPerMultiprocessor = kDim > 256 ? 2 : 3;
   static constexpr int kSpan = 512;  // keys that are looked up at once
   // Two tiles of keys and values, through which the warps' results pass at the end; then the offsets.
   static constexpr int kTileBytes = 4 * kKeys * SharedTile<__half, kDim>::kPitch * sizeof(__half);
@@ -220,45 +218,20 @@ class Gather {
                         [&](float& x, float& y, int column) { x *= scale(column), y *= scale(column + 1); });
   }
 
-  // Joins the warps that divided the keys.
   __device__ __forceinline__ void write() {
-    constexpr int kPitch = kDim + kChunk, kAllRows = Tiles::kKeyWarps * Tiles::kRows;
-    static_assert(kAllRows * kPitch * sizeof(float) <= Tiles::kTileBytes);
-    float* const outputs = reinterpret_cast<float*>(shared_);
-    Softmax* const states = reinterpret_cast<Softmax*>(offsets());
-    rows_.finish();
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = key_warp() * Tiles::kRows + rows_.row(i);
-      if (warp_column() + rows_.first_column() == 0) states[row] = rows_.softmax[i];
-      rows_.each_output(i, [&](float x, float y, int column) {
-        *reinterpret_cast<float2*>(outputs + row * kPitch + warp_column() + column) = {x, y};
-      });
-    }
-    __syncthreads();
-
+    static_assert(sizeof(typename Tiles::Results) <= Tiles::kTileBytes);
     const Partials& partials = work_.partials;
-    const int column = Copy::column();
-#pragma unroll 1
-    for (int row = Copy::row(); row < heads_ && column < p.head_size; row += Copy::kStep) {
-      Softmax state{kNoScore, 0};
-      for (int i = row; i < kAllRows; i += Tiles::kRows) state.peak = fmaxf(state.peak, states[i].peak);
-      Floats total{};
-      for (int i = row; i < kAllRows; i += Tiles::kRows) {
-        const float weight = fast_exp2(states[i].peak - state.peak);
-        const Floats part = load_floats(outputs + i * kPitch + column);
-        state.sum += weight * states[i].sum;
-        for (int j = 0; j < kChunk; ++j) total.at[j] += weight * part.at[j];
-      }
+    Tiles::template join<T>(rows_, heads_, shared_, [&](int row, int column, Softmax state, auto sums) {
+      if (column >= p.head_size) return;
       const bool whole = partials.splits == 1;
       const float factor = !whole ? 1 / kGain : state.sum == 0 ? 0 : 1 / (kGain * state.sum);
-      for (float& each : total.at) each *= factor;
+      Floats total;
+      for (int i = 0; i < kChunk; ++i) total.at[i] = sums.at[i] * factor;
       const int64_t index = head_of(row) * partials.splits + blockIdx.z;
       store_floats(whole ? p.output : partials.output, whole ? s.table_type : DType::f32,
                    index * p.head_size + column, total);
       if (!whole && column == 0) partials.softmax[index] = state;
-    }
+    });
   }
 
   const SparseAttention& s;
