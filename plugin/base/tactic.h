@@ -21,7 +21,7 @@ inline constexpr int kMostWarps = 16, kMostStages = 4;
 using Tactics = std::array<Tactic, 9>;
 
 inline Tactic tactic_for(const Tactics& tactics, int rows) {
-  const size_t index = std::bit_width(unsigned(rows - 1));
+  const unsigned index = std::bit_width(unsigned(rows - 1));
   return index < tactics.size() ? tactics[index] : Tactic{};
 }
 

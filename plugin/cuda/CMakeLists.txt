@@ -1,6 +1,7 @@
 target_include_directories(onnxruntime_ep_spillway SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_sources(onnxruntime_ep_spillway PRIVATE
   attention/attention.cu
+  attention/merge.cu
   attention/rotary.cu
   attention/staging.cu
   experts/experts.cu
@@ -21,6 +22,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   onnx/top_k.cu
   product/narrow.cu
   product/packed.cu
+  product/plan.cc
   product/tuner.cc
   recurrent/causal_conv.cu
   recurrent/chunked.cu

@@ -24,8 +24,15 @@ def grid(name: str) -> np.ndarray:
     return np.ascontiguousarray(definition.grid)
 
 
+def zipped_ranks(entries: np.ndarray) -> np.ndarray:
+    """Each weight's rank among the magnitudes. Byte n has that of weight n, under that of weight n + 4."""
+    ranks: np.ndarray = np.searchsorted(np.unique(entries), entries)
+    return np.ascontiguousarray(ranks[..., :4] | ranks[..., 4:] << 4)
+
+
 def main() -> None:
     tables = [table(name, grid(name)) for name in ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")]
+    tables += [table(f"{name}_ranks", zipped_ranks(grid(name))) for name in ("iq2_xxs", "iq2_xs", "iq2_s")]
     tables.append(table("iq1", 8 * (grid("iq1_s") + 1)))
     Path(sys.argv[1]).write_text(
         f'#pragma once\n#include "base/common.h"\nnamespace spillway::codebooks {{\n{"".join(tables)}}}\n'

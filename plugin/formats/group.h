@@ -5,6 +5,7 @@
 //   unpack(row, group)    the weights [32 * group, 32 * group + 32) of the row that starts at `row`
 #pragma once
 
+#include <bit>
 #include <cstring>
 
 #include "base/dtype.h"
@@ -12,6 +13,21 @@
 namespace spillway {
 
 inline constexpr int kGroup = 32;
+
+// Byte i of the result is the byte of `low` (0 to 3) or `high` (4 to 7) that nibble i of `choice` names.
+// Adding 8 to a nibble fills the byte with the named one's top bit.
+SPILLWAY_SHARED uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  uint32_t chosen = 0;
+#ifdef __CUDA_ARCH__  // __byte_perm would mask `choice` first
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(choice));
+#else
+  for (int i = 0; i < 4; ++i, choice >>= 4) {
+    const uint32_t byte = (uint64_t{high} << 32 | low) >> (choice & 7) * 8 & 0xff;
+    chosen |= (choice & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
+#endif
+  return chosen;
+}
 
 // Weight i is scale[i / 16] * code(i) + offset[i / 16].
 struct CodeGroup {
@@ -40,6 +56,25 @@ struct CodeGroup {
 // A group whose codes were a stream of nibbles, which the GPU can also read as they are.
 struct NibbleGroup : CodeGroup {
   uint32_t nibbles[kGroup / 8];
+};
+
+// A group whose codes were found in another order, which the GPU can also read as it is. Each two runs of
+// kRun weights alternate: with runs of 4, the order is 0 4 1 5 2 6 3 7, 8 12 9 13 and so on.
+template <int kRun>
+struct ZippedGroup : CodeGroup {
+  uint32_t zipped[kGroup / 4];
+
+  SPILLWAY_SHARED static constexpr int place(int weight) {
+    return weight / (2 * kRun) * 2 * kRun + weight % kRun * 2 + weight / kRun % 2;
+  }
+
+  // Fills `codes`. Where nothing reads those, the compiler drops this.
+  SPILLWAY_SHARED void unzip() {
+    for (int i = 0; i < kGroup / 4; ++i) {
+      const int first = place(4 * i);
+      codes[i] = choose_bytes(zipped[first / 4], zipped[first / 4 + 1], first % 2 ? 0x7531 : 0x6420);
+    }
+  }
 };
 
 // Weights stored as plain floating-point numbers.
@@ -107,19 +142,11 @@ SPILLWAY_SHARED uint32_t load_word(const uint8_t* from) {
 
 SPILLWAY_SHARED float load_f16(const uint8_t* from) { return f16_to_float(load_bits<uint16_t>(from)); }
 
-// Byte i of the result is the byte of `low` (0 to 3) or `high` (4 to 7) that nibble i of `choice` names.
-// On the device, adding 8 to a nibble fills the byte with the named one's top bit.
-SPILLWAY_SHARED uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+SPILLWAY_SHARED uint32_t count_ones(uint32_t bits) {
 #ifdef __CUDA_ARCH__
-  uint32_t chosen;  // __byte_perm would mask `choice` first
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(choice));
-  return chosen;
+  return __popc(bits);
 #else
-  uint32_t chosen = 0;
-  for (int i = 0; i < 4; ++i)
-    chosen |= static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (choice >> 4 * i & 7) * 8 & 0xff)
-              << 8 * i;
-  return chosen;
+  return std::popcount(bits);
 #endif
 }
 
@@ -175,16 +202,26 @@ struct NibbleTable {
 
   // Those of the four low (0) or high (1) nibbles of a word.
   SPILLWAY_SHARED uint32_t operator()(uint32_t nibbles, int half) const {
+    // Where no code has its top bit set, each half of the table gives 0 for a nibble of the other.
+    if (((words[0] | words[1] | words[2] | words[3]) & 0x80808080) == 0) {
+      return choose_bytes(words[0], words[1], nibbles >> 16 * half) +
+             choose_bytes(words[2], words[3], (nibbles ^ 0x88888888) >> 16 * half);
+    }
     const uint32_t place = (nibbles & 0x77777777) >> 16 * half;
     const uint32_t side = ((nibbles >> 1 & 0x44444444) | 0x32103210) >> 16 * half;
     return choose_bytes(choose_bytes(words[0], words[1], place), choose_bytes(words[2], words[3], place),
                         side);
   }
 
-  // Those of the low nibbles of four bytes, and those of their high ones.
-  SPILLWAY_SHARED void split(uint32_t bytes, uint32_t& low, uint32_t& high) const {
-    const uint32_t first = (*this)(bytes, 0), second = (*this)(bytes, 1);
-    low = choose_bytes(first, second, 0x6420), high = choose_bytes(first, second, 0x7531);
+  // Of 16 bytes. In each kRun of them, the low nibbles come before the high ones.
+  template <int kRun, int kAlignment>
+  SPILLWAY_SHARED ZippedGroup<kRun> look_up(const uint8_t* from) const {
+    uint32_t nibbles[4];
+    load_words<4, kAlignment>(from, nibbles);
+    ZippedGroup<kRun> out;
+    for (int i = 0; i < 8; ++i) out.zipped[i] = (*this)(nibbles[i / 2], i % 2);
+    out.unzip();
+    return out;
   }
 };
 

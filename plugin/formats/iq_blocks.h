@@ -12,11 +12,9 @@ SPILLWAY_SHARED constexpr NibbleTable iq4_table() {
 
 // 16 bytes of split nibbles. Weight: step * the nibble's entry.
 template <int kAlignment>
-SPILLWAY_SHARED CodeGroup unpack_iq4(const uint8_t* nibbles, float step) {
+SPILLWAY_SHARED auto unpack_iq4(const uint8_t* nibbles, float step) {
   constexpr NibbleTable kTable = iq4_table();
-  CodeGroup out;
-  load_words<4, kAlignment>(nibbles, out.codes);
-  for (int i = 0; i < 4; ++i) kTable.split(out.codes[i], out.codes[i], out.codes[i + 4]);
+  auto out = kTable.look_up<16, kAlignment>(nibbles);
   out.set(step, 128);
   return out;
 }
@@ -26,7 +24,7 @@ struct IQ4_NL {
   static constexpr int kId = 20, kElements = 32, kBytes = 18, kCodeBits = 8;
   static constexpr const char* kName = "iq4_nl";
 
-  SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
+  SPILLWAY_SHARED static auto unpack(const uint8_t* row, int group) {
     return unpack_iq4<2>(row + group * kBytes + 2, load_f16(row + group * kBytes));
   }
 };
@@ -36,7 +34,7 @@ struct IQ4_XS {
   static constexpr int kId = 23, kElements = 256, kBytes = 136, kCodeBits = 8;
   static constexpr const char* kName = "iq4_xs";
 
-  SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
+  SPILLWAY_SHARED static auto unpack(const uint8_t* row, int group) {
     const uint8_t* block = row + (group >> 3) * kBytes;
     const int j = group & 7;
     const int scale = (load_word<4>(block + 4) >> 4 * j & 15) | (load_bits<uint16_t>(block + 2) >> 2 * j & 3)
@@ -67,9 +65,13 @@ struct SignedGrid {
             ((static_cast<uint32_t>(eight >> 32 * word) ^ negative * 0x7f) + negative) ^ 0x40404040;
       }
     }
+    set_scales(block, j, out);
+    return out;
+  }
+
+  SPILLWAY_SHARED static void set_scales(const uint8_t* block, int j, CodeGroup& out) {
     for (int half = 0; half < 2; ++half)
       out.set(half, load_f16(block) * F::kUnit * static_cast<float>(2 * F::scale(block, j, half) + 1), kZero);
-    return out;
   }
 
   // Each byte holds seven signs. The eighth makes the number of negative weights even.
@@ -80,35 +82,72 @@ struct SignedGrid {
   }
 };
 
-// f16 d; for each group, four entries' numbers, and a word of 4 × 7 signs under the scale.
-struct IQ2_XXS : SignedGrid<IQ2_XXS> {
-  static constexpr int kId = 16, kBytes = 66;
-  static constexpr const char* kName = "iq2_xxs";
+// The IQ2 formats have three magnitudes. So a magnitude's rank and a sign fit in a nibble, and one
+// instruction looks up four codes. In place of `signs`, F gives for the weights [8 * i, 8 * i + 8)
+//   ranks(block, j, i)          a nibble each, zipped in runs of 4
+//   seven_signs(block, j, i)    a bit each for all but the last
+//   last_sign(block, j, i)      in the lowest bit; by default, the number of negative weights is even
+template <class F>
+struct ThreeMagnitudes : SignedGrid<F> {
   static constexpr float kUnit = 0.125f;
 
-  SPILLWAY_SHARED static uint64_t magnitudes(const uint8_t* block, int j, int i) {
-    return codebooks::iq2_xxs()[block[2 + 8 * j + i]];
+  SPILLWAY_SHARED static auto unpack(const uint8_t* row, int group) {
+    constexpr uint32_t kZeros = 0x404040, kMagnitudes = 8 | 25 << 8 | 43 << 16;
+    const uint8_t* block = row + (group >> 3) * F::kBytes;
+    const int j = group & 7;
+    ZippedGroup<4> out;
+    for (int i = 0; i < 4; ++i) {
+      // Of four copies of the signs, 7 bits apart, copy n has those of weights n and n + 4 in place.
+      const uint32_t signs = F::seven_signs(block, j, i) * 0x00810204 + (F::last_sign(block, j, i) << 30);
+      const uint32_t choice = F::ranks(block, j, i) | (signs & 0x44444444);
+      for (int half = 0; half < 2; ++half)
+        out.zipped[2 * i + half] =
+            choose_bytes(kZeros + kMagnitudes, kZeros - kMagnitudes, choice >> 16 * half);
+    }
+    out.unzip();
+    F::set_scales(block, j, out);
+    return out;
   }
-  SPILLWAY_SHARED static uint32_t signs(const uint8_t* block, int j) {
-    return with_parity(spread<7>(load_word<2>(block + 6 + 8 * j)));
+
+  SPILLWAY_SHARED static uint32_t last_sign(const uint8_t* block, int j, int i) {
+    return count_ones(F::seven_signs(block, j, i));
+  }
+};
+
+// f16 d; for each group, four entries' numbers, and a word of 4 × 7 signs under the scale.
+struct IQ2_XXS : ThreeMagnitudes<IQ2_XXS> {
+  static constexpr int kId = 16, kBytes = 66;
+  static constexpr const char* kName = "iq2_xxs";
+
+  SPILLWAY_SHARED static int entry(const uint8_t* block, int j, int i) { return block[2 + 8 * j + i]; }
+  SPILLWAY_SHARED static uint64_t magnitudes(const uint8_t* block, int j, int i) {
+    return codebooks::iq2_xxs()[entry(block, j, i)];
+  }
+  SPILLWAY_SHARED static uint32_t ranks(const uint8_t* block, int j, int i) {
+    return codebooks::iq2_xxs_ranks()[entry(block, j, i)];
+  }
+  SPILLWAY_SHARED static uint32_t seven_signs(const uint8_t* block, int j, int i) {
+    return load_word<2>(block + 6 + 8 * j) >> 7 * i & 127;
   }
   SPILLWAY_SHARED static int scale(const uint8_t* block, int j, int) { return block[9 + 8 * j] >> 4; }
 };
 
 // f16 d; for each eight weights, an entry's nine bits under seven signs; a nibble of scale for each 16.
-struct IQ2_XS : SignedGrid<IQ2_XS> {
+struct IQ2_XS : ThreeMagnitudes<IQ2_XS> {
   static constexpr int kId = 17, kBytes = 74;
   static constexpr const char* kName = "iq2_xs";
-  static constexpr float kUnit = 0.125f;
 
-  SPILLWAY_SHARED static uint64_t magnitudes(const uint8_t* block, int j, int i) {
-    return codebooks::iq2_xs()[load_bits<uint16_t>(block + 2 + 8 * j + 2 * i) & 511];
+  SPILLWAY_SHARED static uint32_t bits(const uint8_t* block, int j, int i) {
+    return load_bits<uint16_t>(block + 2 + 8 * j + 2 * i);
   }
-  SPILLWAY_SHARED static uint32_t signs(const uint8_t* block, int j) {
-    uint32_t words[2];
-    load_words<2, 2>(block + 2 + 8 * j, words);
-    const auto pair = [](uint32_t word) { return (word >> 9 & 0x7f) | (word >> 17 & 0x7f00); };
-    return with_parity(pair(words[0]) | pair(words[1]) << 16);
+  SPILLWAY_SHARED static uint64_t magnitudes(const uint8_t* block, int j, int i) {
+    return codebooks::iq2_xs()[bits(block, j, i) & 511];
+  }
+  SPILLWAY_SHARED static uint32_t ranks(const uint8_t* block, int j, int i) {
+    return codebooks::iq2_xs_ranks()[bits(block, j, i) & 511];
+  }
+  SPILLWAY_SHARED static uint32_t seven_signs(const uint8_t* block, int j, int i) {
+    return bits(block, j, i) >> 9;
   }
   SPILLWAY_SHARED static int scale(const uint8_t* block, int j, int half) {
     return block[66 + j] >> 4 * half & 15;
@@ -117,16 +156,24 @@ struct IQ2_XS : SignedGrid<IQ2_XS> {
 
 // f16 d; the low bytes of 32 entries' numbers; 32 bytes of signs; the entries' top two bits; 16 nibbles of
 // scale.
-struct IQ2_S : SignedGrid<IQ2_S> {
+struct IQ2_S : ThreeMagnitudes<IQ2_S> {
   static constexpr int kId = 22, kBytes = 82;
   static constexpr const char* kName = "iq2_s";
-  static constexpr float kUnit = 0.125f;
 
-  SPILLWAY_SHARED static uint64_t magnitudes(const uint8_t* block, int j, int i) {
-    return codebooks::iq2_s()[block[2 + 4 * j + i] | (block[66 + j] << (8 - 2 * i) & 0x300)];
+  SPILLWAY_SHARED static int entry(const uint8_t* block, int j, int i) {
+    return block[2 + 4 * j + i] | (block[66 + j] << (8 - 2 * i) & 0x300);
   }
-  SPILLWAY_SHARED static uint32_t signs(const uint8_t* block, int j) {
-    return load_word<2>(block + 34 + 4 * j);
+  SPILLWAY_SHARED static uint64_t magnitudes(const uint8_t* block, int j, int i) {
+    return codebooks::iq2_s()[entry(block, j, i)];
+  }
+  SPILLWAY_SHARED static uint32_t ranks(const uint8_t* block, int j, int i) {
+    return codebooks::iq2_s_ranks()[entry(block, j, i)];
+  }
+  SPILLWAY_SHARED static uint32_t seven_signs(const uint8_t* block, int j, int i) {
+    return block[34 + 4 * j + i] & 127;
+  }
+  SPILLWAY_SHARED static uint32_t last_sign(const uint8_t* block, int j, int i) {
+    return block[34 + 4 * j + i] >> 7;
   }
   SPILLWAY_SHARED static int scale(const uint8_t* block, int j, int half) {
     return block[74 + j] >> 4 * half & 15;

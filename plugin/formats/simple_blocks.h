@@ -181,12 +181,10 @@ struct MXFP4 {
   static constexpr int kId = 39, kElements = 32, kBytes = 17, kCodeBits = 5;
   static constexpr const char* kName = "mxfp4";
 
-  SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
+  SPILLWAY_SHARED static auto unpack(const uint8_t* row, int group) {
     constexpr NibbleTable kTable = e2m1_table();
     const uint8_t* block = row + group * kBytes;
-    CodeGroup out;
-    load_words<4, 1>(block + 1, out.codes);
-    for (int i = 0; i < 4; ++i) kTable.split(out.codes[i], out.codes[i], out.codes[i + 4]);
+    auto out = kTable.look_up<16, 1>(block + 1);
     out.set(e8m0_to_float(block[0]) / 2, kE2M1Zero);
     return out;
   }
@@ -198,14 +196,10 @@ struct NVFP4 {
   static constexpr int kId = 40, kElements = 64, kBytes = 36, kCodeBits = 5;
   static constexpr const char* kName = "nvfp4";
 
-  SPILLWAY_SHARED static CodeGroup unpack(const uint8_t* row, int group) {
+  SPILLWAY_SHARED static auto unpack(const uint8_t* row, int group) {
     constexpr NibbleTable kTable = e2m1_table();
     const uint8_t* block = row + (group >> 1) * kBytes;
-    CodeGroup out;
-    uint32_t words[4];
-    load_words<4, 4>(block + 4 + (group & 1) * 16, words);
-    for (int i = 0; i < 4; ++i)
-      kTable.split(words[i], out.codes[i + i / 2 * 2], out.codes[i + i / 2 * 2 + 2]);
+    auto out = kTable.look_up<8, 4>(block + 4 + (group & 1) * 16);
     for (int half = 0; half < 2; ++half) {
       const uint32_t bits = block[(group & 1) * 2 + half];  // as a float16 they are 256 times too small
       out.set(half, bits == 0x7f ? 0 : 128 * f16_to_float((bits & 0x7f) << 7), kE2M1Zero);

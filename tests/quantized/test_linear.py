@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from quantized.test_kernel_choice import VERBOSE, variants
+from support import packed
 from support.harness import BF16, F16, F32, assert_close
-from support.packed_cases import ROUNDING, MatMul
+from support.packed_cases import ROUNDING, MatMul, off_grid
 
 pytestmark = pytest.mark.gpu
 
@@ -13,12 +14,17 @@ pytestmark = pytest.mark.gpu
 class Linear(MatMul):
     domain, operator = "ai.spillway", "Linear"
 
-    def __init__(self, format_name="Q8_0", dtype=F16, sizes=(50, 7, 20), bias=True):
-        super().__init__(format_name, dtype, n=sum(sizes))
-        parts = np.split(self.constants.pop("weights"), np.cumsum(sizes)[:-1])
-        self.constants |= {f"part{index}": part for index, part in enumerate(parts)}
+    def __init__(self, formats=("Q8_0",) * 3, dtype=F16, sizes=(50, 7, 20), bias=True):
+        super().__init__(formats[0], dtype, n=sum(sizes), k=off_grid(*formats))
+        parts = [
+            packed.random_packed(self.rng, name, (n, self.k)) for name, n in zip(formats, sizes, strict=True)
+        ]
+        self.weights = np.concatenate(list(map(packed.decode, parts, formats))).astype(np.float64)
+        self.constants = {f"part{index}": part for index, part in enumerate(parts)}
         self.inputs = ["x", "bias" * bias, *self.constants]
         self.constants["bias"] = self.normal(sum(sizes)) * dtype.type(bias)
+        del self.attributes["packed_type"]
+        self.attributes["packed_types"] = [packed.format_id(name) for name in formats]
 
     def expected(self, feeds):
         return super().expected(feeds) + self.constants["bias"].astype(np.float64)
@@ -28,8 +34,17 @@ class Linear(MatMul):
 @pytest.mark.parametrize("format_name", ["F32", "Q8_0", "Q6_K"])
 @pytest.mark.parametrize(("sizes", "bias"), [((77,), True), ((50, 7, 20), True), ((33, 33), False)])
 def test_joined_matrices(format_name, dtype, sizes, bias):
-    case = Linear(format_name, dtype, sizes, bias).open("gpu")
+    case = Linear([format_name] * len(sizes), dtype, sizes, bias).open("gpu")
     for rows in [1, 3, 8, 9, 131]:
+        case.check(case.feeds(rows))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("sizes", [(50, 7, 20, 3), (4096, 256, 256, 32)])
+@pytest.mark.parametrize("formats", [("F32", "Q4_K", "Q4_K", "Q6_K"), ("F32", "Q6_K", "Q4_K", "F32")])
+def test_matrices_of_several_formats(formats, sizes, dtype):
+    case = Linear(formats, dtype, sizes).open("gpu")
+    for rows in [1, 3, 9, 131]:
         case.check(case.feeds(rows))
 
 
@@ -46,7 +61,7 @@ def test_a_tensor_that_is_too_short_is_refused(name, cause):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 @pytest.mark.parametrize("format_name", ["F32", "F16", "BF16"])
 def test_narrow_matrices_keep_their_weights_exact(format_name, dtype, capfd):
-    for n, k in [(1, 32), (32, 2880), (61, 8192)]:
+    for n, k in [(1, 32), (32, 2880), (61, 8192), (4, 10240), (3, 16384)]:
         case = MatMul(format_name, dtype, n=n, k=k).open("gpu", severity=VERBOSE)
         assert variants(case, 1, capfd) == {"narrow"}
         for rows in [1, 8]:

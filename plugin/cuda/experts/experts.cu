@@ -10,17 +10,19 @@ namespace {
 
 using Epilogue = Product::Epilogue;
 using Pending = Product::Pending;
+using Tasks = Product::Tasks;
 
 constexpr int kThreads = 128;
 
 // Runs the tasks' projections. `pending` is what the kernel before the first of them leaves unfinished.
 void project(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
-             int count, int capacity, Pending pending, Stream stream) {
+             int count, int capacity, Pending pending, Stream stream, Tasks wanted = Tasks::all) {
   const ExpertLayer& layer = placed.layer;
   Product product{.up = layer.banks[kUp],
                   .activation = layer.activation,
                   .tasks = workspace.tasks + first,
-                  .sorted_routes = workspace.sorted_routes,
+                  .wanted = wanted,
+                  .sorted_routes = capacity == 1 ? nullptr : workspace.sorted_routes,
                   .task_count = count,
                   .rows = capacity <= kFewRows ? std::min(call.rows, capacity) : call.rows,
                   .routes_per_row = layer.routing.top_k,
@@ -138,9 +140,21 @@ void run_step(const PlacedLayer& placed, const MissPath* misses, const ExpertCal
   const int capacity = 8 * routes <= experts ? 1 : 2 * routes <= experts ? 2 : kFewRows;
   const int distinct = std::min(routes, experts), tasks = distinct + (routes - distinct) / capacity;
   route_step(placed, call, workspace, {misses ? misses->staging : nullptr, decode, capacity, tasks}, stream);
-  if (misses) serve_misses(placed, *misses, call, workspace, stream);
-  project(placed, call, workspace, 0, tasks, capacity, misses ? Pending::missed_experts : Pending::anything,
-          stream);
+  const auto run = [&](Tasks wanted, Pending pending, Stream on) {
+    project(placed, call, workspace, 0, tasks, capacity, pending, on, wanted);
+  };
+  if (!misses) {
+    run(Tasks::all, Pending::anything, stream);
+  } else if (properties().architecture >= 90) {
+    serve_misses(placed, *misses, call, workspace, stream);
+    run(Tasks::all, Pending::missed_experts, stream);
+  } else {
+    const auto run_hits = [&](Stream aside) { run(Tasks::hits, Pending::anything, aside); };
+    misses->side->run(stream, run_hits, [&] {
+      serve_misses(placed, *misses, call, workspace, stream);
+      run(Tasks::misses, Pending::anything, stream);
+    });
+  }
   combine(placed.layer, call, workspace, stream);
 }
 

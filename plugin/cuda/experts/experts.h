@@ -31,6 +31,7 @@ struct MissPath {
   uint8_t* staging;  // device memory for a slot a miss
   int deadline_ms;
   Fault* fault;
+  SideStream* side;  // for the hits, on a GPU whose launches cannot overlap within a stream
 };
 
 // The most rows, and at least one, whose workspace fits in `bytes`.

@@ -91,7 +91,7 @@ __device__ void sort_route(const PlacedLayer& placed, StepShape shape, int route
       }
     }
   }
-  tables.place[route] = lower + earlier;
+  tables.place[route] = shape.capacity == 1 ? route : lower + earlier;  // a task of one route needs no list
   tables.earlier[route] = earlier;
   if (earlier > 0 || expert == kNoExpert) return;
 

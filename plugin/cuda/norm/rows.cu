@@ -97,9 +97,11 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
   const unsigned size = row < p.rows ? p.size : 0;
 
   Loaded<T, kSize> values, gates;
+  float weights[kSize];
   const auto load = [&](unsigned column) {
     values = Loaded<T, kSize>(input + column);
     if (p.gate.data) gates = Loaded<T, kSize>(gate + column);
+    for (int i = 0; i < kSize; ++i) weights[i] = p.weight ? weight[column + i] : 1;
   };
   if (first < size) load(first);
   float factor = 1;
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
     for (int i = 0; i < kSize; ++i) {
       // Comparisons stand where fminf would turn a NaN into the limit.
       const float x = values[i] > p.limit ? p.limit : values[i] < -p.limit ? -p.limit : values[i];
-      result.at[i] = p.weight ? x * factor * weight[column + i] : x;
+      result.at[i] = x * factor * weights[i];
       if (p.gate.data) result.at[i] *= activate_gate(p.activation, gates[i] > p.limit ? p.limit : gates[i]);
     }
     store_rounded(static_cast<T*>(p.output) + int64_t{item} * p.size + column, result);

@@ -28,13 +28,18 @@ struct Barrier {
   }
 
   // Both addresses and `bytes` are multiples of 16. On sm_120, `shared::cluster` would be a system call.
+  // The bytes are read once a token, so L2 drops them first, and keeps the activations and the kernels' code.
   __device__ void arrive_with_copy(void* shared, const void* global, int bytes) {
     const uint32_t barrier = shared_address(this), to = shared_address(shared);
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :
-                 : "r"(to), "l"(global), "r"(bytes), "r"(barrier)
-                 : "memory");
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+        "%4;"
+        :
+        : "r"(to), "l"(global), "r"(bytes), "r"(barrier), "l"(policy)
+        : "memory");
   }
 
   __device__ void wait(int turn) {

@@ -1,26 +1,20 @@
 // The product for up to 8 routes a task.
 //
-// A block owns 16 weight rows and takes them in rounds, in each of which every warp computes one panel.
+// This is a split-K matrix-vector product. A block owns 16 weight rows and takes them in rounds, in each of
+// which every warp computes one panel of 256 columns:
+//
+//               |            round 0            |            round 1            |
+//      16 rows  | warp 0 | warp 1 | ... | warp w | warp 0 | warp 1 | ... | warp w |  ->  a sum for each warp
+//
 // Rounds arrive through a ring of stages in shared memory. A launch lasts a few microseconds, so the number
 // of instructions between the previous kernel's end and the last store counts as much as memory does.
 #pragma once
-
-#include <algorithm>
 
 #include "cuda/product/barrier.cuh"
 #include "cuda/product/lane_sums.cuh"
 #include "cuda/product/outputs.cuh"
 
 namespace spillway::cuda {
-
-// Shared memory holds a `Board`, the ring, and each warp's sum for each output. A stage of the ring holds a
-// round's span of each weight row, and then for each warp a panel of each route.
-struct Ring {
-  int warps;  // this alone sets the order of the sums
-  int panels, rounds, stages;
-  int weight_pitch, warp_input_bytes, stage_bytes;
-  int sum_pitch, sum_count;
-};
 
 // What one warp works out for all.
 template <class F>
@@ -48,7 +42,8 @@ class FewRows {
   __device__ FewRows(const Product& p, const Ring& ring) : p_(p), ring_(ring) {
     if (warp_ == 0) {
       board_.zeros[lane_] = {};
-      if (lane_ < kMostStages) board_.arrived[lane_].prepare(blockDim.x + (kInBulk<F> ? kWarpRows : kWarp));
+      if (lane_ < kMostStages)
+        board_.arrived[lane_].prepare(blockDim.x + (kInBulk<F> ? kWarpRows : blockDim.x));
 #pragma unroll 1
       for (int at = 4 * lane_; at < ring.sum_count; at += 4 * kWarp)
         store_vector(sums() + at, Vector<float>{});
@@ -66,7 +61,7 @@ class FewRows {
     input_row_ = p_.routes_per_row == 1 ? route : unsigned(route) / p_.routes_per_row;
     if (!waits()) fetch_inputs(0, 0, ring_.stages);
 #pragma unroll 1
-    for (int stage = 0; warp_ == 0 && stage < ring_.stages; ++stage) fetch_weights(stage, stage);
+    for (int stage = 0; stage < ring_.stages; ++stage) fetch_weights(stage, stage);
     if (warp_ == ring_.warps - 1) {
       const unsigned index = lane_ % kWarpRows;
       prefetch_scales(p_, board_.rows[index], lane_ / kWarpRows, 2);
@@ -92,6 +87,7 @@ class FewRows {
 
  private:
   using P = Panels<F>;
+  static_assert(sizeof(Board<F>) == Ring::kBoardBytes);
 
   __device__ bool waits() const { return p_.pending == Product::Pending::input; }
   __device__ uint8_t* stage_at(int stage) const {
@@ -102,11 +98,11 @@ class FewRows {
     return stage_at(stage) + kWarpRows * ring_.weight_pitch + warp_ * ring_.warp_input_bytes;
   }
 
-  // One warp does this. A bulk copy takes a lane a row. Else two lanes take neighbouring chunks, which stay
-  // neighbours where rows are interleaved.
+  // A warp starts bulk copies one after another, so the warps divide the rows. Without them, two lanes take
+  // neighbouring chunks, which stay neighbours where rows are interleaved, and the warps divide the span.
   __device__ void fetch_weights(int round, int stage) const {
+    if (kInBulk<F> && !copies_row_) return;
     const int index = kInBulk<F> ? lane_ : lane_ / 2, first = round * ring_.warps;
-    if (index >= kWarpRows) return;
     const uint8_t* const row = board_.rows[index].codes;
     const int start = first * P::kBytes - P::skew(low_bits(row), first);
     const int bytes = min((first + ring_.warps) * P::kBytes, P::row_bytes(p_)) - start;
@@ -115,7 +111,7 @@ class FewRows {
       board_.arrived[stage].arrive_with_copy(to, row + start, (bytes + 15) & ~15);
     } else {
 #pragma unroll 1
-      for (int at = lane_ % 2 * 16; at < bytes; at += 128) {
+      for (int at = warp_ * 128 + lane_ % 2 * 16; at < bytes; at += ring_.warps * 128) {
         const uint8_t* const from = row + place_in_row<F>(start + at);
 #pragma unroll
         for (int more = 0; more < 128; more += 32)
@@ -189,7 +185,7 @@ class FewRows {
       if (++round == ring_.rounds) break;
       if (const int next = round - 1 + ring_.stages; next < ring_.rounds) {
         __syncthreads();
-        if (warp_ == 0) fetch_weights(next, stage);
+        fetch_weights(next, stage);
         fetch_inputs(next, stage, 1);
       }
       int move = ring_.stage_bytes;
@@ -222,6 +218,7 @@ class FewRows {
   const int warp_ = uniform(threadIdx.x / kWarp);
   uint8_t* const memory_ = shared_memory<128>();
   Board<F>& board_ = *reinterpret_cast<Board<F>*>(memory_);
+  const bool copies_row_ = lane_ < kWarpRows && lane_ % ring_.warps == warp_;
   int count_;
   unsigned input_row_;  // lane i has that of route i
 };
@@ -231,76 +228,15 @@ template <class F, class T, int kRoutes>
 __global__ void __maxnreg__(kRoutes == 1 && F::kCodeBits ? 80 : 128)
     few_rows_kernel(const __grid_constant__ Product p, const __grid_constant__ Ring ring) {
   FewRows<F, T, kRoutes> block(p, ring);
-  // Hits finish while the previous kernel waits for the misses.
-  if (p.pending == Product::Pending::anything) await_previous();
+  begin_product(p);
   const Tile tile(p, kFewRows);
   const int first_row = blockIdx.x * outputs_per_warp(p);
   if (tile.count > 0 && first_row >= tile.cpu_rows) {
+    // Hits finish while the previous kernel waits for the misses.
     if (tile.missed && p.pending == Product::Pending::missed_experts) await_previous();
     block.run(tile, first_row);
   }
-  // The next kernel takes the end of this one to mean that the previous one has ended too.
-  if (p.tasks && blockIdx.x == 0 && blockIdx.y == 0) await_previous();
-}
-
-template <class F, class T>
-Ring ring_of(const Product& p, int warps) {
-  const int places = p.rows == 1 && sizeof(T) == 2 ? 1 : routes_read(p.rows);
-  Ring ring{.warps = warps,
-            .panels = panel_count(p),
-            .rounds = ceil_div(panel_count(p), warps),
-            .weight_pitch = Panels<F>::pitch(warps),
-            .warp_input_bytes = places * kInputPitch<T>,
-            .sum_pitch = round_up(warps, 4)};
-  ring.stage_bytes = round_up(kWarpRows * ring.weight_pitch + warps * ring.warp_input_bytes, 128);
-  ring.sum_count = places * kWarpRows * ring.sum_pitch;
-  return ring;
-}
-
-template <class F>
-int shared_bytes(const Ring& ring, int stages) {
-  return sizeof(Board<F>) + stages * ring.stage_bytes + ring.sum_count * sizeof(float);
-}
-
-template <class F, class T>
-Ring plan_ring(const Product& p, int64_t blocks) {
-  const Properties& gpu = properties();
-  const int rivals = std::clamp<int64_t>(ceil_div(blocks, gpu.multiprocessors), 1, kMostWarps / 4);
-  const int room = gpu.shared_bytes / (p.warps ? 1 : rivals) - 1024;
-  // For one route, a launch leaves two fifths of shared memory for the next to load its weights into.
-  const int aim =
-      p.rows > 1 ? 0
-                 : std::min<int64_t>(room, int64_t{gpu.shared_bytes} * gpu.multiprocessors * 3 / 5 / blocks);
-  const auto stages_within = [](int bytes, const Ring& ring) {
-    return (bytes - shared_bytes<F>(ring, 0)) / ring.stage_bytes;
-  };
-  const auto is_too_wide = [&](const Ring& ring) {
-    return stages_within(room, ring) < 1 ||
-           (aim > 0 && !p.warps && ring.warps > 4 && stages_within(aim, ring) < std::min(ring.rounds, 3));
-  };
-  int warps = p.warps ? p.warps : kMostWarps / rivals;
-  while (warps > 1 && is_too_wide(ring_of<F, T>(p, warps))) --warps;
-  Ring ring = ring_of<F, T>(p, ceil_div(panel_count(p), ring_of<F, T>(p, warps).rounds));
-  // Where shared memory is small, even one warp's stage can exceed a block's share. Fewer blocks then run.
-  ring.stages = std::min({p.stages ? p.stages : std::max(stages_within(aim, ring), 2),
-                          std::max(stages_within(room, ring), 1), ring.rounds, kMostStages});
-  return ring;
-}
-
-template <class F, class T>
-void multiply_few_rows(Product p, Stream stream) {
-  const dim3 blocks(ceil_div(p.bank.rows, outputs_per_warp(p)), p.route_tiles(kFewRows));
-  const int64_t usual_blocks = int64_t{blocks.x} * p.usual_route_tiles(kFewRows);
-  // With many blocks for each multiprocessor, a warp takes a long stretch, so that fewer pay for starting.
-  if (p.tasks && p.rows > 1 && usual_blocks > 16 * properties().multiprocessors)
-    p.warps = std::clamp(p.bank.columns / 1024, 1, 4);
-  const Ring ring = plan_ring<F, T>(p, usual_blocks);
-  auto kernel = few_rows_kernel<F, T, kFewRows>;
-  if constexpr (sizeof(T) == 2) {
-    if (p.rows == 1) kernel = few_rows_kernel<F, T, 1>;
-  }
-  note_variant("few_rows");
-  launch(kernel, {blocks, dim3(ring.warps * kWarp), shared_bytes<F>(ring, ring.stages)}, stream, p, ring);
+  end_product();
 }
 
 }  // namespace spillway::cuda

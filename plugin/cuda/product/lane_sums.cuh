@@ -18,19 +18,23 @@ namespace spillway::cuda {
 template <class T, int kBits>
 struct ExactCodes {
   static constexpr bool kHalf = std::is_same_v<T, __half>;
-  static constexpr float kBias = kHalf || kBits == 8 ? 0 : 128, kDivisor = kHalf ? 0x1p24f : 1;
+  static constexpr float kBias = kHalf || kBits == 8 ? 0 : 128, kDivisor = kHalf        ? 0x1p24f
+                                                                           : kBits == 8 ? -1
+                                                                                        : 1;
   static constexpr uint32_t kOnes = kHalf ? 0x3c003c00 : 0x3f803f80;
 
-  __device__ static uint32_t word(const CodeGroup& group, int i) {
-    const uint32_t pair = __byte_perm(group.codes[i / 2], kHalf ? 0 : 0x43, i % 2 ? 0x4342 : 0x4140);
+  template <class Group>
+  __device__ static uint32_t word(const Group& group, int i) {
+    const CodePlace first = find_code(group, 2 * i), second = find_code(group, 2 * i + 1);
+    const uint32_t pair = __byte_perm(first.word, kHalf ? 0 : 0x43, 0x4040 + first.byte + (second.byte << 8));
     if constexpr (kHalf || kBits < 8) return pair;
-    // bfloat16 has room for seven bits. From 128 on, v is twice the code; so the code is v/2 - max(128 - v/2,
-    // 0).
-    uint32_t sum;
-    asm("{ .reg .b32 r; fma.rn.relu.bf16x2 r, %1, %2, %3; neg.bf16x2 r, r; fma.rn.bf16x2 %0, %1, %4, r; }"
-        : "=r"(sum)
-        : "r"(pair), "r"(0xbf00bf00), "r"(0x43004300), "r"(0x3f003f00));
-    return sum;
+    // bfloat16 has room for seven bits. From 128 on, v is twice the code; so -code is max(128 - v/2, 0) -
+    // v/2.
+    uint32_t negated;
+    asm("{ .reg .b32 r; fma.rn.relu.bf16x2 r, %1, %2, %3; fma.rn.bf16x2 %0, %1, %2, r; }"
+        : "=r"(negated)
+        : "r"(pair), "r"(0xbf00bf00), "r"(0x43004300));
+    return negated;
   }
 
   // In float16 this saves putting the bytes in order first. A selector's top bit gives a byte's sign, which
@@ -43,15 +47,8 @@ struct ExactCodes {
   }
 };
 
-// The padding puts the two routes of a pair in different banks.
 template <class T>
-inline constexpr int kInputPitch = kPanel * sizeof(T) + 32;
-
-// How many routes' inputs the sums read where a task has up to `routes`: they go by twos, and then by fours.
-inline int routes_read(int routes) { return routes <= 4 ? round_up(routes, 2) : kFewRows; }
-
-// Of zeros in shared memory, for the lanes that feed no column.
-inline constexpr int kZeroBytes = 512;
+inline constexpr int kInputPitch = input_pitch(sizeof(T));
 
 // One panel of the activations of a task's routes, in shared memory.
 template <class T, int kRoutes>

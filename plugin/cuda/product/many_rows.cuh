@@ -13,7 +13,7 @@ namespace spillway::cuda {
 
 template <class F, class T>
 struct ManyRows {
-  static constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+  static constexpr int kWarps = kTileWarps, kThreads = kWarps * kWarp;
   static constexpr int kRoutes = many_rows(kTypeOf<T>);
   static constexpr int kBatch = 32;  // routes are computed or skipped this many at a time
   static constexpr int kGroupChunks = kGroup * sizeof(T) / 16;  // chunks are 16 bytes
@@ -94,14 +94,6 @@ template <class F, class T>
 __global__ void __launch_bounds__(ManyRows<F, T>::kThreads, F::kBytes == 4 ? 1 : 2)
     many_rows_kernel(const __grid_constant__ Product p) {
   if constexpr (!kHasWarpgroups || sizeof(T) == 4) multiply_by_warps<F, T>(p);
-}
-
-template <class F, class T>
-void multiply_many_rows(const Product& p, Stream stream) {
-  using M = ManyRows<F, T>;
-  const dim3 blocks(ceil_div(p.bank.rows, M::kWarps * outputs_per_warp(p)), p.route_tiles(M::kRoutes));
-  note_variant("many_rows");
-  launch(many_rows_kernel<F, T>, {blocks, dim3(M::kThreads), M::kSharedBytes}, stream, p);
 }
 
 }  // namespace spillway::cuda

@@ -6,10 +6,10 @@
 namespace spillway::cuda {
 namespace {
 
-constexpr int kPieces = 2, kPiece = 4;  // of a row, that a thread has
+constexpr int kPiece = 4, kUsualPieces = 2, kMostPieces = 4;  // of a row, that a thread has
 
 // A block computes one output. Constant weights are in registers before the previous kernel ends.
-template <class W, class T>
+template <class W, class T, int kPieces>
 __global__ void __launch_bounds__(kMaxRowThreads) narrow_kernel(const __grid_constant__ PackedMatMul p) {
   const Bank& bank = p.weights;
   const int output = blockIdx.x, columns = bank.columns;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) narrow_kernel(const __grid_con
   }
   sum = fmaf(row_sum(sum), factor, bias);
   if (threadIdx.x > 0) return;
-  const int at = blockIdx.y * bank.rows + output;
+  const int at = blockIdx.y * (p.output_pitch ? p.output_pitch : bank.rows) + output;
   if (p.raw_sums) {
     static_cast<float*>(p.output)[at] = sum;
   } else {
@@ -47,15 +47,18 @@ __global__ void __launch_bounds__(kMaxRowThreads) narrow_kernel(const __grid_con
 bool is_narrow(const PackedMatMul& p) {
   return is_float(float_type(p.weights.format)) && !p.round_weights && p.rows <= kFewRows &&
          p.weights.rows <= 4 * properties().multiprocessors &&
-         p.weights.columns <= kMaxRowThreads * kPieces * kPiece;
+         p.weights.columns <= kMaxRowThreads * kMostPieces * kPiece;
 }
 
 void multiply_narrow(const PackedMatMul& p, Stream stream) {
-  const int threads = round_up(ceil_div(p.weights.columns, kPieces * kPiece), kWarp);
+  const bool is_long = p.weights.columns > kMaxRowThreads * kUsualPieces * kPiece;
+  const int threads =
+      round_up(ceil_div(p.weights.columns, (is_long ? kMostPieces : kUsualPieces) * kPiece), kWarp);
   note_variant("narrow");
   visit_float(float_type(p.weights.format), [&]<class W>(W) {
     visit_float(p.type, [&]<class T>(T) {
-      launch(narrow_kernel<W, T>, {dim3(p.weights.rows, p.rows), dim3(threads)}, stream, p);
+      launch(is_long ? narrow_kernel<W, T, kMostPieces> : narrow_kernel<W, T, kUsualPieces>,
+             {dim3(p.weights.rows, p.rows), dim3(threads)}, stream, p);
     });
   });
 }

@@ -6,6 +6,21 @@
 
 namespace spillway::cuda {
 
+// The word that holds a weight's code, and which byte of it that is. Weights 2i and 2i + 1 share a word.
+struct CodePlace {
+  uint32_t word;
+  int byte;
+};
+
+__device__ __forceinline__ CodePlace find_code(const CodeGroup& group, int weight) {
+  return {group.codes[weight / 4], weight % 4};
+}
+
+template <int kRun>
+__device__ __forceinline__ CodePlace find_code(const ZippedGroup<kRun>& group, int weight) {
+  return {group.zipped[group.place(weight) / 4], group.place(weight) % 4};
+}
+
 // Word `i` of a group's weights once they are rounded to T.
 template <class F, class T, class Group>
 __device__ __forceinline__ uint32_t rounded_word(const Group& group, int i) {
@@ -18,11 +33,11 @@ __device__ __forceinline__ uint32_t rounded_word(const Group& group, int i) {
   } else if constexpr (F::kCodeBits > 0 && F::kCodeBits < 8) {
     // A byte permutation makes 128 + code, which leaves one instruction a weight.
     const float scale = group.scale[i / 8], offset = fmaf(-128, scale, group.offset[i / 8]);
-    const auto weight = [&](int byte) {
-      return fmaf(__uint_as_float(__byte_perm(group.codes[i / 2], 0x43, 0x4055 + (byte << 8))), scale,
-                  offset);
+    const auto weight = [&](int n) {
+      const CodePlace code = find_code(group, n);
+      return fmaf(__uint_as_float(__byte_perm(code.word, 0x43, 0x4055 + (code.byte << 8))), scale, offset);
     };
-    return pack<T>(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
+    return pack<T>(weight(2 * i), weight(2 * i + 1));
   } else {
     return pack<T>(group[2 * i], group[2 * i + 1]);
   }

@@ -59,7 +59,7 @@ __device__ __forceinline__ float plain_silu(float gate, float up) {
 template <class T>
 __device__ __forceinline__ void write_row(const Product& p, float y, bool wanted, int route, int first_row,
                                           int index) {
-  const int64_t at = int64_t{route} * p.bank.rows + first_row + index;
+  const int64_t at = int64_t{route} * p.output_pitch + first_row + index;
   const bool exists = wanted && index < min(outputs_per_warp(p), p.bank.rows - first_row);
   if (is_gated(p) || activates(p)) {
     float up = __shfl_xor_sync(kAllLanes, y, 8);
@@ -150,13 +150,13 @@ class SumTable {
       first[j] = Affine::of(p_.bank, tile_.expert, row + j);
       if (paired) up[j] = Affine::of(p_.up, tile_.expert, row + j);
     }
-    const bool whole = p_.bank.rows % 4 == 0 && vector_aligned(p_.output);
+    const bool whole = (p_.bank.rows | p_.output_pitch) % 4 == 0 && vector_aligned(p_.output);
     const auto results = [&](int i, int offset, const Affine(&affines)[4]) {
       Four y = load_vector<4>(source + i * kPitch + offset);
       for (int j = 0; j < 4; ++j) y.at[j] = affines[j](y.at[j]);
       return y;
     };
-    const auto place = [&](int i) { return int64_t{routes_[i]} * p_.bank.rows + row; };
+    const auto place = [&](int i) { return int64_t{routes_[i]} * p_.output_pitch + row; };
     int i = begin_ + (threadIdx.x >> shift);
     // The usual epilogues have loops without branches.
     if (whole && p_.epilogue == Product::Epilogue::activate && !activates(p_)) {

@@ -1,23 +1,15 @@
 #include <algorithm>
 
+#include "base/variants.h"
 #include "cuda/product/narrow.h"
 #include "cuda/product/packed.h"
-#include "cuda/product/product.h"
+#include "cuda/product/plan.h"
 #include "cuda/runtime/launch.cuh"
 
 namespace spillway::cuda {
 namespace {
 
 constexpr int kMostRoutesALaunch = 1 << 20;  // within the grid's limit
-
-// Reading the weights again from L2 for each 8 rows beats the Tensor Core kernel while that has few blocks.
-bool suits_few_rows(const PackedMatMul& problem) {
-  const Properties& gpu = properties();
-  const bool splits = gpu.architecture == 90 && is_half(problem.type);  // it can then divide the columns
-  const int64_t blocks = int64_t{ceil_div(problem.rows, kFewRows)} * problem.heads *
-                         ceil_div(problem.weights.rows + problem.up.rows, 16);
-  return problem.rows <= (splits && blocks > 4 * gpu.multiprocessors ? 2 : 6) * kFewRows;
-}
 
 // One thread a group.
 template <class F>
@@ -60,8 +52,12 @@ void gather(const PackedGather& problem, Stream stream) {
 
 void multiply(Product product, Stream stream) {
   if (product.input_pitch == 0) product.input_pitch = product.bank.columns;
+  if (product.output_pitch == 0) product.output_pitch = product.bank.rows;
   product.scale_bytes = size_of(product.bank.scaling.type);
-  visit(product.bank.format, [&]<class F>(F) { multiply_format<F>(product, stream); });
+  constexpr const char* kNames[] = {"few_rows", "shared_inputs", "warpgroups", "many_rows"};
+  const ProductPlan plan = plan_product(product, properties());
+  note_variant(kNames[int(plan.kernel)]);
+  visit(product.bank.format, [&]<class F>(F) { multiply_format<F>(product, plan, stream); });
 }
 
 void matmul(const PackedMatMul& problem, Stream stream) {
@@ -78,17 +74,20 @@ void matmul(const PackedMatMul& problem, Stream stream) {
                   .up = problem.up,
                   .epilogue = epilogue,
                   .activation = problem.activation,
+                  .rows = problem.rows,
                   .heads = problem.heads,
                   .head_bytes = weights.planes[kCodes].expert_bytes,
-                  .few = tactic.kernel == Tactic::Kernel::automatic
-                             ? suits_few_rows(problem)
-                             : tactic.kernel == Tactic::Kernel::few_rows,
                   .warps = tactic.warps,
                   .stages = tactic.stages,
                   .input_pitch = problem.input_pitch ? problem.input_pitch : weights.columns,
+                  .output_pitch = problem.output_pitch ? problem.output_pitch : weights.rows,
                   .type = problem.type,
                   .round_weights = problem.round_weights,
-                  .pending = problem.constant_weights ? Product::Pending::input : Product::Pending::anything};
+                  .pending = problem.beside_previous    ? Product::Pending::nothing
+                             : problem.constant_weights ? Product::Pending::input
+                                                        : Product::Pending::anything};
+  product.few = tactic.kernel == Tactic::Kernel::automatic ? suits_few_rows(product, properties())
+                                                           : tactic.kernel == Tactic::Kernel::few_rows;
   for (Part part : {kCodes, kScales, kZeros}) {
     product.places[part] = reinterpret_cast<uintptr_t>(weights.planes[part].data);
     product.up_places[part] = reinterpret_cast<uintptr_t>(problem.up.planes[part].data);
@@ -100,7 +99,7 @@ void matmul(const PackedMatMul& problem, Stream stream) {
     product.input =
         static_cast<const uint8_t*>(problem.input) + route * product.input_pitch * size_of(problem.type);
     product.output = static_cast<uint8_t*>(problem.output) +
-                     route * weights.rows * size_of(problem.raw_sums ? DType::f32 : problem.type);
+                     route * product.output_pitch * size_of(problem.raw_sums ? DType::f32 : problem.type);
     if (problem.stored_up) product.stored_up = problem.stored_up + route * weights.rows;
     multiply(product, stream);
   }

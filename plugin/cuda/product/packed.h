@@ -42,6 +42,9 @@ struct PackedMatMul {
   // With rows, the output is activation(the product, that with `up`). The two need one format.
   Bank up;
   const float* stored_up = nullptr;  // or the raw sums of such a second product, which has run before
+  int output_pitch = 0;              // where the output is some columns of a wider matrix
+  // The stream's last launch was another product of this input, which need not be waited for.
+  bool beside_previous = false;
 };
 
 void matmul(const PackedMatMul& problem, Stream stream);

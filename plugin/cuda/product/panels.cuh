@@ -1,26 +1,17 @@
 // Panels of weight rows in shared memory, where lanes can pick at unaligned blocks cheaply.
 #pragma once
 
-#include <numeric>
-
 #include "cuda/product/tile.cuh"
 
 namespace spillway::cuda {
 
-// A panel is a whole number of any format's blocks.
-inline constexpr int kPanelGroups = 8, kPanel = kPanelGroups * kGroup;
-
-SPILLWAY_SHARED int panel_count(const Product& p) { return ceil_div(unsigned(p.bank.columns), kPanel); }
-
-// Panels are copied by aligned chunks of 16 bytes, and keep their offset within one, the skew.
+// A panel keeps its offset within a chunk of 16 bytes, the skew.
 template <class F>
 struct Panels {
-  static constexpr int kAlignment = std::gcd(F::kCodeBits ? F::kBytes : kGroup * F::kBytes, 16);
-  static constexpr int kBytes = kPanel / F::kElements * F::kBytes;  // of one row
+  static constexpr int kBytes = PanelSize::of<F>().bytes, kAlignment = PanelSize::of<F>().alignment;
 
-  static constexpr int chunks(int panels) { return ceil_div(panels * kBytes + 16 - kAlignment, 16); }
-  // An odd number of chunks spreads the rows over the banks.
-  static constexpr int pitch(int panels) { return (chunks(panels) | 1) * 16; }
+  static constexpr int chunks(int panels) { return PanelSize::of<F>().chunks(panels); }
+  static constexpr int pitch(int panels) { return PanelSize::of<F>().pitch(panels); }
 
   __device__ static int row_bytes(const Product& p) {
     return unsigned(p.bank.columns) / F::kElements * F::kBytes;

@@ -17,8 +17,12 @@ struct Product {
     gate_stored,  // activation(sum, stored_up[r]), in `type`
   };
 
-  // What the kernel before this one in the stream may still be writing.
-  enum class Pending { anything, input, missed_experts };
+  // What the kernel before this one in the stream may still be writing. With `nothing` the two run side by
+  // side, so that one must be another product of the same input.
+  enum class Pending { anything, input, missed_experts, nothing };
+
+  // Where launches cannot overlap within a stream, a step's hits and its misses each have their own.
+  enum class Tasks { all, hits, misses };
 
   Bank bank, up;  // their planes are not read; a pair differ in `first`, bias and factor alone
   // Where their parts are: within a task's slot, or without tasks, in memory.
@@ -30,7 +34,8 @@ struct Product {
   // Without tasks the product is dense: `bank` against routes 0 to `rows`. With them, no task
   // has more than `rows` routes.
   const Task* tasks = nullptr;
-  const int* sorted_routes = nullptr;
+  Tasks wanted = Tasks::all;
+  const int* sorted_routes = nullptr;  // null where route r is the r-th
   int task_count = 0, rows = 0, routes_per_row = 1;
   // A dense product may have a matrix for each of several heads, `head_bytes` apart. Route r then belongs to
   // head r % heads, and `rows` counts those of one head.
@@ -46,6 +51,7 @@ struct Product {
   int input_pitch = 0;  // from row to row, a multiple of 16 bytes; 0 for the bank's columns
   const float* stored_up = nullptr;
   void* output = nullptr;
+  int output_pitch = 0;  // likewise, in any elements; 0 for the bank's rows
   DType type = DType::undefined;
   bool round_weights = false;
   Pending pending = Pending::anything;
@@ -60,9 +66,5 @@ struct Product {
 inline constexpr int kMostSplits = 6;
 
 void multiply(Product product, Stream stream);
-
-// Defined in one unit a format.
-template <class F>
-void multiply_format(const Product& product, Stream stream);
 
 }  // namespace spillway::cuda

@@ -6,18 +6,10 @@
 // enough that its start costs little.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/product/lane_sums.cuh"
 #include "cuda/product/outputs.cuh"
 
 namespace spillway::cuda {
-
-// Shared memory holds zeros, the inputs by panel and then route, each warp's ring, and each warp's sums.
-struct Crew {
-  int warps, turns;         // a warp takes one tile a turn
-  int panels, input_bytes;  // of one panel of all routes
-};
 
 template <class F>
 inline constexpr int kTilePanelBytes = kWarpRows * Panels<F>::pitch(1);
@@ -82,8 +74,7 @@ class PanelStream {
 template <class F, class T, int kRoutes>
 class SharedInputs {
  public:
-  static constexpr int kStages = 2;
-  static constexpr int kWarpBytes = kStages * kTilePanelBytes<F> + kRoutes * kWarpRows * sizeof(float);
+  static constexpr int kStages = Crew::kStages, kWarpBytes = Crew::warp_bytes(PanelSize::of<F>(), kRoutes);
 
   __device__ SharedInputs(const Product& p, const Crew& crew, const Tile& tile, int block_row)
       : p_(p),
@@ -207,46 +198,15 @@ class SharedInputs {
 template <class F, class T, int kRoutes>
 __global__ void __maxnreg__(kRoutes == 2 ? 80 : 128)
     shared_inputs_kernel(const __grid_constant__ Product p, const __grid_constant__ Crew crew) {
-  // Hits finish while the previous kernel waits for the misses.
-  if (p.pending == Product::Pending::anything) await_previous();
+  begin_product(p);
   const Tile tile(p, kFewRows);
   const int first_row = tile.cpu_rows + blockIdx.x * crew.warps * crew.turns * outputs_per_warp(p);
   if (tile.count > 0 && first_row < p.bank.rows) {
+    // Hits finish while the previous kernel waits for the misses.
     if (tile.missed && p.pending == Product::Pending::missed_experts) await_previous();
     SharedInputs<F, T, kRoutes>(p, crew, tile, first_row).run();
   }
-  // The next kernel takes the end of this one to mean that the previous one has ended too.
-  if (p.tasks && blockIdx.x == 0 && blockIdx.y == 0) await_previous();
-}
-
-template <class F, class T, int kRoutes>
-bool launch_crew(const Product& p, Stream stream) {
-  constexpr int kBusyWarps = 16;  // that a multiprocessor needs
-  const Properties& gpu = properties();
-  const int tiles = ceil_div(p.bank.rows, outputs_per_warp(p));
-  const int64_t waves = int64_t{tiles} * p.usual_route_tiles(kFewRows) / (kBusyWarps * gpu.multiprocessors);
-  if (waves == 0) return false;
-
-  const int panels = panel_count(p), turns = std::clamp<int64_t>(8 / panels, 1, waves);
-  const int input_bytes = round_up(routes_read(p.rows) * kInputPitch<T>, 128);
-  for (int warps = 4; warps <= kBusyWarps; warps *= 2) {
-    const int bytes =
-        128 + kZeroBytes + panels * input_bytes + warps * SharedInputs<F, T, kRoutes>::kWarpBytes;
-    if ((bytes + 1024) * (kBusyWarps / warps) > gpu.shared_bytes) continue;
-    const dim3 blocks(ceil_div(tiles, warps * turns), p.route_tiles(kFewRows));
-    note_variant("shared_inputs");
-    launch(shared_inputs_kernel<F, T, kRoutes>, {blocks, dim3(warps * kWarp), bytes}, stream, p,
-           Crew{warps, turns, panels, input_bytes});
-    return true;
-  }
-  return false;
-}
-
-// Returns false where few_rows.cuh is quicker, is asked for by a tactic, or alone has room.
-template <class F, class T>
-bool multiply_with_shared_inputs(const Product& p, Stream stream) {
-  if (p.rows == 1 || p.round_weights || p.warps || p.stages) return false;
-  return p.rows == 2 ? launch_crew<F, T, 2>(p, stream) : launch_crew<F, T, kFewRows>(p, stream);
+  end_product();
 }
 
 }  // namespace spillway::cuda

@@ -1,8 +1,7 @@
 // What a block of a product kernel works on: a task's routes, and 16 weight rows a warp.
 #pragma once
 
-#include "base/variants.h"
-#include "cuda/product/product.h"
+#include "cuda/product/plan.h"
 #include "cuda/runtime/mma.cuh"
 
 namespace spillway::cuda {
@@ -12,8 +11,6 @@ inline constexpr bool kHasWarpgroups = true;
 #else
 inline constexpr bool kHasWarpgroups = false;
 #endif
-
-inline constexpr int kWarpRows = 16;
 
 // Tells the compiler that all lanes hold one value, which it can then keep out of their registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -30,9 +27,15 @@ __device__ __forceinline__ uint8_t* shared_memory() {
       __builtin_assume_aligned(__cvta_shared_to_generic(uniform(start)), kAlignment));
 }
 
-// A pair puts 8 rows of gate in the warp's upper half and the same 8 of up in its lower half.
-SPILLWAY_SHARED int outputs_per_warp(const Product& p) {
-  return p.epilogue == Product::Epilogue::pair ? kWarpRows / 2 : kWarpRows;
+// How a kernel for few rows begins and ends. In between, it waits for what it lacks when it needs that.
+__device__ __forceinline__ void begin_product(const Product& p) {
+  if (p.pending == Product::Pending::anything) await_previous();
+  if (p.pending == Product::Pending::nothing) admit_next();
+}
+
+// The next kernel takes the end of this one to mean that the previous one has ended too.
+__device__ __forceinline__ void end_product() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) await_previous();
 }
 
 // Where the parts of one weight row start. Only planar formats have more than codes.
@@ -53,6 +56,7 @@ struct Tile {
       const Task& task = p.tasks[blockIdx.y];
       slot = reinterpret_cast<uintptr_t>(task.slot);
       expert = task.expert, first = task.first, count = uniform(task.count), missed = uniform(task.missed);
+      if (p.wanted == (missed ? Product::Tasks::hits : Product::Tasks::misses)) count = 0;
       cpu_rows = uniform(p.projection == kDown ? task.cpu_outer : task.cpu_inner);
     } else {
       const unsigned own = p.heads == 1 ? blockIdx.y : blockIdx.y / p.heads,
@@ -64,7 +68,7 @@ struct Tile {
   }
 
   __device__ int route(const Product& p, int i) const {
-    return p.tasks ? p.sorted_routes[first + i] : first + i * p.heads;
+    return p.sorted_routes ? p.sorted_routes[first + i] : first + i * p.heads;
   }
 
   // Row `i` of the 16 of the warp whose outputs start at `first_row`. Rows past the end repeat the last.

@@ -13,7 +13,7 @@
 
 namespace spillway::cuda {
 
-inline constexpr int kTileWarps = 8, kTileRows = kTileWarps * kWarpRows;
+inline constexpr int kTileRows = kTileWarps * kWarpRows;
 inline constexpr int kStep = 2 * kGroup, kPanelSteps = kPanel / kStep;
 
 // A warp's 16 weight rows, of which lanes i and i + 16 decode row i. Quantized ones pass through shared
@@ -184,7 +184,7 @@ __device__ __forceinline__ void multiply_panels(const Product& p, int count, War
 
 // The blocks of a cluster divide the panels.
 template <class F, class T, int kRoutes>
-__global__ void __launch_bounds__(kHasWarpgroups ? kTileWarps * kWarp : kWarp, Steps<F, T, kRoutes>::kBlocks)
+__global__ void __launch_bounds__(kTileWarps* kWarp, Steps<F, T, kRoutes>::kBlocks)
     warpgroups_kernel(const __grid_constant__ Product p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using S = Steps<F, T, kRoutes>;
@@ -215,35 +215,6 @@ __global__ void __launch_bounds__(kHasWarpgroups ? kTileWarps * kWarp : kWarp, S
   if (kRoutes == 128 && gridDim.z > 1) table.add_across_cluster();
   table.write();
 #endif
-}
-
-// Returns false where the kernel was compiled without the instructions, as its bound on threads tells.
-template <class F, class T>
-bool multiply_with_warpgroups(const Product& p, Stream stream) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, warpgroups_kernel<F, T, 128>), "loading a kernel");
-  if (attributes.maxThreadsPerBlock < kTileWarps * kWarp) return false;
-  const int tiles = ceil_div(p.bank.rows, kTileWarps * outputs_per_warp(p));
-  const int multiprocessors = properties().multiprocessors;
-  const auto blocks = [&](int routes) { return int64_t{tiles} * p.route_tiles(routes); };
-  const auto run = [&]<int kRoutes>(int splits) {
-    const dim3 grid(tiles, p.route_tiles(kRoutes), splits);
-    launch(warpgroups_kernel<F, T, kRoutes>,
-           {grid, dim3(kTileWarps * kWarp), Steps<F, T, kRoutes>::kSharedBytes, dim3(1, 1, splits)}, stream,
-           p);
-  };
-  note_variant("warpgroups");
-  // A block of 256 routes takes about as long as 1.6 of 128.
-  const auto waves = [&](int routes) { return ceil_div(blocks(routes), multiprocessors); };
-  if (!p.tasks && 8 * waves(256) < 5 * waves(128)) {
-    run.template operator()<256>(1);
-  } else if (p.tasks || waves(128) > 1) {
-    run.template operator()<128>(1);
-  } else {  // clusters of an odd size, or that need all of the GPU, wait for room
-    const int pairs = std::clamp<int>(3 * multiprocessors / 4 / blocks(128), 1, kMostSplits / 2);
-    run.template operator()<128>(std::max(2 * std::min(pairs, panel_count(p) / 4), 1));
-  }
-  return true;
 }
 
 }  // namespace spillway::cuda

@@ -76,11 +76,14 @@ __global__ void __launch_bounds__(kThreads) lead_kernel(const CausalConv p) {
     prefetch(static_cast<const T*>(p.weight) +
              (p.slots.data ? warp * p.channels + channel : int64_t{channel} * p.taps));
   if (active && p.past && warp < p.history) prefetch(past_end - (1 + warp) * step);
-  await_previous();
+  if (active && p.bias && warp == 0) prefetch(static_cast<const T*>(p.bias) + channel);
+  if (!p.slots.data) await_previous();  // with slots, no kernel of the run writes the lengths
 
   const Line<T> line(p, tokens_of(p.sequences, sequence), channel);
   const int length = line.range.length;
-  if (p.slots.data && !slot.serves(length, p.sequences.fault)) return;
+  const bool is_served = !p.slots.data || slot.serves(length, p.sequences.fault);
+  await_previous();
+  if (!is_served) return;
   const auto sample = [&](int position) {
     if constexpr (!std::is_same_v<T, State>) {
       return position < 0 ? T(past_end[int64_t{position} * step])

@@ -37,28 +37,39 @@ __global__ void gates_kernel(const GateProjection p) {
 
 constexpr int kReplayThreads = 256, kReplayItems = 4;  // elements of the state for each thread
 
-// Applies the recorded updates that turned out right. Blocks are (part of the state, head, sequence).
-__global__ void replay_kernel(const Recurrence p) {
-  const Slot slot(p.slots, blockIdx.z);
-  await_previous();
-  if (slot.origin < 0 || slot.replays == 0) return;
+// Blocks are (part of the state, head, sequence).
+__device__ void replay(const Recurrence& p, int replays) {
   const Heads heads(p);
   const Captured updates(p);
   float* const state = p.slots.data + state_origin(p, heads.value);
-#pragma unroll
-  for (int item = 0; item < kReplayItems; ++item) {
-    const int at = (blockIdx.x * kReplayItems + item) * kReplayThreads + threadIdx.x;
-    const int column = at / p.key_size, key = at % p.key_size;
-    if (column >= p.value_size) return;
-    float element = state[at];
-    for (int token = 0; token < slot.replays; ++token) {
-      const int head = token * p.value.heads + heads.value;
-      element = element * updates.decays[p.gates.decay_by_key ? head * p.key_size + key : head] +
-                updates.keys[(token * p.key.heads + heads.key) * p.key_size + key] *
-                    updates.deltas[head * p.value_size + column];
-    }
-    state[at] = element;
+  const int first = blockIdx.x * kReplayItems * kReplayThreads + threadIdx.x,
+            size = p.key_size * p.value_size;
+  float elements[kReplayItems];
+  int columns[kReplayItems], keys[kReplayItems];
+  for (int i = 0; i < kReplayItems; ++i) {
+    const int at = min(first + i * kReplayThreads, size - 1);
+    elements[i] = state[at], columns[i] = at / p.key_size, keys[i] = at % p.key_size;
   }
+#pragma unroll 4
+  for (int token = 0; token < replays; ++token) {
+    const int head = token * p.value.heads + heads.value;
+    const float* const key = updates.keys + (token * p.key.heads + heads.key) * p.key_size;
+    for (int i = 0; i < kReplayItems; ++i) {
+      const float decay = updates.decays[p.gates.decay_by_key ? head * p.key_size + keys[i] : head];
+      elements[i] = elements[i] * decay + key[keys[i]] * updates.deltas[head * p.value_size + columns[i]];
+    }
+  }
+  for (int i = 0; i < kReplayItems; ++i) {
+    if (const int at = first + i * kReplayThreads; at < size) state[at] = elements[i];
+  }
+}
+
+// Applies the updates that an earlier run recorded and that turned out right. No earlier kernel of this run
+// touches that state, so this one waits only at its end.
+__global__ void replay_kernel(const Recurrence p) {
+  admit_next();
+  if (const Slot slot(p.slots, blockIdx.z); slot.origin >= 0 && slot.replays > 0) replay(p, slot.replays);
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_previous();
 }
 
 // What the problems on slots have in common.

@@ -130,13 +130,11 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
       p.past.data && element < p.key_size * p.value_size) {
     prefetch(static_cast<uint8_t*>(p.past.data) + (origin + element) * (p.past.type == DType::f32 ? 4 : 2));
   }
-  await_previous();
-
+  // With slots, no kernel of the run writes the lengths or the constants, so they can be read early.
+  if (!p.slots.data) await_previous();
   const TokenRange range = tokens_of(p.sequences, blockIdx.z);
-  if (!takes(p, range.length)) return;
+  if (!takes(p, range.length)) return await_previous();
   end = min(end, range.length);
-  RawToken<T, kQuads> raw;
-  if (begin + warp < end) raw.load(p, heads, range.start + begin + warp);
   float a_log = 0, bias[kQuads] = {};
   if (p.gates.activation != p.gates.none) {
     a_log = p.gates.a_log[heads.value];
@@ -148,7 +146,10 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
   const HeadSteps steps(p, heads.value);
   const int captured = p.capture.counts ? min(p.capture.counts[blockIdx.z], p.capture.capacity) : 0;
   const Captured updates(p);
+  await_previous();
 
+  RawToken<T, kQuads> raw;
+  if (begin + warp < end) raw.load(p, heads, range.start + begin + warp);
   Column<kQuads> state;
   state.visit(p, p.past, origin, [](auto& own, const auto& stored) { own = stored; });
   if (p.past.key_major) state.turn(shared, turned_role, role);

@@ -22,6 +22,13 @@ __device__ __forceinline__ void await_previous() {
 #endif
 }
 
+// Lets the next kernel start before this one has called `await_previous`.
+__device__ __forceinline__ void admit_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 struct Grid {
   dim3 blocks, threads;
   int shared_bytes = 0;

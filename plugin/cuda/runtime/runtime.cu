@@ -11,14 +11,12 @@
 namespace spillway::cuda {
 namespace {
 
-__global__ void probe() {}
-
-// The architecture that this device's kernels were compiled for, which may be older than the device.
-int compiled_architecture() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, probe), "loading this build's kernels on the GPU");
-  return attributes.ptxVersion;
-}
+// Its bound on threads tells the host whether it was compiled with the warpgroup instructions.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(2 * kWarp) probe() {}
+#else
+__global__ void __launch_bounds__(kWarp) probe() {}
+#endif
 
 // The driver's calls for a thread's context. CUDA's runtime can only choose a device, which creates one.
 struct ContextCalls {
@@ -67,8 +65,12 @@ const Properties& properties() {
     check(cudaDeviceGetAttribute(&value, which, device), "cudaDeviceGetAttribute");
     return value;
   };
-  return known[device] = {attribute(cudaDevAttrMultiProcessorCount), compiled_architecture(),
-                          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, probe), "loading this build's kernels on the GPU");
+  return known[device] = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                          .architecture = compiled.ptxVersion,
+                          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                          .has_warpgroups = compiled.maxThreadsPerBlock > kWarp};
 }
 
 void allow_shared_bytes(const void* kernel, int bytes) {

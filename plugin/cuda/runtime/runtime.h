@@ -23,8 +23,9 @@ void check(int status, const char* what);
 
 struct Properties {
   int multiprocessors;
-  int architecture;  // what its kernels were compiled for: 90 for sm_90
-  int shared_bytes;  // the most that a block may ask for
+  int architecture;     // what its kernels were compiled for: 90 for sm_90
+  int shared_bytes;     // the most that a block may ask for
+  bool has_warpgroups;  // Hopper's instructions, which later GPUs lack, and so does a build from PTX
 };
 
 // Of the current device.

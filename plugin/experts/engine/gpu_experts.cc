@@ -61,7 +61,6 @@ void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cach
   placement->checked.resize(cache.size());
   allocate(*placement);
   if (plan.offloads()) {
-    placement->side_stream.emplace();
     placement->offloader.emplace(
         OffloadParts{session_, plan, store, uploader, pool, cache, placement->layers}, std::move(precisions));
   }

@@ -19,8 +19,8 @@ class GpuExperts {
   void run(int layer, const ExpertCall& call, const cuda::Scratch& scratch, cuda::Stream stream,
            cuda::Fault* fault);
 
-  // Null where every expert is resident. Otherwise the GPU has time for other work while it waits for some.
-  cuda::SideStream* side_stream() { return placement_->side_stream ? &*placement_->side_stream : nullptr; }
+  // The GPU has time for other work while it routes a step, and while it waits for misses.
+  cuda::SideStream* side_stream() { return &placement_->side_stream; }
 
   void begin_run(cuda::Stream stream, RunEntries entries);
   void after_launch();
@@ -36,7 +36,7 @@ class GpuExperts {
     std::vector<cuda::PlacedLayer> layers;
     std::optional<ExpertCache> cache;
     std::vector<uint8_t> checked;  // by the cache's entries
-    std::optional<cuda::SideStream> side_stream;
+    cuda::SideStream side_stream;
     std::optional<cpu::WorkerPool> pool;
     std::optional<Uploader> uploader;
     std::optional<Offloader> offloader;

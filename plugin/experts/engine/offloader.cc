@@ -63,7 +63,8 @@ void Offloader::run_step(int layer, const ExpertCall& call, const cuda::Workspac
                          cuda::Stream stream, cuda::Fault* fault) {
   streamer_.settle();
   if (!changed_.empty()) update_device(stream);  // by a batch of this run
-  cuda::MissPath path{{}, doorbell_, mailbox_, working_.get(), parts_.options().doorbell_deadline_ms, fault};
+  cuda::MissPath path{{},    doorbell_,    mailbox_, working_.get(), parts_.options().doorbell_deadline_ms,
+                      fault, &hits_stream_};
   std::ranges::transform(parts_.layers[layer].layout, path.host_strips,
                          [&](const Strip& strip) { return parts_.store.strip_of(layer, strip, 0); });
   cuda::run_step(parts_.layers[layer], &path, call, workspace, true, stream);

@@ -55,6 +55,7 @@ class Offloader {
   const cuda::Mailbox mailbox_;
   MissServer server_;
   Streamer streamer_;
+  cuda::SideStream hits_stream_;
 
   MissSplit split_;
   MissSplit::Step step_;

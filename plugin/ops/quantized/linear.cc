@@ -1,93 +1,130 @@
-// ai.spillway::Linear: Y = A * [B0; B1; B2]^T + bias, for the graphs that the Python package writes. The
-// matrices lie apart in their file, and are joined on the way to the GPU so that one launch serves them all.
+// ai.spillway::Linear: Y = A * [B0; B1; B2; B3]^T + bias, for the graphs that the Python package writes. The
+// matrices lie apart in their file. Neighbours of one format are joined on the way to the GPU, so that one
+// launch serves them, and the launches for different formats run side by side.
+#include "cuda/product/packed.h"
 #include "cuda/runtime/memory.h"
 #include "ops/quantized/packed_contract.h"
 
 namespace spillway::ops {
 namespace {
 
-enum Input { kA, kBias, kB0, kB1, kB2 };
-const std::vector<bool> kOptionalInputs = {false, true, false, true, true};
+enum Input { kA, kBias, kFirstMatrix };
+const std::vector<bool> kOptionalInputs = {false, true, false, true, true, true};
 
-// Without data.
-Bank read_weights(const Node& node) {
-  Bank weights;
-  weights.format = format_from_id(required_int(node, "packed_type"), "packed_type");
-  weights.rows = matrix_side(required_int(node, "N"), "N");
-  weights.columns = matrix_columns(required_int(node, "K"), weights.format, "K");
-  require_inputs(node, {"A", "bias", "B0", "B1", "B2"}, kOptionalInputs);
+// Neighbouring matrices of one format.
+struct Launch {
+  Bank weights;   // without data
+  int first_row;  // among those of all matrices
+  std::vector<int> inputs;
+};
+
+std::vector<Launch> read_launches(const Node& node) {
+  require_inputs(node, {"A", "bias", "B0", "B1", "B2", "B3"}, kOptionalInputs);
   require_float(node.input(kA), "A");
   require_output(node, node.input(kA).type);
-  int64_t rows = 0;
-  for (const Input index : {kB0, kB1, kB2}) {
+  const auto types = node.ints_attribute("packed_types").value_or(std::vector<int64_t>{});
+  require(types.size() + kFirstMatrix == node.inputs.size(), "packed_types must have an entry for each B");
+  const Value& bias = node.input(kBias);
+
+  std::vector<Launch> launches;
+  int rows = 0, index = kFirstMatrix;
+  for (const int64_t type : types) {
     const Value& part = node.input(index);
-    if (!part) continue;
+    const Format format = format_from_id(type, "packed_types");
+    if (launches.empty() || launches.back().weights.format != format) {
+      Bank& weights = launches.emplace_back(Bank{}, rows).weights;
+      weights.format = format;
+      weights.columns = matrix_columns(required_int(node, "K"), format, "K");
+      if (bias) weights.bias_type = bias.type;
+    }
+    Launch& launch = launches.back();
     require_bytes(part, "each B");
     require(part.constant && part.shape, "each B must be a constant");
-    require_shape(*part.shape, {-1, weights.row_bytes()}, "each B");
-    rows += part.shape->front();
+    require_shape(*part.shape, {-1, launch.weights.row_bytes()}, "each B");
+    const int own = matrix_side(part.shape->front(), "the rows of each B");
+    launch.weights.rows += own, rows += own;
+    launch.inputs.push_back(index++);
   }
-  require(rows == weights.rows, "N is ", weights.rows, ", but the matrices have ", rows, " rows");
-  if (const Value& bias = node.input(kBias)) {
+  const int wanted = matrix_side(required_int(node, "N"), "N");
+  require(rows == wanted, "N is ", wanted, ", but the matrices have ", rows, " rows");
+  if (bias) {
     require_float(bias, "bias");
     require(bias.constant && bias.shape, "bias must be a constant");
     require_shape(*bias.shape, {rows}, "bias");
-    weights.bias_type = bias.type;
   }
-  return weights;
+  return launches;
 }
 
 class Linear final : public Kernel {
  public:
-  Linear(const Node& node, const Session& session)
-      : session_(session),
-        weights_(read_weights(node)),
-        codes_(cuda::allocate_within(session.budget(), int64_t{weights_.rows} * weights_.row_bytes(),
-                                     "weights")) {
+  Linear(const Node& node, Session& session) : rounds_weights_(!session.options().unrounded_weights) {
     const auto stream = cuda::create_stream();
-    uint8_t* to = codes_.get();
-    for (const Input index : {kB0, kB1, kB2}) {
-      const Value& part = node.input(index);
-      if (!part) continue;
-      cuda::copy(to, part.host_data, part.shape->elements(), stream.get());
-      to += part.shape->elements();
+    for (Launch& launch : read_launches(node)) {
+      Bank& weights = launch.weights;
+      auto codes = cuda::allocate_within(session.budget(), weights.rows * weights.row_bytes(), "weights");
+      uint8_t* to = codes.get();
+      for (const int index : launch.inputs) {
+        const Value& part = node.input(index);
+        cuda::copy(to, part.host_data, part.shape->elements(), stream.get());
+        to += part.shape->elements();
+      }
+      const Tactics tactics = session.tactics_of(weights, node.input(kA).type);
+      weights.planes[kCodes].data = codes.get();
+      width_ += weights.rows;
+      parts_.push_back({weights, launch.first_row, tactics, std::move(codes)});
     }
     cuda::synchronize(stream.get());
   }
 
   void run(Context& context) override {
-    const Tensor input = context.input(kA);
-    const int rows = count_rows(input.shape, weights_.columns, "A");
+    const Tensor input = context.input(kA), bias = context.input(kBias);
+    const int rows = count_rows(input.shape, parts_[0].weights.columns, "A");
     Shape shape = input.shape;
-    shape.back() = weights_.rows;
+    shape.back() = width_;
     const Tensor output = context.output(0, shape);
     if (rows == 0) return;
-    Bank weights = weights_;
-    weights.bias.data = context.input(kBias).as<uint8_t>();
-    run_product({weights, {codes_.get()}, input, output, rows, {}, true, tactic_for(tactics, rows)}, session_,
-                context);
+    const uint8_t* const aligned = aligned_on_gpu(input, context);
+    for (const Part& part : parts_) {
+      cuda::PackedMatMul product{.weights = part.weights,
+                                 .input = aligned,
+                                 .output = output.as<uint8_t>() + part.first_row * size_of(input.type),
+                                 .type = input.type,
+                                 .rows = rows,
+                                 .round_weights = rounds_weights_,
+                                 .constant_weights = true,
+                                 .tactic = tactic_for(part.tactics, rows),
+                                 .output_pitch = width_,
+                                 .beside_previous = part.first_row > 0};
+      if (bias) product.weights.bias.data = bias.as<uint8_t>() + part.first_row * size_of(bias.type);
+      cuda::matmul(product, context.stream());
+    }
   }
 
-  const Bank& weights() const { return weights_; }
-  Tactics tactics{};
-
  private:
-  const Session& session_;
-  const Bank weights_;
-  const cuda::Owned<uint8_t> codes_;
+  struct Part {
+    Bank weights;
+    int first_row;
+    Tactics tactics;
+    cuda::Owned<uint8_t> codes;
+  };
+
+  const bool rounds_weights_;
+  std::vector<Part> parts_;
+  int width_ = 0;
 };
 
 }  // namespace
 
 Operator linear() {
-  return with_kernel<Linear>({.domain = "ai.spillway",
-                              .name = "Linear",
-                              .host_inputs = {kB0, kB1, kB2},
-                              .schema = Schema{kOptionalInputs, infer_product},
-                              .check = [](const Node& node, Session&) {
-                                require_known_attributes(node, {"packed_type", "K", "N"});
-                                read_weights(node);
-                              }});
+  return with_kernel<Linear>(
+      {.domain = "ai.spillway",
+       .name = "Linear",
+       .host_inputs = {kFirstMatrix, kFirstMatrix + 1, kFirstMatrix + 2, kFirstMatrix + 3},
+       .schema = Schema{kOptionalInputs, infer_product},
+       .check = [](const Node& node, Session&) {
+         require_known_attributes(node, {"packed_types", "K", "N"});
+         read_launches(node);
+       }});
 }
 
 }  // namespace spillway::ops

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ..sources.checks import require
 from ..sources.gguf_file import Shape, Tensor
@@ -17,7 +17,8 @@ from .nodes import Declared, Node, Nodes
 from .values import Value
 from .weights import Weights
 
-_MOST_JOINED = 3  # matrices in one node
+_MOST_JOINED = 4  # matrices in one node
+_ROW_ALIGNMENT = 8  # elements, for kernels that read parts of a joined product by vectors
 _STATE_ALIGNMENT = 64  # floats
 
 
@@ -49,6 +50,12 @@ class _Part:
 
 def _follows(first: Tensor, second: Tensor) -> bool:
     return (first.file, first.offset + first.size) == (second.file, second.offset)
+
+
+def _are_one(run: Sequence[Matrix]) -> bool:
+    """Whether these lie in their file as one matrix would."""
+    alike = len({(each.weight.type, each.scale) for each in run}) == 1
+    return alike and all(_follows(a.weight, b.weight) for a, b in pairwise(run))
 
 
 class Builder(Nodes):
@@ -93,9 +100,14 @@ class Builder(Nodes):
         self._count_product(rows, x.width)
         return self.product(x, self.matrix(name, (rows, x.width)), factor, **attributes)
 
-    def linears(self, x: Value, block: str, parts: Mapping[str, int]) -> list[Value]:
-        """Several products of one input. `parts` has each matrix's rows. Where they can, they run as one."""
-        self.weights.unmerge(block, parts, x.width)
+    def linears(self, x: Value, block: str, *groups: Mapping[str, int]) -> list[Value]:
+        """Several products of one input. Where they can, they run as one.
+
+        Each group has the rows of matrices that a file may hold as one.
+        """
+        for group in groups:
+            self.weights.unmerge(block, group, x.width)
+        parts = {part: rows for group in groups for part, rows in group.items()}
         self._count_product(sum(parts.values()), x.width)
         runs: list[list[Matrix]] = []
         for part, rows in parts.items():
@@ -141,29 +153,31 @@ class Builder(Nodes):
         self.footprint.widest_product = max(self.footprint.widest_product, rows)
 
     def _can_join(self, run: Sequence[Matrix]) -> bool:
-        """Neighbours in the file are one matrix. The GPU can also put others together as it loads them."""
-        alike = len({(each.weight.type, bool(each.bias), each.scale) for each in run}) == 1
-        adjacent = all(_follows(a.weight, b.weight) for a, b in pairwise(run))
-        return alike and (adjacent or (self.target.on_gpu and not run[0].scale and len(run) <= _MOST_JOINED))
+        """The GPU can put any few matrices together as it loads them."""
+        if len({each.weight.shape[0] % _ROW_ALIGNMENT == 0 for each in run}) > 1:
+            return False
+        loadable = len(run) <= _MOST_JOINED and not any(each.scale for each in run)
+        return _are_one(run) or (self.target.on_gpu and loadable)
 
     def _joined_product(self, x: Value, run: Sequence[Matrix]) -> Value:
         if len(run) == 1:
             return self.product(x, run[0])
         name, rows = "+".join(each.name for each in run), sum(each.weight.shape[0] for each in run)
-        whole = replace(run[0].weight, name=f"{name}.weight", shape=(rows, x.width))
-        biases, bias = [each.bias for each in run if each.bias], ""
-        if biases:
-            bias = self.computed(
-                f"{name}.bias",
-                lambda: np.concatenate([each.decode() for each in biases]),
-                (rows,),
-                np.float32,
-            )
-        if all(_follows(a.weight, b.weight) for a, b in pairwise(run)):
-            operator, inputs = "Dense", [self.packed(whole), bias, self.decoded(run[0].scale, np.float32)]
+
+        def biases() -> NDArray[Any]:
+            parts = [each.bias.decode() if each.bias else np.zeros(each.weight.shape[0]) for each in run]
+            return np.concatenate(parts)
+
+        has_bias = any(each.bias for each in run)
+        bias = self.computed(f"{name}.bias", biases, (rows,), np.float32) if has_bias else ""
+        if _are_one(run):
+            whole = replace(run[0].weight, name=f"{name}.weight", shape=(rows, x.width))
+            inputs = [x.name, self.packed(whole), bias, self.decoded(run[0].scale, np.float32)]
+            self.add("ai.spillway::Dense", name, inputs, **self.shape_attributes(whole))
         else:
-            operator, inputs = "Linear", [bias, *(self.packed(each.weight) for each in run)]
-        self.add(f"ai.spillway::{operator}", name, [x.name, *inputs], **self.shape_attributes(whole))
+            inputs = [x.name, bias, *(self.packed(each.weight) for each in run)]
+            types = [each.weight.type.id for each in run]
+            self.add("ai.spillway::Linear", name, inputs, packed_types=types, N=rows, K=x.width)
         return Value(name, rows)
 
     def gather_columns(self, name: str, parts: Sequence[Value]) -> Value:

@@ -102,9 +102,8 @@ class DeltaNet:
         )
 
     def __call__(self, block: str, x: Value) -> Value:
-        mixed, gate = self._project(block, x)
+        mixed, gate, beta, alpha = self._project(block, x)
         mixed = convolve(self._g, f"{block}.ssm_conv1d", mixed, self.sizes.taps)
-        beta, alpha = self._project_gates(block, x)
         mixed = _recur(self._g, block, self.sizes, mixed, beta, alpha, tiled=int(self._tiled))
         heads = self.sizes.value_heads
         mixed = norm(
@@ -113,10 +112,17 @@ class DeltaNet:
         return self._g.linear(mixed, f"{block}.ssm_out", x.width)
 
     def _project(self, block: str, x: Value) -> list[Value]:
-        """Queries, keys and values as one; and the result's gate."""
+        """Queries, keys and values as one; the result's gate; beta; and alpha."""
         g, d = self._g, self.sizes
-        if self._tiled or f"{block}.ssm_in.weight" not in g.weights:
-            return g.linears(x, block, {"attn_qkv": d.channels, "attn_gate": d.values})
+        parts = {"attn_qkv": d.channels, "attn_gate": d.values}
+        if self._tiled:
+            return g.linears(x, block, parts, {"ssm_beta": d.value_heads, "ssm_alpha": d.value_heads})
+        is_early = f"{block}.ssm_in.weight" in g.weights
+        main = self._project_by_key_head(block, x) if is_early else g.linears(x, block, parts)
+        return [*main, *self._project_gates(block, x)]
+
+    def _project_by_key_head(self, block: str, x: Value) -> list[Value]:
+        g, d = self._g, self.sizes
         # Early files hold, for each key head in turn, its query, its key, its values and their gates.
         whole = g.linear(x, f"{block}.ssm_in", d.channels + d.values)
         size, heads = d.head_size, whole.split(d.key_heads)
@@ -133,8 +139,6 @@ class DeltaNet:
     def _project_gates(self, block: str, x: Value) -> list[Value]:
         """Beta and alpha."""
         g, d = self._g, self.sizes
-        if self._tiled:
-            return g.linears(x, block, {"ssm_beta": d.value_heads, "ssm_alpha": d.value_heads})
         # Each key head has its betas, then its alphas.
         both = g.linear(x, f"{block}.ssm_ba", 2 * d.value_heads)
         heads = both.split(d.key_heads)
