@@ -228,5 +228,5 @@ def gpu(session: nox.Session) -> None:
 @nox.parametrize("ptx", ["80", "90"], ids=["80", "90"])
 def other_gpus(session: nox.Session, ptx: str) -> None:
     """The kernels of Ampere (80) or Blackwell (90) from their PTX, within the limits of a consumer GPU."""
-    install_source(session, "cpu,nvidia", CMAKE_CUDA_ARCHITECTURES=f"{ptx}-virtual", SPILLWAY_SMALL_GPU="ON")
-    pytest(session, "--require-gpu", "-m", "gpu")
+    install_source(session, "cpu,nvidia", CMAKE_CUDA_ARCHITECTURES=f"{ptx}-virtual", SPILLWAY_IMITATIONS="ON")
+    pytest(session, "--require-gpu", "-m", "gpu", SPILLWAY_IMITATE="small")

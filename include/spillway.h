@@ -51,6 +51,8 @@ typedef struct SpillwayStatistics {
   uint64_t distinct_bytes;
   uint64_t expert_bytes;
   uint64_t resident_bytes;
+  uint64_t read_bytes;
+  uint64_t read_microseconds;
 } SpillwayStatistics;
 
 /* A GPU session that need not exist: its options, its expert layers, and optionally its decode steps.
@@ -80,6 +82,7 @@ typedef struct SpillwayForecast {
   uint64_t hits;
   uint64_t misses;
   uint64_t promotions;
+  uint64_t lends; /* 1 if the working memory is borrowed from the cache */
 } SpillwayForecast;
 
 /* In bytes a second. docs/tools.md defines them. */

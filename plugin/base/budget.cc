@@ -51,4 +51,23 @@ std::optional<int64_t> Budget::remaining() const {
   return limit_ == 0 ? std::nullopt : std::optional(limit_ - used_);
 }
 
+int64_t Budget::used() const {
+  const std::lock_guard lock(mutex_);
+  return used_;
+}
+
+std::shared_ptr<void> Budget::add_lender(Lender lender) {
+  const std::lock_guard lock(lenders_mutex_);
+  const auto added = lenders_.insert(lenders_.end(), std::move(lender));
+  return {this, [this, added](void*) {
+            const std::lock_guard removing(lenders_mutex_);
+            lenders_.erase(added);
+          }};
+}
+
+void Budget::make_room(int64_t bytes) {
+  const std::lock_guard lock(lenders_mutex_);
+  for (const Lender& lender : lenders_) lender(bytes);
+}
+
 }  // namespace spillway

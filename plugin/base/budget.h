@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -23,11 +25,20 @@ class Budget {
   void refund(int64_t bytes);
 
   std::optional<int64_t> remaining() const;
+  int64_t used() const;
+
+  // A lender is told of each allocation beforehand, on the allocating thread, and may free memory for it.
+  // It stays until the result goes, and must not wait for another thread.
+  using Lender = std::function<void(int64_t bytes)>;
+  [[nodiscard]] std::shared_ptr<void> add_lender(Lender lender);
+  void make_room(int64_t bytes);
 
  private:
   const char* option_;  // that set the limit
   mutable std::mutex mutex_;
   int64_t limit_ = 0, used_ = 0;
+  std::recursive_mutex lenders_mutex_;  // held while one is called
+  std::list<Lender> lenders_;
 };
 
 }  // namespace spillway

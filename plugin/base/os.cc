@@ -56,6 +56,18 @@ int64_t total_memory() {
 
 int64_t page_size() { return sysconf(_SC_PAGESIZE); }
 
+bool is_under_windows() {
+  static const bool found = access("/dev/dxg", F_OK) == 0;
+  return found;
+}
+
+std::shared_ptr<uint8_t> allocate_pages(int64_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) fail("out of host memory: ", bytes, " bytes are needed");
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  return {static_cast<uint8_t*>(pages), [bytes](uint8_t* start) { munmap(start, bytes); }};
+}
+
 bool request_amx() {
 #ifdef __x86_64__
   constexpr long kRequestPermission = 0x1023, kTileData = 18;  // older kernel headers lack these
@@ -153,6 +165,16 @@ void File::read(int64_t offset, int64_t bytes, void* to) const {
     }
     done += got;
   }
+}
+
+void File::prefetch(int64_t offset, int64_t bytes) const {
+  constexpr int64_t kMost = 128 << 10;  // that Linux is sure to take from one call
+  for (int64_t done = 0; done < bytes; done += kMost)
+    posix_fadvise(descriptor_, offset + done, std::min(kMost, bytes - done), POSIX_FADV_WILLNEED);
+}
+
+void File::forget(int64_t offset, int64_t bytes) const {
+  posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_DONTNEED);
 }
 
 const uint8_t* File::map() {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 
 namespace spillway::os {
@@ -20,6 +21,12 @@ int64_t available_memory();
 int64_t total_memory();
 
 int64_t page_size();
+
+// Whether this is WSL2, whose GPUs are driven by Windows.
+bool is_under_windows();
+
+// Whole pages, huge where the system has them, which are provided when first used.
+std::shared_ptr<uint8_t> allocate_pages(int64_t bytes);
 
 // Asks that every thread of this process may use the AMX registers. Returns whether they may.
 bool request_amx();
@@ -68,6 +75,10 @@ class File {
 
   // Reads exactly `bytes`, or throws. Safe from several threads.
   void read(int64_t offset, int64_t bytes, void* to) const;
+
+  // Advice about a range: to start reading it into the page cache, and to drop it from there.
+  void prefetch(int64_t offset, int64_t bytes) const;
+  void forget(int64_t offset, int64_t bytes) const;
 
   // The whole file as a shared read-only mapping, which lives as long as this object.
   const uint8_t* map();

@@ -3,6 +3,7 @@ target_sources(spillway_host PRIVATE
   convert.cc
   entries.cc
   experts.cc
+  grouped.cc
   isa.cc
   layer.cc
   mamba2.cc

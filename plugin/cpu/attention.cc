@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "cpu/grouped.h"
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
 #include "cpu/split.h"
@@ -83,12 +84,31 @@ class SharedHead {
       query.output =
           static_cast<float*>(p_.output) + p_.output_strides(entry_.index, head, entry_.first_token + token);
     }
-    HeadCache cache = cache_;
+    HeadCache cache = p_.grouped.bits ? widen({queries, size_t(count)}) : cache_;
     if (selection) cache.selected = selected.data();
     isa.attend(queries, count, cache, scoring.softcap);
   }
 
  private:
+  // Where a row of a grouped cache is, from the start of this head.
+  int64_t grouped_offset(int key) const {
+    return cache_.pages[key / kPageTokens] * cache_.page_step + key % kPageTokens * p_.present.strides.token;
+  }
+
+  // The rows that these queries see, in this thread's memory. The queries then count from the first of them.
+  HeadCache widen(std::span<Query> queries) const {
+    const int begin = queries.front().begin, end = queries.back().end, size = p_.head_size;
+    thread_local std::vector<float> keys, values;
+    for (const auto& [stored, wide] : {std::pair(cache_.keys, &keys), std::pair(cache_.values, &values)}) {
+      if (const size_t needed = size_t(end - begin) * size; wide->size() < needed) wide->resize(needed);
+      for (int key = begin; key < end; ++key)
+        load_grouped(p_.grouped, stored + grouped_offset(key), size,
+                     wide->data() + int64_t{key - begin} * size);
+    }
+    for (Query& query : queries) query.begin -= begin, query.end -= begin;
+    return {keys.data(), values.data(), size, size};
+  }
+
   std::vector<HeadCache::Row> list_rows(const Selection& selection, int token) const {
     const Entries& entries = selection.entries;
     const int64_t row = entry_.first_token + token;
@@ -118,11 +138,14 @@ class SharedHead {
       std::fill(to + entry_.total * size, to + p_.present.capacity * size, 0.f);
     }
     for (int token = 0; token < entry_.total - entry_.past; ++token) {
-      float* const row = to + cache_.offset(entry_.past + token);
+      float wide[problems::kMaxHeadSize];
+      float* const row = p_.grouped.bits ? wide : to + cache_.offset(entry_.past + token);
       std::copy_n(head_of(heads, token, head_), size, row);
       normalize(row, p_.head_size, floats(heads.norm_weight), heads.epsilon);
       normalize(row, p_.value_size, p_.latent.norm_weight, heads.epsilon);
       if (rotated) rotate(token, row + p_.rotary.offset);
+      if (p_.grouped.bits)
+        store_grouped(p_.grouped, row, p_.head_size, to + grouped_offset(entry_.past + token));
     }
   }
 

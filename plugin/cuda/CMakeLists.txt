@@ -28,10 +28,13 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   recurrent/chunked.cu
   recurrent/recurrence.cu
   recurrent/stepwise.cu
+  runtime/card.cc
   runtime/devices.cc
   runtime/graph.cc
+  runtime/host_memory.cc
   runtime/memory.cc
   runtime/runtime.cu
+  runtime/sparse_memory.cc
 )
 add_subdirectory(onnx/standard)
 add_subdirectory(onnx/dense)

@@ -1,4 +1,5 @@
 #include "ops/ceilings.h"
+#include "cuda/runtime/card.h"
 
 #include <algorithm>
 #include <chrono>

@@ -51,8 +51,8 @@ Tactics Session::tactics_of(const Bank& weights, DType type) {
 int Session::add_experts(offload::ExpertSource source) {
   if constexpr (kWithCuda) {
     if (!experts_)
-      experts_ =
-          std::make_shared<offload::GpuExperts>(offload::SessionParts{options_, log_, *statistics_, budget_});
+      experts_ = std::make_shared<offload::GpuExperts>(
+          offload::SessionParts{options_, log_, *statistics_, budget_, trim});
     return experts_->add(std::move(source));
   }
   fail("this build has no GPU support");
@@ -86,6 +86,10 @@ void Session::begin_run(cuda::Stream stream, RunEntries entries) {
 
 void Session::after_launch() {
   with_experts(experts_, [](auto& experts) { experts.after_launch(); });
+}
+
+void Session::await(cuda::Stream stream) {
+  with_experts(experts_, [&](auto& experts) { experts.await(stream); });
 }
 
 void Session::end_run() {

@@ -37,6 +37,8 @@ class Session {
   std::filesystem::path source_root;  // against which relative paths in options resolve
   int64_t kv_cache_bytes = 0;         // attention kernels add what their caches will take
 
+  std::function<void()> trim = [] {};  // the provider's way to free what its arenas hold unused
+
   // How integer experts are read that neither state nor show their layout.
   bool integers_are_prepacked;
 
@@ -61,10 +63,11 @@ class Session {
   void finish_initialization();
 
   // These bracket every run and every replay of a graph, outside capture. `after_launch` is optional: it does
-  // host work that can overlap a replay. `end_run` comes after the stream is synchronized, also if the run
-  // failed.
+  // host work that can overlap a replay. So is `await`, which may wait for the stream. `end_run` comes after
+  // the stream is synchronized, also if the run failed.
   void begin_run(cuda::Stream stream, RunEntries entries);
   void after_launch();
+  void await(cuda::Stream stream);
   void end_run();
 
  private:

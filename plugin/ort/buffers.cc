@@ -2,8 +2,10 @@
 // copy whole tensors. These functions are private to that package, and so are not in spillway.h.
 #include <algorithm>
 
+#include "base/progress.h"
+#include "cuda/runtime/card.h"
 #include "cuda/runtime/devices.h"
-#include "cuda/runtime/runtime.h"
+#include "cuda/runtime/sparse_memory.h"
 #include "ort/entry_point.h"
 #include "spillway.h"
 
@@ -11,6 +13,11 @@ using namespace spillway;
 using namespace spillway::ort;
 
 namespace {
+
+struct Buffer {
+  cuda::Owned<uint8_t> on_host;
+  std::optional<cuda::SparseMemory> on_device;
+};
 
 template <class Body>
 Text finish_on_gpu(int device, const Body& body) {
@@ -25,20 +32,51 @@ Text finish_on_gpu(int device, const Body& body) {
 
 extern "C" {
 
-// Pinned memory has the same address on the host and on the device. `owner` is for `spillway_private_free`.
-SPILLWAY_EXPORT Text spillway_private_allocate(int32_t device, int64_t bytes, int32_t pinned, Text purpose,
-                                               void** owner, void** address) {
+// A buffer of the device counts against the budget of `group`, and if `sparse` starts without memory. Pinned
+// memory has the same address on the host and on the device. `owner` is for the next two.
+SPILLWAY_EXPORT Text spillway_private_allocate(int32_t device, int64_t bytes, int32_t pinned, int32_t sparse,
+                                               Text group, int64_t limit, Text purpose, void** owner,
+                                               void** address) {
   return message_on_failure([&] {
     const cuda::DeviceScope scope(device);
-    auto* memory =
-        new cuda::Owned<uint8_t>((pinned ? cuda::allocate_pinned : cuda::allocate_device)(bytes, purpose));
-    *owner = memory;
-    *address = memory->get();
+    auto buffer = std::make_unique<Buffer>();
+    if (pinned) {
+      *address = (buffer->on_host = cuda::allocate_pinned(bytes, purpose)).get();
+    } else {
+      *address = buffer->on_device.emplace(Budget::open(device, group, limit), bytes, purpose, sparse).data();
+    }
+    *owner = buffer.release();
   });
 }
 
 SPILLWAY_EXPORT Text spillway_private_free(void* owner) {
-  delete static_cast<cuda::Owned<uint8_t>*>(owner);
+  delete static_cast<Buffer*>(owner);
+  return nullptr;
+}
+
+// Of a sparse buffer, `rows` runs of `bytes` have memory from now on, and the rest need not.
+SPILLWAY_EXPORT Text spillway_private_hold(int32_t device, void* owner, int64_t pitch, int64_t bytes,
+                                           int64_t rows) {
+  return message_on_failure([&] {
+    const cuda::DeviceScope scope(device);
+    std::vector<cuda::SparseMemory::Range> ranges;
+    for (int64_t row = 0; row < rows && bytes > 0; ++row)
+      ranges.push_back({row * pitch, row * pitch + bytes});
+    static_cast<Buffer*>(owner)->on_device->hold(ranges);
+  });
+}
+
+// Else a sparse buffer has all its memory from the start.
+SPILLWAY_EXPORT Text spillway_private_maps_pages(int32_t device, int32_t* result) {
+  return message_on_failure([&] {
+    const cuda::DeviceScope scope(device);
+    *result = cuda::card().maps_pages;
+  });
+}
+
+// For the sessions that the calling thread opens from now on. Null ends that.
+SPILLWAY_EXPORT Text spillway_private_watch_loading(ProgressCallback callback) {
+  on_progress = callback;
   return nullptr;
 }
 

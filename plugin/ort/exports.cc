@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cuda/experts/workspace.h"
+#include "cuda/runtime/card.h"
 #include "experts/policy/simulate.h"
 #include "formats/slot.h"
 #include "ops/ceilings.h"
@@ -81,7 +82,8 @@ SpillwayForecast forecast_of(const SpillwayScenario& scenario) {
   const Options options = options_of(scenario.entries);
   const std::vector<offload::LayerSize> layers = layers_of(scenario);
   const int64_t limit = options.gpu_device_mem_limit > 0 ? options.gpu_device_mem_limit : INT64_MAX;
-  const int64_t room = std::min(scenario.free_bytes, limit);
+  const int64_t room =
+      std::min(scenario.free_bytes - (options.lendable_bytes > 0 ? offload::kDriverBytes : 0), limit);
   require(scenario.dense_bytes >= 0 && scenario.dense_bytes <= room,
           "out of device memory: the dense weights take ", scenario.dense_bytes, " bytes and ", room,
           " are free");
@@ -102,7 +104,8 @@ SpillwayForecast forecast_of(const SpillwayScenario& scenario) {
           slots,
           hits,
           misses,
-          promotions};
+          promotions,
+          plan.lends};
 }
 
 }  // namespace
@@ -188,7 +191,8 @@ Text spillway_get_statistics(Text session_id, SpillwayStatistics* statistics, si
     const auto found = find_statistics(session_id);
     require(found != nullptr, "no live session has the id '", session_id, "'");
     deliver({found->hits, found->misses, found->promotions, found->uploaded_bytes, found->routed_bytes,
-             found->distinct_bytes, found->expert_bytes, found->resident_bytes},
+             found->distinct_bytes, found->expert_bytes, found->resident_bytes, found->read_bytes,
+             found->read_microseconds},
             statistics, size);
   });
 }

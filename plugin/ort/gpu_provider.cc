@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "cuda/runtime/card.h"
 #include "cuda/runtime/graph.h"
 #include "cuda/runtime/memory.h"
 #include "ort/control_flow.h"
@@ -55,6 +56,7 @@ class GpuProvider final : public Provider {
             ordinal, settings.budget, settings.options.gpu_mem_limit, settings.options.exact_arena)),
         fault_memory_(cuda::allocate_pinned(sizeof(cuda::Fault), "the fault word")),
         fault_(new (fault_memory_.get()) cuda::Fault{}) {
+    session_->trim = [this] { memory_->trim(); };
     connect<&GpuProvider::create_session_allocator>(CreateAllocator);
     connect<&GpuProvider::create_stream>(CreateSyncStreamForDevice);
     connect<&GpuProvider::allow_concurrent_runs>(IsConcurrentRunSupported);
@@ -289,6 +291,7 @@ class GpuProvider final : public Provider {
   // Waits for the stream, ends the session's run, and takes the fault word.
   cuda::Fault settle() {
     try {
+      session_->await(stream_.get());
       cuda::synchronize(stream_.get());
     } catch (...) {
       session_->end_run();

@@ -62,6 +62,22 @@ struct Quantization {
   Scales keys, values;
 };
 
+// A *grouped* cache needs no calibration. Each 32 elements of a row have a float16 step and least value, and
+// an element is least + code * step. A row is its codes, the first of two in a byte's low bits, then those
+// pairs.
+struct GroupedRows {
+  static constexpr int kGroup = 32;
+
+  int bits;  // of a code: 8 or 4; 0 where the cache is not grouped
+
+  SPILLWAY_SHARED int code_offset(int column) const { return column * bits / 8; }
+  SPILLWAY_SHARED int pair_offset(int size, int column) const {
+    return code_offset(size) + column / kGroup * 4;
+  }
+  SPILLWAY_SHARED int bytes(int size) const { return round_up(pair_offset(size, size), 8); }
+  SPILLWAY_SHARED int largest_code() const { return (1 << bits) - 1; }
+};
+
 // The size of page that the kernels have a short way for.
 inline constexpr int kPageTokens = 64;
 
@@ -127,6 +143,7 @@ struct Attention {
   Lengths lengths;
   Cache past, present;  // the same buffers, or `present` is no smaller and is filled from `past`
   Quantization quantization;
+  GroupedRows grouped;  // needs mapped pages, whose strides still count elements of `type`
   Pages pages;
   void* output;
   Strides output_strides;  // without gaps

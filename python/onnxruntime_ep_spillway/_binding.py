@@ -4,7 +4,8 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import SpillwayError
@@ -32,6 +33,8 @@ class Statistics(ctypes.Structure):
             "distinct_bytes",
             "expert_bytes",
             "resident_bytes",
+            "read_bytes",
+            "read_microseconds",
         )
     )
 
@@ -63,6 +66,7 @@ class Forecast(ctypes.Structure):
             "hits",
             "misses",
             "promotions",
+            "lends",
         )
     )
 
@@ -138,16 +142,43 @@ def ceilings(device: int) -> Ceilings:
 # GPU memory for the engine. plugin/ort/buffers.cc has the other side.
 
 
-def allocate(device: int, size: int, pinned: bool, purpose: str) -> tuple[int, int]:
-    """What `free` takes, and the address."""
+def allocate(
+    device: int, size: int, budget: tuple[str, int], purpose: str, *, pinned: bool, sparse: bool
+) -> tuple[int, int]:
+    """`budget` is a group and its limit. Returns what `free` and `hold` take, and the address."""
     owner, address = ctypes.c_void_p(), ctypes.c_void_p()
-    arguments = ctypes.c_int32(device), ctypes.c_int64(size), ctypes.c_int32(pinned), purpose.encode()
-    _call("spillway_private_allocate", *arguments, ctypes.byref(owner), ctypes.byref(address))
+    _call(
+        "spillway_private_allocate",
+        *(ctypes.c_int32(device), ctypes.c_int64(size), ctypes.c_int32(pinned), ctypes.c_int32(sparse)),
+        *(budget[0].encode(), ctypes.c_int64(budget[1]), purpose.encode()),
+        *(ctypes.byref(owner), ctypes.byref(address)),
+    )
     return owner.value or 0, address.value or 0
 
 
 def free(owner: int) -> None:
     _call("spillway_private_free", ctypes.c_void_p(owner))
+
+
+def hold(device: int, owner: int, pitch: int, size: int, rows: int) -> None:
+    sizes = map(ctypes.c_int64, (pitch, size, rows))
+    _call("spillway_private_hold", ctypes.c_int32(device), ctypes.c_void_p(owner), *sizes)
+
+
+def maps_pages(device: int) -> bool:
+    _call("spillway_private_maps_pages", ctypes.c_int32(device), ctypes.byref(result := ctypes.c_int32()))
+    return bool(result.value)
+
+
+@contextmanager
+def watching_load(on_progress: Callable[[int, int], None]) -> Iterator[None]:
+    """While this thread opens a GPU session, it is told how many of how many bytes have been loaded."""
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(on_progress)
+    _call("spillway_private_watch_loading", callback)
+    try:
+        yield
+    finally:
+        _call("spillway_private_watch_loading", None)
 
 
 def clear(device: int, address: int, size: int) -> None:

@@ -2,15 +2,17 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ._opening import find_gguf, open_tokenizer, read_model
 from .engine.drafters import Drafter, Lookup, SmallModel
 from .engine.engine import Engine, open_backend
+from .engine.offloading import paired_options
 from .engine.pacing import ATTACHED_ALLOWANCE
 from .engine.paged import PagedBackend
 from .engine.session import choose_dtypes
-from .engine.sizes import Limits, has_room_for_drafter, paired_options
+from .engine.sizes import Limits, has_room_for_drafter
 from .engine.speculation import Speculator
 from .errors import SpillwayError
 from .families import attaching
@@ -101,13 +103,15 @@ def _open_small_model(
     dtype: str,
     limits: Limits,
 ) -> SmallModel:
-    small = read_model(source, model.context)
+    small = read_model(source, None if isinstance(model, Header) and model.may_shorten else model.context)
+    if isinstance(small, Header):
+        small = replace(small, context=min(small.context, model.context))
     open_tokenizer(small)  # refuses a damaged vocabulary
     with blaming(small.path):
         _require_same_vocabulary(unpadded_tokens(small.metadata), unpadded_tokens(model.metadata), model.path)
     own = limits if isinstance(small, Header) else Limits()
     backend = open_backend(small, device, resident, dtype, own, speculative=True, modest=True)
-    return SmallModel(backend, model.vocabulary, model.context)
+    return SmallModel(backend, model.vocabulary)
 
 
 def open_engine(
@@ -121,6 +125,7 @@ def open_engine(
     """A draft model is resident, and opens first: the target's expert cache takes what is left."""
     word = draft.lower() if isinstance(draft, str) else ""
     drafter: Drafter | None = None
+    beside_bytes = 0
     if draft is None:
         if isinstance(model, Header):
             gpu_bytes = device.free_bytes if device.kind == "gpu" else None
@@ -136,10 +141,15 @@ def open_engine(
                 model = _attach(model, path, file)
             else:
                 resident, offload = paired_options(offload, device.kind)
-                drafter = _open_small_model(path or draft, model, device, resident, dtype, limits)
+                drafter = small = _open_small_model(path or draft, model, device, resident, dtype, limits)
+                if isinstance(model, Header):
+                    model = replace(model, context=min(model.context, small.backend.context))
+                if isinstance(small.backend, PagedBackend):
+                    sizes = small.backend.sizes
+                    beside_bytes = sizes.page_bytes() - sizes.page_bytes(sizes.first_pages)
 
     speculative = bool(drafter or (isinstance(model, Header) and model.drafter))
-    backend = open_backend(model, device, offload, dtype, limits, speculative)
+    backend = open_backend(model, device, offload, dtype, limits, speculative, beside_bytes=beside_bytes)
     if isinstance(backend, PagedBackend) and backend.drafter:
         return Engine(model, backend, Speculator(backend.drafter, allowance=ATTACHED_ALLOWANCE))
     redoes = isinstance(model, Export) and backend.recurrent

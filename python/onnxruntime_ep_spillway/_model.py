@@ -22,6 +22,7 @@ from .engine.sampling_defaults import read_sampling
 from .engine.sizes import Limits
 from .errors import ContextError
 from .events import Events, Load, Usage
+from .families.header import USUAL_CONTEXT
 from .options import OffloadOptions, Statistics
 from .provider import Device, choose_device
 from .sources.checks import blaming, require
@@ -49,7 +50,8 @@ class Model:
 
     `source` is a GGUF file, a safetensors folder or a hub id, the last two with an optional `:QUANT`;
     or a folder that onnxruntime-genai's builder wrote.
-    `context` is the most tokens of prompt and reply together. `dtype` is "bf16" or "fp16" on the GPU.
+    `context` is the most tokens of prompt and reply together: by default the model's own, or what memory
+    allows. `kv_cache` is "int8" or "int4" to store them in less. `dtype` is "bf16" or "fp16" on the GPU.
     `draft` speculates: "mtp" with the model's own layer for multi-token prediction, which is the default
     where it has one; "ngram" from the text so far; "none" not at all. Or it names a DFlash file, or a small
     model of the same vocabulary.
@@ -71,17 +73,23 @@ class Model:
         sequences: int | None = None,
         cache_tokens: int | None = None,
         host_cache_bytes: int | None = None,
+        kv_cache: str = "auto",
     ) -> None:
-        self.device, limits = choose_device(device), Limits(sequences, cache_tokens, host_cache_bytes)
+        self.device, limits = (
+            choose_device(device),
+            Limits(sequences, cache_tokens, host_cache_bytes, kv_cache),
+        )
         header = read_model(source, context)
         self.name = short_name(header.path)
-        self.context, self._tokenizer = header.context, open_tokenizer(header)
+        self._tokenizer = open_tokenizer(header)
         with blaming(header.path):
             self.chat_template = choose_template(header.metadata, chat_template)
             self._tool_template = choose_tool_template(header.metadata, chat_template)
         self._grammars = Grammars(self._tokenizer)
         self._sampling = read_sampling(header.metadata)
         self._engine = open_engine(header, draft, self.device, offload or OffloadOptions(), dtype, limits)
+        self.context = self._engine.context
+        self._measured_chunk = context or min(self.context, USUAL_CONTEXT)
         self._per_thread, self._latest_usage = threading.local(), Usage()
 
     @property
@@ -217,10 +225,12 @@ class Model:
         return self._engine.logits(list(map(operator.index, tokens)), rows)
 
     def perplexity(self, text: str, chunks: int | None = None) -> float:
-        """Over the first `chunks` whole contexts of the text, or all, by llama.cpp's method."""
-        return measure_perplexity(
-            self._engine, self._tokenizer.start, partial(self._tokenizer.encode, text), chunks
-        )
+        """Over the first `chunks` of the text, or all, by llama.cpp's method.
+
+        A chunk is the context that the model was opened with, or else 4,096 tokens.
+        """
+        encode = partial(self._tokenizer.encode, text)
+        return measure_perplexity(self._engine, self._measured_chunk, self._tokenizer.start, encode, chunks)
 
     def statistics(self) -> Statistics:
         """The expert cache's counters since the model was opened."""

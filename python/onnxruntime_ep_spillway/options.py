@@ -57,6 +57,8 @@ class Statistics:
     distinct_bytes: int
     expert_bytes: int
     resident_bytes: int
+    read_bytes: int = 0
+    read_microseconds: int = 0
 
     @property
     def hit_rate(self) -> float | None:

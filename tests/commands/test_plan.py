@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
+from onnxruntime_ep_spillway import Device, Model, OffloadOptions, SpillwayError, _binding
 from onnxruntime_ep_spillway._opening import read_header
-from onnxruntime_ep_spillway.engine.sizes import gpu_options
+from onnxruntime_ep_spillway.engine.offloading import gpu_options
 from onnxruntime_ep_spillway.sources.gguf_file import read_gguf
-from onnxruntime_ep_spillway.tools.plan import expert_step_seconds, forecast_session, typical_hit_rate
+from onnxruntime_ep_spillway.tools.estimates import typical_hit_rate
+from onnxruntime_ep_spillway.tools.machines import Rates, measured_rates
+from onnxruntime_ep_spillway.tools.plan import forecast_session
 from onnxruntime_ep_spillway.tools.traces import write_trace
 from support.tiny_models import spillway_command, tiny
 from support.tools import KEY, benchmark_script, command, expert_bytes, small_model
@@ -38,58 +40,102 @@ def large(tmp_path_factory):
 
 def plan(model, *flags):
     """Each row's figure, and the text."""
-    text = command("plan", model, "--gpu-memory", "8GiB", *flags)
+    text = command("plan", model, "--gpu", "H100", "--gpu-memory", "8GiB", "--ram", "64GiB", *flags)
     rows = re.findall(r"^  (\S.*?) +([\d,.]+) (?:MiB|tokens/s)", text, re.MULTILINE)
     return {name: float(figure.replace(",", "")) for name, figure in rows}, text
 
 
+def on_gpu(rows):
+    held = ("CUDA", "dense weights", "cached experts", "left over")
+    return sum(rows.get(name, 0) for name in held)
+
+
 def test_the_rows_add_up(large):
-    rows, text = plan(large, "--context", 8192)
+    rows, text = plan(large, "--context", 8192, "--sequences", 1, "--ram", "64GiB")
     experts, everything = expert_bytes(large), sum(t.size for t in read_gguf(large).tensors.values())
-    assert sum(list(rows.values())[:7]) == pytest.approx(8192, abs=0.5)
-    assert rows["KV cache"] == 2 * 48 * 4 * 128 * (8192 + 16 * 64) * 2 / MIB  # and a page for each sequence
+    assert on_gpu(rows) == pytest.approx(8192, abs=0.5)
+    assert rows["KV cache"] == 2 * 48 * 4 * 128 * (8192 + 64) * 2 / MIB  # and a page for the sequence
     assert rows["dense weights"] == pytest.approx((everything - experts) / MIB, rel=0.005)
     assert rows["cached experts"] + rows["offloaded experts"] == pytest.approx(experts / MIB, abs=0.2)
-    assert rows["host memory"] == pytest.approx(experts / MIB, abs=0.1)
-    assert rows["reserve"] == 512  # the KV cache is not counted twice
-    assert rows["left over"] < 3
+    assert (rows["in RAM"], rows["on disk alone"]) == (pytest.approx(experts / MIB, abs=0.1), 0)
+    assert rows["left over"] < 40
     assert "a rough guess" in text
 
 
-def test_a_model_with_wide_activations_reserves_room_for_a_chunk(tmp_path):
+def test_context_that_is_not_in_use_costs_no_experts(large):
+    rows, text = plan(large)
+    assert "a context of 40,960" in text and rows["KV cache"] > 3800
+    assert rows["cached experts"] == plan(large, "--context", 4096)[0]["cached experts"] > 6400
+
+
+def test_the_context_is_what_memory_allows(large):
+    def context(*flags):
+        return int(re.search(r"a context of ([\d,]+)", plan(large, *flags)[1])[1].replace(",", ""))
+
+    small = ("--gpu-memory", "4GiB")
+    assert 8192 < context(*small) < context(*small, "--kv-cache", "int8") / 1.6 < 40960 / 1.6
+    assert 16384 <= context("--gpu-memory", "21.5GiB") < 40960  # rather than offload
+    with pytest.raises(SpillwayError, match=r"KV cache for 40,960 tokens takes .* there is room for 1\d,\d+"):
+        context(*small, "--context", 40960)
+
+
+def test_a_prompt_of_a_model_with_wide_activations_takes_more(tmp_path):
     """A token has 4 streams of 4,096 floats and 64 heads of 512, before and after attention."""
-    path, card = hollow("deepseek4", tmp_path), ("--gpu-memory", "24GiB")
+    path, flags = (
+        hollow("deepseek4", tmp_path),
+        ("--gpu-memory", "24GiB", "--option", f"{KEY}device_working_bytes=256M"),
+    )
     least = 4096 * (2 * 4 * 4096 * 4 + 2 * 64 * 512 * 2) / MIB
-    assert least < plan(path, *card)[0]["reserve"] < 2 * least
-    assert plan(path, *card, "--context", 512)[0]["reserve"] == 512
-    assert plan(path, *card, "--option", f"{KEY}reserve_device_bytes={100 * MIB}")[0]["reserve"] == 100
+    assert least < plan(path, *flags)[0]["a prompt"] - 256 < 2 * least
+
+
+def test_ram_holds_what_the_gpu_lacks_and_the_disk_the_rest(large):
+    roomy, enough, short = (plan(large, "--ram", size)[0] for size in ("64GiB", "16GiB", "8GiB"))
+    assert roomy["in RAM"] > enough["in RAM"] > enough["offloaded experts"] > short["in RAM"]
+    assert enough["on disk alone"] == 0 and enough["decode"] == roomy["decode"] > short["decode"]
+    assert short["in RAM"] + short["on disk alone"] == pytest.approx(short["offloaded experts"], abs=0.2)
+    assert plan(large, "--ram", "8GiB", "--disk-rate", 0.5)[0]["decode"] < short["decode"]
+
+
+def test_a_named_card_is_an_estimate_from_its_own_figures(large):
+    text = command("plan", large, "--gpu", "GeForce rtx4070", "--ram", "32GiB")
+    assert "GPU, 12,288 MiB" in text and "estimate from the published figures of the RTX 4070" in text
+    assert "444 GB/s of device memory" in text
+
+
+def test_this_machines_rates_are_measured_once(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPILLWAY_CACHE", str(tmp_path / "new folder"))
+    found = iter([_binding.Ceilings(900e9, 24e9, 50e9, 55e9), _binding.Ceilings(1e9, 1e9, 1e9, 1e9)])
+    monkeypatch.setattr(_binding, "ceilings", lambda _: next(found))
+    device = Device("gpu", 0, "A card", 0, 0, None)
+    assert measured_rates(device) == measured_rates(device) == Rates(900, 24, 55, 74)
+    next(tmp_path.glob("*/rates-*.json")).write_text('{"version": 1, "device": -1')
+    assert measured_rates(device).device == 1
 
 
 def test_options_reach_the_planner(large):
     def option(key, value):
         return plan(large, "--option", f"{KEY}{key}={value}")[0]
 
+    usual = plan(large)[0]
     assert plan(large, "--device-expert-bytes", "2GiB")[0]["cached experts"] == pytest.approx(2047, abs=2)
-    assert option("reserve_device_bytes", 100 * MIB)["reserve"] == 100
-    assert option("device_working_bytes", 100 * MIB)["working memory"] == 100
-    assert option("host_expert_bytes", 4096 * MIB)["host memory"] == 4096
-    assert (
-        option("node_overrides", "*:max_resident_slots=0;blk.7.experts:max_resident_slots=2")[
-            "cached experts"
-        ]
-        < 6
+    assert option("reserve_device_bytes", 100 * MIB)["left over"] == pytest.approx(
+        usual["left over"] + 100, abs=3
     )
+    assert option("device_working_bytes", 100 * MIB)["a prompt"] < usual["a prompt"] - 200
+    assert option("host_expert_bytes", 4096 * MIB)["in RAM"] == 4096
+    overrides = "*:max_resident_slots=0;blk.7.experts:max_resident_slots=2"
+    assert option("node_overrides", overrides)["cached experts"] < 6
     limited = option("gpu_device_mem_limit", 4096 * MIB)
-    owned = ("dense weights", "cached experts", "working memory", "reserve", "left over")
-    assert sum(limited[name] for name in owned) == pytest.approx(4096, abs=0.5)
-    assert plan(large, "--gpu-memory", "24 GB")[0]["offloaded experts"] == 0
+    assert on_gpu(limited) - limited["CUDA"] == pytest.approx(4096, abs=0.5)
+    assert "offloaded experts" not in plan(large, "--gpu-memory", "24 GB")[0]
 
 
 def test_speeds_follow_the_rates(large):
     usual = plan(large, "--hit-rate", 0.5)[0]
     assert plan(large, "--hit-rate", 0.9)[0]["decode"] > 2 * usual["decode"]
     assert plan(large, "--hit-rate", 0.5, "--device-rate", 300)[0]["decode"] < usual["decode"]
-    slow = plan(large, "--hit-rate", 0.5, "--combined-rate", 39)[0]["decode"]
+    slow = plan(large, "--hit-rate", 0.5, "--combined-rate", 50)[0]["decode"]
     assert (
         plan(large, "--hit-rate", 0.5, "--cpu-execution", "disabled")[0]["decode"] == slow < usual["decode"]
     )
@@ -98,9 +144,8 @@ def test_speeds_follow_the_rates(large):
     assert plan(large, "--compute-rate", 10)[0]["prefill"] < usual["prefill"] / 2
 
 
-@pytest.mark.parametrize(("resident", "hit_rate", "seconds"), [(0.25, 0.74, 3.1e-3), (0.5, 0.94, 1.46e-3)])
-def test_the_estimate_matches_an_h100(resident, hit_rate, seconds):
-    assert expert_step_seconds(24, 24 * 8 * 2.65e6, hit_rate, 3000, 89) == pytest.approx(seconds, rel=0.03)
+@pytest.mark.parametrize(("resident", "hit_rate"), [(0.25, 0.74), (0.5, 0.94)])
+def test_the_guessed_hit_rate_follows_recorded_routes(resident, hit_rate):
     assert typical_hit_rate(resident, 128, 8) == pytest.approx(hit_rate, abs=0.03)
 
 
@@ -135,6 +180,8 @@ def test_bad_traces(tmp_path):
     ("flags", "cause"),
     [
         (["--gpu-memory", "8"], "--gpu-memory is '8'"),
+        (["--gpu", "RTX 9999"], "only these are known: .*RTX 4070"),
+        (["--ram", "lots"], "--ram is 'lots'"),
         (["--gpu-memory", "50%"], "--gpu-memory is '50%'"),
         (["--gpu-memory", "1GiB"], "out of device memory: the dense weights"),
         (["--offload", "disabled"], "set session.moe.offload.mode to auto"),
@@ -154,13 +201,13 @@ def test_bad_requests(large, flags, cause):
 def test_without_a_gpu_its_size_is_asked_for():
     done = spillway_command("plan", small_model(), CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr.startswith("spillway: without --gpu-memory: no GPU is usable")
+    assert done.stderr.startswith("spillway: without --gpu or --gpu-memory: no GPU is usable")
 
 
 def test_a_dense_model():
     rows, text = plan(tiny("llama").gguf)
     assert "no experts" in text
-    assert sum(list(rows.values())[:4]) == pytest.approx(8192, abs=0.5)
+    assert on_gpu(rows) == pytest.approx(8192, abs=0.5)
 
 
 def test_working_memory_holds_a_chunk_or_a_step_where_there_is_room(large):
@@ -177,31 +224,30 @@ def test_working_memory_holds_a_chunk_or_a_step_where_there_is_room(large):
 
 
 def test_spare_memory_goes_to_the_kv_cache(large):
-    rows, text = plan(large, "--gpu-memory", "80GiB")
-    assert (rows["KV cache"], rows["offloaded experts"]) == (16 * (4096 + 64) * 48 * 2048 / MIB, 0)
+    rows, text = plan(large, "--gpu-memory", "80GiB", "--context", 4096)
+    assert rows["KV cache"] == 16 * (4096 + 64) * 48 * 2048 / MIB and "offloaded experts" not in rows
     assert "66,560 tokens, for up to 16 sequences" in text
     assert "8,256 tokens, for up to 3 sequences" in plan(large, "--sequences", 3, "--cache-tokens", 8192)[1]
 
 
 def test_layers_with_a_window_keep_little_more_than_that():
-    header = replace(read_header(tiny("gpt-oss").gguf), context=2**17)
+    header = replace(read_header(tiny("gpt-oss").gguf), context=2**17, may_shorten=False)
     windowed, whole = forecast_session(header, OffloadOptions(), 2**30).sizes.pages
     assert windowed < 128 < 2**17 // 64 < whole
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "settings", [{"device_expert_bytes": "30%"}, {"extra": {KEY + "gpu_device_mem_limit": str(400 * MIB)}}]
+    "settings", [{"device_expert_bytes": "30%"}, {"extra": {KEY + "gpu_device_mem_limit": str(200 * MIB)}}]
 )
 def test_a_session_holds_what_was_planned(settings):
     path, offload = small_model(experts=256), OffloadOptions(**settings)
     model = Model(path, device="gpu", offload=offload)
     planned = forecast_session(read_header(path), offload, model.device.free_bytes).forecast
-    print(planned.cache_bytes, model.statistics())
     assert planned.cache_bytes < planned.expert_bytes == model.statistics().expert_bytes
     # The arena rounds the dense weights up, to pages of 2 MiB.
     assert model.statistics().resident_bytes == pytest.approx(
-        planned.cache_bytes, abs=2 * MIB * ("extra" in settings)
+        planned.cache_bytes, abs=4 * MIB * ("extra" in settings)
     )
 
 

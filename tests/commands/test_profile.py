@@ -9,7 +9,7 @@ import pytest
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
 from onnxruntime_ep_spillway._opening import read_header
-from onnxruntime_ep_spillway.engine.sizes import gpu_options
+from onnxruntime_ep_spillway.engine.offloading import gpu_options
 from onnxruntime_ep_spillway.graph.footprint import ExpertLayers
 from onnxruntime_ep_spillway.tools import profile
 from onnxruntime_ep_spillway.tools.traces import hit_rate, read_trace

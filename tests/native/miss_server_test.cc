@@ -24,6 +24,9 @@ struct Rig {
   std::vector<float> weights = noise(2 * kExperts * kMatrix);
   const std::string path = concat("miss_server_test.", this, ".bin");
   HostStore store;
+  std::vector<uint8_t> ram = std::vector<uint8_t>((kTopK + 1) * 2 * kMatrix * 4);
+  std::optional<HostCache> cache;
+  Statistics statistics;
   cuda::Doorbell doorbell{};
   cuda::Record record{};
   std::vector<float> input, inner = std::vector<float>(kTopK * kInner),
@@ -43,8 +46,14 @@ struct Rig {
     for (int64_t at : {int64_t{0}, size / 2})
       store.add_tensor(bytes + at, size / 2, os::FileRegion{path, at, size / 2});
     store.add_layer(layer);
-    if (reads) store.use_reads(kTopK + 1, store.layout(0).bytes);
-    server.emplace(store, pool, doorbell,
+    cache.emplace(store);
+    if (reads) {
+      store.use_reads();
+      HostCache::Pool only{store.layout(0).bytes, {0}};
+      for (int slot = 0; slot <= kTopK; ++slot) only.slots.push_back({&ram[slot * only.slot_bytes]});
+      cache->set_pools({only});
+    }
+    server.emplace(store, *cache, pool, statistics, doorbell,
                    cuda::Mailbox{input.data(), inner.data(), outer.data(), slots.data()},
                    std::vector<cpu::Precision>(1));
   }
@@ -61,13 +70,9 @@ struct Rig {
   void ring(int expert, bool via_mailbox) {
     std::ranges::copy(noise(kWidth), input.begin());
     doorbell.request = &record;
-    record = {.sequence = ++sequence,
-              .routes = kTopK,
-              .misses = 1,
-              .cpu_inner = kInner,
-              .cpu_outer = kWidth,
-              .via_mailbox = via_mailbox};
-    record.miss[0] = cuda::Record::kHit, record.expert[1] = int16_t(expert);
+    record = {
+        .sequence = ++sequence, .routes = kTopK, .misses = 1, .unreachable = 1, .via_mailbox = via_mailbox};
+    record.miss[0] = cuda::Record::kHit, record.expert[1] = int16_t(expert), record.is_unreachable[1] = true;
     pool.wake();
     std::atomic_ref(doorbell.rung).store(sequence);
     while (std::atomic_ref(doorbell.answered).load() != sequence) std::this_thread::yield();
@@ -91,7 +96,7 @@ struct Rig {
 void misses_are_served_from_either_source() {
   for (const bool reads : {false, true}) {
     Rig rig(reads);
-    const ReadAhead read_ahead(rig.store.tensors());
+    const std::jthread reader([&](std::stop_token stop) { read_ahead(rig.store.tensors(), stop); });
     std::vector<uint8_t> promoted(rig.store.layout(0).bytes);
     const std::jthread promoter(
         [&] { rig.store.read(0, 1, 0, std::ssize(promoted), promoted.data(), nullptr); });
@@ -109,6 +114,7 @@ void misses_are_served_from_either_source() {
             "a wrong slot");
       }
     }
+    require((rig.statistics.read_bytes > 0) == reads, "reads were miscounted");
   }
 }
 

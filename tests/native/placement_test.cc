@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "base/budget.h"
 #include "experts/policy/cache.h"
@@ -41,6 +42,7 @@ void a_plan_passes_no_budget_and_wastes_no_slot() {
   for (int round = 0; round < 3000; ++round) {
     Case test(random);
     const int64_t free = random() % (3 * test.bytes);
+    if (round % 3 == 0) test.options.lendable_bytes = 1 + random() % test.bytes;
     if (round % 2) test.options.device_expert_bytes = random() % (test.bytes * 5 / 4);
     Plan plan;
     try {
@@ -53,6 +55,12 @@ void a_plan_passes_no_budget_and_wastes_no_slot() {
       continue;
     }
     ++planned;
+    if (test.options.lendable_bytes > 0) {
+      require(plan.lends == plan.offloads(), "an offloaded cache does not lend");
+      require(!plan.lends || (plan.cache_bytes + plan.row_bytes <= free && plan.working_bytes <= free),
+              "a step or a prompt would not fit");
+      continue;
+    }
     const int64_t budget = test.options.device_expert_bytes.value_or(
         std::max<int64_t>(0, free - plan.reserved_bytes - plan.working_bytes));
     int64_t used = 0;
@@ -86,6 +94,10 @@ void no_slot_is_read_while_it_is_replaced() {
       if (cache.slot(entry) != ExpertCache::kAbsent) content[place(entry, cache.slot(entry))] = entry;
     }
     std::vector<ExpertCache::Swap> copying;
+    const auto finish = [&](const ExpertCache::Swap& swap) {
+      content[place(swap.incoming, swap.slot)] = swap.incoming;
+      cache.finish_swap(swap);
+    };
 
     for (int step = 0; step < 400; ++step) {
       for (int i = 0; i < 8; ++i) cache.use(int((random() % 10 + step / 50 * 7) % cache.size()));
@@ -97,12 +109,23 @@ void no_slot_is_read_while_it_is_replaced() {
       cache.advance(step % 97 == 0 ? 5000 : 1);
       std::erase_if(copying, [&](const ExpertCache::Swap& swap) {
         if (random() % 3) return false;
-        content[place(swap.incoming, swap.slot)] = swap.incoming;
-        cache.finish_swap(swap);
+        random() % 20 ? finish(swap) : cache.cancel_swap(swap);
         return true;
       });
-      for (const ExpertCache::Swap& swap : cache.begin_swaps()) {
-        require(content.erase(place(swap.incoming, swap.slot)) == 1, "two copies into one slot");
+      if (step % 23 == 0 && step < 250) {  // the cache lends memory, or gets it back
+        for (const ExpertCache::Swap& swap : std::exchange(copying, {})) finish(swap);
+        for (int sized = 0; sized < std::ssize(plan.classes); ++sized) {
+          const int most = plan.classes[sized].slots, slots = step > 220 ? most : int(random() % (most + 1));
+          for (const auto [entry, from, to] : cache.resize(sized, slots)) {
+            require(content.extract({sized, from}).mapped() == entry, "a move takes another expert");
+            require(to == ExpertCache::kAbsent || content.emplace(std::pair(sized, to), entry).second,
+                    "a move overwrites an expert");
+          }
+        }
+      }
+      for (const ExpertCache::Swap& swap : cache.begin_swaps(40e9)) {
+        require(content.erase(place(swap.incoming, swap.slot)) == (swap.outgoing != ExpertCache::kAbsent),
+                "two copies into one slot");
         copying.push_back(swap);
         ++swaps;
       }
@@ -112,7 +135,7 @@ void no_slot_is_read_while_it_is_replaced() {
       for (int entry = 0; entry < cache.size(); ++entry) {
         if (cache.slot(entry) == ExpertCache::kAbsent) continue;
         const auto at = place(entry, cache.slot(entry));
-        require(at.second < plan.classes[at.first].slots, "a slot outside the cache");
+        require(at.second < cache.slots(at.first), "a slot outside the cache");
         require(content.contains(at) && content[at] == entry, "a slot does not hold its expert");
         ++held[cache.layer_of(entry)];
       }
@@ -121,7 +144,7 @@ void no_slot_is_read_while_it_is_replaced() {
         require(held[layer] <= test.most_slots(layer), "a layer passes its override");
       }
       for (const SizeClass& sized : plan.classes) slots += sized.slots;
-      require(total == slots, "a slot was lost");
+      require(total == slots || step < 300, "a slot was lost");
     }
   }
   require(swaps > 300, "only ", swaps, " swaps were tried");

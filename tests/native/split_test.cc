@@ -2,6 +2,7 @@
 #include "experts/policy/split.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -26,7 +27,7 @@ double run(MissSplit& split, int steps, double cpu_rate, double stall = 0) {
 
 void the_two_rates_add_up() {
   for (const double cpu_rate : {5e9, 50e9, 200e9}) {
-    MissSplit split(std::nullopt, true);
+    MissSplit split(std::nullopt);
     run(split, 50, cpu_rate);
     const double time = run(split, 100, cpu_rate);
     require(time < 1.01 * kLink / (kLink + cpu_rate), "at ", cpu_rate, " bytes a second a step takes ", time);
@@ -34,7 +35,7 @@ void the_two_rates_add_up() {
 }
 
 void a_host_that_turns_busy_costs_little_and_is_used_again() {
-  MissSplit split(std::nullopt, true);
+  MissSplit split(std::nullopt);
   run(split, 100, 50e9);
   const double busy = run(split, 10000, 5e9, 10 * kAlone);
   require(busy < 1.02, "on a busy host a step takes ", busy);
@@ -43,14 +44,14 @@ void a_host_that_turns_busy_costs_little_and_is_used_again() {
 }
 
 void one_stall_does_not_cost_the_cpu_its_share() {
-  MissSplit split(std::nullopt, true);
+  MissSplit split(std::nullopt);
   run(split, 100, 50e9);
   run(split, 1, 50e9, 20 * kAlone);
   require(split.cpu_share() > 0, "the CPU was left out");
 }
 
 void a_cpu_that_saves_next_to_nothing_is_left_out() {
-  MissSplit split(std::nullopt, true);
+  MissSplit split(std::nullopt);
   int used = 0;
   for (int i = 0; i < 10000; ++i) {
     used += split.cpu_share() > 0;
@@ -60,12 +61,12 @@ void a_cpu_that_saves_next_to_nothing_is_left_out() {
 }
 
 void the_option_is_obeyed() {
-  MissSplit never(false, true), always(true, true);
+  MissSplit never(false), always(true);
   run(never, 10, 500e9);
   require(never.cpu_share() == 0, "disabled used the CPU");
   run(always, 100, 1e9, 1);
   require(always.cpu_share() >= 0.25f && always.patience() > 1e9, "enabled left the CPU out");
-  require(MissSplit(std::nullopt, false).cpu_share() == 1, "the GPU was given what it cannot read");
+  require(std::abs(never.link_rate() / kLink - 1) < 1e-6, "the link was not measured");
 }
 
 void a_batch_ends_on_both_sides_together() {
@@ -94,6 +95,20 @@ void a_batch_ends_on_both_sides_together() {
   }
 }
 
+void the_cost_of_reading_an_expert_is_learnt() {
+  constexpr double kExpert = 2.5e6, kPerRoute = 1e-12;
+  for (const double routes_to_read : {3.0, 40.0}) {
+    const auto seconds = [&](double routes) { return kExpert * (routes_to_read + routes) * kPerRoute; };
+    CpuCost cost(14);
+    for (int batch = 0; batch < 40; ++batch)
+      cost.observe(kExpert, kExpert * (2 + batch % 3), seconds(2 + batch % 3));
+    for (const double routes : {1.0, 30.0}) {
+      const double ratio = cost.seconds(kExpert, kExpert * routes) / seconds(routes);
+      require(std::abs(ratio - 1) < 0.05, routes, " routes are off by a factor of ", ratio);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace spillway::offload
 
@@ -102,5 +117,5 @@ int main() {
   return spillway::run_tests({the_two_rates_add_up, a_host_that_turns_busy_costs_little_and_is_used_again,
                               one_stall_does_not_cost_the_cpu_its_share,
                               a_cpu_that_saves_next_to_nothing_is_left_out, the_option_is_obeyed,
-                              a_batch_ends_on_both_sides_together});
+                              a_batch_ends_on_both_sides_together, the_cost_of_reading_an_expert_is_learnt});
 }

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from onnxruntime_ep_spillway import OffloadOptions
-from onnxruntime_ep_spillway.engine.sizes import PROFILE_KEY
+from onnxruntime_ep_spillway.engine.offloading import PROFILE_KEY
 from onnxruntime_ep_spillway.graph.footprint import ExpertLayers
 from onnxruntime_ep_spillway.tools import profile, traces
 

@@ -79,7 +79,7 @@ def assert_nothing_lost(cache):
     assert all(node.children or node.intact for node in nodes)
     for store in filter(None, [*cache.stores, cache.states]):
         held = [block.index for block in blocks if block.store is store and block.index is not None]
-        assert sorted(held + store._free) == list(range(store.count)) and store.available == store.count
+        assert sorted(held + store._free) == list(range(store.backed)) and store.available == store.count
     on_host = [block for block in blocks if block.on_host is not None]
     assert set(on_host) == set(cache.host.unpinned)
     assert sum(block.on_host.nbytes for block in on_host) == cache.host.used <= cache.host.limit

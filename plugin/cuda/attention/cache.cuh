@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include "cuda/attention/sequence.cuh"
+#include "cuda/attention/grouped.cuh"
 #include "cuda/runtime/tiles.cuh"
 #include "cuda/runtime/vector.cuh"
 
@@ -50,6 +50,8 @@ __device__ __forceinline__ float scale_of(const Attention& p, bool values, int k
 template <class T>
 __device__ void store_in_cache(const Attention& p, bool values, int kv_head, int64_t head_offset, int column,
                                const Vector<T>& chunk) {
+  if (p.grouped.bits)
+    return store_grouped(p.grouped, p.head_size, cache_address(p, values, head_offset), column, chunk);
   uint8_t* const to = cache_address(p, values, head_offset + column);
   const Quantization& rule = p.quantization;
   if (rule.type == CacheType::plain) return store_vector(reinterpret_cast<T*>(to), chunk);
@@ -77,6 +79,7 @@ class TileCopy {
   template <class Tile>
   __device__ static void start(const Attention& p, const Sequence& sequence, int kv_head, bool values,
                                int first, int end, Tile tile) {
+    if (p.grouped.bits) return start_grouped(p, sequence, kv_head, values, first, end, tile);
     if (p.pages.mapped && first % kRun == 0)
       return start_runs(p, sequence, kv_head, values, first, end, tile);
     const int left = column() < p.size_of_head(values) ? end - first - row() : 0;
@@ -117,6 +120,13 @@ class TileCopy {
       for (int i = 0; i < kKeys; i += kStep)
         *reinterpret_cast<uint4*>(tile.at(row() + i, column())) = convert(codes[i / kStep]);
     };
+    if (p.grouped.bits) {
+#pragma unroll 2
+      for (int i = 0; i < kKeys; i += kStep) {
+        uint4& chunk = *reinterpret_cast<uint4*>(tile.at(row() + i, column()));
+        chunk = widen_grouped<T>(p.grouped, chunk);
+      }
+    }
     if (p.quantization.type == CacheType::plain) return;
     if (p.quantization.type == CacheType::int8) {
       each_chunk([](uint2 codes) { return from_bytes(codes.x ^ 0x80808080, codes.y ^ 0x80808080, 128); });
@@ -168,6 +178,26 @@ class TileCopy {
 #pragma unroll
       for (int i = 0; i < kRun; i += kStep, from += kStep * p.present.strides.token)
         copy_chunk<16>(tile.at(run + row() + i, column()), from, i < left);
+    }
+  }
+
+  // Each chunk's pair lands behind its codes.
+  template <class Tile>
+  __device__ static void start_grouped(const Attention& p, const Sequence& sequence, int kv_head, bool values,
+                                       int first, int end, Tile tile) {
+    const int32_t* const table = p.pages.table + int64_t{sequence.entry} * p.pages.per_entry;
+    const int codes = p.grouped.code_offset(column()), pair = p.grouped.pair_offset(p.head_size, column());
+    int index = -1, page = 0;
+#pragma unroll 1
+    for (int i = row(); i < kKeys; i += kStep) {
+      const unsigned key = min(first + i, end - 1);
+      if (key / kPageTokens != index) page = table[index = key / kPageTokens];
+      const int64_t offset = offset_in_pages(p, page, kv_head, key % kPageTokens);
+      const bool exists = first + i < end && column() < p.head_size && offset >= 0;
+      const uint8_t* const from = cache_address(p, values, exists ? offset : 0);
+      auto* const to = reinterpret_cast<uint8_t*>(tile.at(i, column()));
+      p.grouped.bits == 8 ? copy_chunk<8>(to, from + codes, exists) : copy_chunk<4>(to, from + codes, exists);
+      copy_chunk<4>(to + 8, from + pair, exists);
     }
   }
 

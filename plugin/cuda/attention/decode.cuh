@@ -83,8 +83,9 @@ class Decode {
     const KeyRange keys = share_.keys;
     const int appended = p.key.data ? max(keys.end - max(keys.begin, share_.sequence.past), 0) : 0;
     if (!p.key.data) await_previous();  // which has placed the new keys
-    // Settled lengths come with a plain cache. Otherwise new keys must be stored before they are fetched.
-    const bool patches = appended > 0 && p.lengths.settled, fetches_first = appended == 0 || patches;
+    // Only a plain cache with settled lengths can be patched. Otherwise new keys are stored, then fetched.
+    const bool patches = appended > 0 && p.lengths.settled && !p.grouped.bits,
+               fetches_first = appended == 0 || patches;
 #pragma unroll 1
     for (int pass = 0;; ++pass) {
       if (!helps() && pass == (fetches_first ? 0 : 1)) {

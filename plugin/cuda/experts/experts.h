@@ -15,7 +15,7 @@ struct PlacedLayer {
   ExpertLayer layer;
   SlotLayout layout;
   uint8_t* slots;
-  const int* slot_of_expert;  // -1 where it is not resident; null where expert e is always in slot e
+  const int* slot_of_expert;  // negative where it is not resident; null where expert e is always in slot e
   Shortcuts shortcuts;
   bool round_weights;
   DeviceJournal* device_journal;
@@ -24,12 +24,12 @@ struct PlacedLayer {
 
 // How a decode step gets the experts that are not resident.
 struct MissPath {
-  // Each strip of expert 0 on the host. The controls keep the GPU from reading there unless it can.
-  const uint8_t* host_strips[SlotLayout::kMostStrips];
+  const HostAddresses* on_host;  // by expert
   Doorbell* doorbell;
   Mailbox mailbox;
   uint8_t* staging;  // device memory for a slot a miss
   int deadline_ms;
+  bool outlasts_stops;  // time for which the host's process is stopped does not count
   Fault* fault;
   SideStream* side;  // for the hits, on a GPU whose launches cannot overlap within a stream
 };
@@ -64,12 +64,19 @@ void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, std:
                       const float* outer, Stream stream);
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream);
 
-struct SlotChange {
-  int entry, slot;
+// Where each expert of a session is. Both arrays are in device memory.
+struct ResidencyTable {
+  int* slots;
+  HostAddresses* on_host;
 };
 
-// Between runs: changes entries of the slot table, sets the controls and forgets a missed deadline.
-void prepare_run(int* slot_table, std::span<const SlotChange> changes, DeviceJournal* journal,
+struct Residence {
+  int entry, slot;
+  HostAddresses on_host;
+};
+
+// Between runs: changes entries of the table, sets the controls and forgets a missed deadline.
+void prepare_run(ResidencyTable table, std::span<const Residence> changes, DeviceJournal* journal,
                  Controls controls, Stream stream);
 
 }  // namespace spillway::cuda

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/product/task.h"
-#include "formats/experts.h"
+#include "formats/slot.h"
 
 namespace spillway::cuda {
 
@@ -21,13 +21,15 @@ struct Record {
   uint64_t sequence;  // counts from 1
   int layer, routes, distinct;
   int misses;                // distinct experts that were not resident
-  int cpu_inner, cpu_outer;  // of each missed expert, as in Task
+  int unreachable;           // those of them that the GPU cannot read, which the CPU computes whole
+  int cpu_inner, cpu_outer;  // of each other missed expert, as in Task
   float pcie_seconds, cpu_seconds;
   bool via_mailbox;  // as in Controls
   // For a decode step alone: the expert that the router gave each route, and which of the misses serves it.
   static constexpr int kHit = -1, kDropped = -2;
   bool decode;
   int16_t expert[kMaxRoutes], miss[kMaxRoutes];
+  bool is_unreachable[kMaxRoutes];  // set only for a route that missed
 };
 
 // The GPU stores a record's sequence in `rung` once the input is in the mailbox, and the host stores it in
@@ -52,9 +54,18 @@ struct Mailbox {
 
 // How this run's misses are served. A captured graph reads it anew at each replay.
 struct Controls {
-  float cpu_share;   // of a missed expert's bytes
+  float cpu_share;   // of a step's missed bytes
   float patience;    // seconds a missed byte. A slower answer leaves the CPU out of the rest of the run.
-  bool via_mailbox;  // the GPU cannot read the host's experts, and the CPU is not to compute them
+  float link_rate;   // in bytes a second
+  bool via_mailbox;  // the CPU is to compute nothing, and so passes unreachable experts on
+};
+
+// In the slot table, an expert that is not resident has one of these.
+inline constexpr int kReachable = -1, kUnreachable = -2;
+
+// Where the GPU finds each strip of a reachable expert in host memory.
+struct HostAddresses {
+  const uint8_t* strips[SlotLayout::kMostStrips];
 };
 
 // The part that stays in device memory. It starts as zeros.

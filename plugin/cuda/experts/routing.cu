@@ -31,8 +31,8 @@ constexpr int kMostRowWarps = 16;
 template <int kKeys>
 struct StepTables {
   int slot[kKeys * kWarp];  // by expert; negative where it is not resident
-  int2 cpu_rows;
-  int distinct, misses, hit_tasks, missed_tasks;
+  Controls controls;
+  int distinct, misses, unreachable, hit_tasks, missed_tasks;
 
   // By route. The router `asked` for an expert, and the shortcuts made that the `chosen` one.
   int16_t asked[kMaxRoutes];
@@ -57,15 +57,14 @@ __device__ void open_step(const PlacedLayer& placed, int routes, bool decode, St
     tables.slot[first + lane] = placed.slot_of_expert ? placed.slot_of_expert[expert] : expert;
   }
   __syncwarp();
-  const int2 rows = cpu_rows(placed, controls.cpu_share);
   if (lane == 0) {
-    tables.cpu_rows = rows;
-    tables.distinct = tables.misses = tables.hit_tasks = tables.missed_tasks = 0;
+    tables.controls = controls;
+    tables.distinct = tables.misses = tables.unreachable = tables.hit_tasks = tables.missed_tasks = 0;
   }
   if (lane < 2) {
     Record& record = lane ? *placed.record : journal.current;
     record.sequence = next, record.layer = placed.index, record.routes = routes, record.decode = decode;
-    record.cpu_inner = rows.x, record.cpu_outer = rows.y, record.via_mailbox = controls.via_mailbox;
+    record.via_mailbox = controls.via_mailbox;
   }
 }
 
@@ -103,10 +102,19 @@ __device__ void sort_route(const PlacedLayer& placed, StepShape shape, int route
     tables.first_task[expert] = atomicAdd(&tables.hit_tasks, tasks);
   } else {
     const int miss = atomicAdd(&tables.misses, 1);
+    if (tables.slot[expert] == kUnreachable) atomicAdd(&tables.unreachable, 1);
     placed.device_journal->missed_expert[miss] = expert;
     tables.miss[expert] = miss;
     tables.first_task[expert] = shape.tasks - tasks - atomicAdd(&tables.missed_tasks, tasks);
   }
+}
+
+// The CPU's rows of each reachable miss. Unreachable ones use up its share first.
+template <int kKeys>
+__device__ int2 shared_rows(const PlacedLayer& placed, const StepTables<kKeys>& tables) {
+  const int reachable = tables.misses - tables.unreachable;
+  if (reachable == 0) return {};
+  return cpu_rows(placed, (tables.controls.cpu_share * tables.misses - tables.unreachable) / reachable);
 }
 
 // The tasks of an expert are neighbours, so that they run together and share its weights through L2.
@@ -116,13 +124,17 @@ __device__ void write_route(const PlacedLayer& placed, const Workspace& workspac
   const int expert = tables.chosen[route], place = tables.place[route], earlier = tables.earlier[route];
   const int miss = expert == kNoExpert ? Record::kDropped : tables.miss[expert];
   const int task = earlier == 0 ? 0 : earlier / shape.capacity;  // among its expert's
+  const bool unreachable = miss >= 0 && tables.slot[expert] == kUnreachable;
+  const int2 shared = shared_rows(placed, tables);
   if (expert != kNoExpert && task * shape.capacity == earlier) {
     const int own = min(shape.capacity, tables.count[expert] - earlier);
     // Not a choice between two whole tasks: nvcc 13.0 gives the members that one omits the other's values.
     const bool missed = miss != Record::kHit;
     const uint8_t* const slot = missed ? shape.staging + miss * placed.layout.bytes
                                        : placed.slots + tables.slot[expert] * placed.layout.bytes;
-    const int cpu_inner = missed ? tables.cpu_rows.x : 0, cpu_outer = missed ? tables.cpu_rows.y : 0;
+    const bool whole = unreachable && !tables.controls.via_mailbox;
+    const int cpu_inner = whole ? placed.layer.inner() : missed ? shared.x : 0;
+    const int cpu_outer = whole ? placed.layer.width() : missed ? shared.y : 0;
     workspace.tasks[tables.first_task[expert] + task] = {slot,      expert,    place, own,
                                                          cpu_inner, cpu_outer, missed};
   }
@@ -131,7 +143,10 @@ __device__ void write_route(const PlacedLayer& placed, const Workspace& workspac
   const auto write = [&](Record& record) {
     record.expert[route] = tables.asked[route];
     record.miss[route] = miss;
-    if (route == 0) record.distinct = tables.distinct, record.misses = tables.misses;
+    if (miss >= 0) record.is_unreachable[route] = unreachable;
+    if (route > 0) return;
+    record.distinct = tables.distinct, record.misses = tables.misses, record.unreachable = tables.unreachable;
+    record.cpu_inner = shared.x, record.cpu_outer = shared.y;
   };
   write(placed.device_journal->current);
   write(*placed.record);

@@ -38,9 +38,19 @@ class UncachedMemory final : public Memory {
   std::unordered_map<void*, Arena::Chunk> blocks_;
 };
 
-template <class Allocate>
+Arena::Source limited_source(int ordinal, std::shared_ptr<Budget> budget, int64_t limit) {
+  const auto own = std::make_shared<Budget>("gpu_mem_limit", limit);
+  return source_of(
+      [=](int64_t bytes, const char* purpose) {
+        return charged(own, bytes, purpose, [&] { return allocate_within(budget, bytes, purpose); });
+      },
+      ordinal);
+}
+
+}  // namespace
+
 Owned<uint8_t> charged(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose,
-                       Allocate allocate) {
+                       const std::function<Owned<uint8_t>()>& allocate) {
   budget->charge(bytes, purpose);
   try {
     Owned<uint8_t> memory = allocate();
@@ -55,18 +65,8 @@ Owned<uint8_t> charged(const std::shared_ptr<Budget>& budget, int64_t bytes, con
   }
 }
 
-Arena::Source limited_source(int ordinal, std::shared_ptr<Budget> budget, int64_t limit) {
-  const auto own = std::make_shared<Budget>("gpu_mem_limit", limit);
-  return source_of(
-      [=](int64_t bytes, const char* purpose) {
-        return charged(own, bytes, purpose, [&] { return allocate_within(budget, bytes, purpose); });
-      },
-      ordinal);
-}
-
-}  // namespace
-
 Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose) {
+  budget->make_room(bytes);
   return charged(budget, bytes, purpose, [&] { return allocate_device(bytes, purpose); });
 }
 

@@ -11,7 +11,11 @@
 
 namespace spillway::cuda {
 
-// Memory of the current device that counts against `budget` for as long as it lives.
+// What `allocate` gives, which counts against `budget` for as long as it lives.
+Owned<uint8_t> charged(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose,
+                       const std::function<Owned<uint8_t>()>& allocate);
+
+// Such memory of the current device. The budget's lenders make room for it.
 Owned<uint8_t> allocate_within(const std::shared_ptr<Budget>& budget, int64_t bytes, const char* purpose);
 
 std::shared_ptr<Memory> uncached_memory(int ordinal);  // each block goes back to the driver when released

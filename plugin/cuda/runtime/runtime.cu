@@ -5,7 +5,8 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/os.h"
+#include "cuda/runtime/card.h"
+#include "cuda/runtime/driver.h"
 #include "cuda/runtime/launch.cuh"
 
 namespace spillway::cuda {
@@ -17,21 +18,6 @@ __global__ void __launch_bounds__(2 * kWarp) probe() {}
 #else
 __global__ void __launch_bounds__(kWarp) probe() {}
 #endif
-
-// The driver's calls for a thread's context. CUDA's runtime can only choose a device, which creates one.
-struct ContextCalls {
-  using Get = int (*)(CUctx_st**);
-  using Set = int (*)(CUctx_st*);
-
-  void* const driver = os::open_library("libcuda.so.1");
-  const Get get = reinterpret_cast<Get>(os::find_symbol(driver, "cuCtxGetCurrent"));
-  const Set set = reinterpret_cast<Set>(os::find_symbol(driver, "cuCtxSetCurrent"));
-};
-
-const ContextCalls& context_calls() {
-  static const ContextCalls calls;
-  return calls;
-}
 
 const char* advice(int status) {
   switch (status) {
@@ -84,36 +70,31 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   limit = bytes;
 }
 
-MemoryCapacity memory_capacity() {
-  size_t free, total;
-  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
-}
-
 int current_device() {
   int device;
   check(cudaGetDevice(&device), "cudaGetDevice");
   return device;
 }
 
+// CUDA's runtime can only choose a device, which creates a context, so the driver restores the old one.
 DeviceScope::DeviceScope(int device) {
   const bool is_current = current_device() == device;
-  context_calls().get(&previous_);
+  driver().get_context(&previous_);
   switched_ = !previous_ || !is_current;
   if (switched_) check(cudaSetDevice(device), "cudaSetDevice");
 }
 
 DeviceScope::~DeviceScope() {
-  if (switched_) context_calls().set(previous_);
+  if (switched_) driver().set_context(previous_);
 }
 
 Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose) {
+  require_within_card(bytes, purpose);
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
-    fail("out of device memory: ", bytes, " bytes are needed for ", purpose, " and ", memory_capacity().free,
-         " are free");
+    out_of_memory(bytes, purpose);
   }
   check(status, "cudaMalloc");
   return own(static_cast<uint8_t*>(memory), cudaFree);
@@ -124,18 +105,6 @@ Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose) {
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         concat("pinning ", bytes, " bytes of host memory for ", purpose).c_str());
   return own(static_cast<uint8_t*>(memory), cudaFreeHost);
-}
-
-Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes) {
-  const unsigned flags = cudaHostRegisterReadOnly | cudaHostRegisterMapped | cudaHostRegisterPortable;
-  check(cudaHostRegister(const_cast<uint8_t*>(start), bytes, flags),
-        "registering the experts' file with CUDA");
-  Owned<const uint8_t> registered =
-      own(start, [](const uint8_t* data) { cudaHostUnregister(const_cast<uint8_t*>(data)); });
-  void* address;
-  check(cudaHostGetDevicePointer(&address, const_cast<uint8_t*>(start), 0), "cudaHostGetDevicePointer");
-  require(address == start, "this GPU cannot read registered memory at the host's addresses");
-  return registered;
 }
 
 Owned<CUstream_st> create_stream() {
@@ -180,10 +149,10 @@ void clear(void* device_memory, int64_t bytes, Stream stream) {
   if (bytes > 0) check(cudaMemsetAsync(device_memory, 0, bytes, stream), "cudaMemsetAsync");
 }
 
-Event::Event(bool timed) {
+Event::Event(bool timed, bool sleeps) {
+  const unsigned flags = (timed ? 0 : cudaEventDisableTiming) | (sleeps ? cudaEventBlockingSync : 0);
   cudaEvent_t event;
-  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
-        "cudaEventCreate");
+  check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreate");
   event_ = own(event, cudaEventDestroy);
 }
 
@@ -230,7 +199,7 @@ std::string describe(const Fault& fault) {
   switch (fault.code) {
     case Fault::doorbell_deadline:
       return concat("the host did not serve missed experts within ", fault.value,
-                    " ms (ep.spillway.doorbell_deadline_ms)");
+                    " ms (ep.spillway.doorbell_deadline_ms, or the limit of a card that drives a display)");
     case Fault::index_out_of_range:
       return concat("index ", fault.value,
                     " is out of range (of a gather or scatter, of an embedding, or among pages, slots or "

@@ -35,13 +35,6 @@ const Properties& properties();
 // the process, and only rises: another thread may be about to launch it with more.
 void allow_shared_bytes(const void* kernel, int bytes);
 
-struct MemoryCapacity {
-  int64_t total, free;
-};
-
-// Of the current device.
-MemoryCapacity memory_capacity();
-
 // Makes a device current until the end of the scope. The thread then has the context that it had, or none.
 class DeviceScope {
  public:
@@ -78,9 +71,6 @@ Owned<T> own(T* handle, Release release) {
 Owned<uint8_t> allocate_device(int64_t bytes, const char* purpose);
 Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose);
 
-// Lets every device read whole pages of a read-only mapping, at the host's addresses.
-Owned<const uint8_t> register_mapping(const uint8_t* start, int64_t bytes);
-
 Owned<CUstream_st> create_stream();  // does not synchronize with the default stream
 void synchronize(Stream stream);
 void synchronize_device();  // every stream of the current one
@@ -95,7 +85,7 @@ void clear(void* device_memory, int64_t bytes, Stream stream);
 
 class Event {
  public:
-  explicit Event(bool timed = false);
+  explicit Event(bool timed = false, bool sleeps = false);  // else `wait` spins
   void record(Stream stream);
   void hold(Stream stream) const;  // later work on `stream` waits for the last record
   void wait() const;

@@ -25,8 +25,11 @@ void CpuBatch::start(const cuda::PlacedLayer& placed, const ExpertCall& call,
                      std::span<const int> first, int64_t queued_bytes, std::vector<int>& needed,
                      cuda::Stream stream) {
   started_ = false;
-  // With any other source, the workers are busy staging.
-  if (!parts_.uploader.exposed() || parts_.options().cpu_execution == false || !server_.idle()) return;
+  if (parts_.options().cpu_execution == false || !server_.idle()) return;
+  const auto is_pinned = [&](int expert) {
+    return parts_.tier.is_pinned(parts_.cache.entry(placed.index, expert));
+  };
+  if (!std::ranges::all_of(needed, is_pinned)) return;  // the workers will be busy staging
   std::ranges::stable_sort(needed, {}, [&](int expert) { return counts[expert]; });
   counts_.clear();
   for (int expert : needed) counts_.push_back(counts[expert]);
@@ -53,10 +56,10 @@ void CpuBatch::compute(int index) {
   layer.routing.top_k = 1;  // each route has a copy of its input row
   std::vector<int> routes(places_.size());
   std::iota(routes.begin(), routes.end(), 0);
+  const HostCache::Acquired held = parts_.tier.cache().acquire(index, experts_, parts_.pool);
   std::vector<cpu::ExpertTask> tasks;
   for (size_t i = 0, done = 0; i < experts_.size(); done += counts_[i++]) {
-    tasks.push_back({experts_[i], parts_.store.acquire(index, experts_[i], parts_.pool),
-                     std::span(routes).subspan(done, counts_[i])});
+    tasks.push_back({experts_[i], held.weights[i], std::span(routes).subspan(done, counts_[i])});
   }
   const cpu::Precision precision = server_.precision(index);
   cpu::expand(layer, tasks, input_, static_cast<int>(routes.size()), layer.inner(), inner_, precision,

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/progress.h"
+#include "cuda/runtime/card.h"
 #include "cuda/runtime/memory.h"
+#include "experts/policy/read_ahead.h"
 
 namespace spillway::offload {
 namespace {
@@ -34,11 +37,16 @@ int GpuExperts::add(ExpertSource source) {
 void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cache_bytes) {
   if (placement_) return;
   const Options& options = session_.options;
+  Options planned = options;
+  if (options.lendable_bytes > 0 && !cuda::card().maps_pages) {
+    planned.reserve_device_bytes = options.reserve_device_bytes.value_or(0) + options.lendable_bytes;
+    planned.lendable_bytes = 0;
+  }
   auto placement = std::make_unique<Placement>();
   HostStore& store = placement->store;
   std::vector<LayerSize> sizes;
   std::vector<cpu::Precision> precisions;
-  int64_t packed_bytes = 0;
+  int64_t packed_bytes = 0, bias_bytes = 0;
   for (const ExpertSource& source : sources_) {
     for (const ExpertSource::Tensor& tensor : source.tensors)
       store.add_tensor(tensor.data, tensor.bytes, tensor.file);
@@ -47,10 +55,14 @@ void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cach
                      source.name, cuda::prompt_workspace_bytes(source.layer, source.type)});
     precisions.push_back(source.cpu_precision);
     packed_bytes += source.layer.experts * source.layer.expert_bytes();
+    for (const Bank& bank : source.layer.banks) {
+      for (const Plane& plane : {bank.bias, bank.factor})
+        bias_bytes += plane.data ? source.layer.experts * plane.expert_bytes : 0;
+    }
   }
-  const int64_t free =
-      std::min(cuda::memory_capacity().free, session_.budget->remaining().value_or(INT64_MAX));
-  const Plan& plan = placement->plan = make_plan(sizes, options, {free, kv_cache_bytes});
+  int64_t free = cuda::memory_capacity().free - (planned.lendable_bytes > 0 ? kDriverBytes : 0);
+  free = std::max<int64_t>(std::min(free, session_.budget->remaining().value_or(INT64_MAX)) - bias_bytes, 0);
+  const Plan& plan = placement->plan = make_plan(sizes, planned, {free, kv_cache_bytes});
   std::vector<ExpertId> ranking;
   if (!options.popularity_file.empty()) ranking = read_profile(source_root / options.popularity_file, sizes);
 
@@ -61,8 +73,12 @@ void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cach
   placement->checked.resize(cache.size());
   allocate(*placement);
   if (plan.offloads()) {
-    placement->offloader.emplace(
-        OffloadParts{session_, plan, store, uploader, pool, cache, placement->layers}, std::move(precisions));
+    HostTier& tier = placement->tier.emplace(options, plan, store, uploader, session_.log);
+    placement->offloader.emplace(OffloadParts{session_, plan, store, uploader, pool, cache,
+                                              *placement->device_cache, tier, placement->layers},
+                                 std::move(precisions));
+  } else if (cuda::card().unified && store.is_in_files()) {
+    store.use_reads();
   }
   log_plan(*placement, free);
   fill(*placement);
@@ -75,6 +91,14 @@ void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cach
   session_.statistics.expert_bytes += packed_bytes;
   session_.statistics.resident_bytes += std::min(packed_bytes, plan.cache_bytes);
   placement_ = std::move(placement);
+  if (plan.lends) lender_ = session_.budget->add_lender(std::bind_front(&GpuExperts::lend, this));
+}
+
+// Nothing is lent while another thread runs the session.
+void GpuExperts::lend(int64_t bytes) {
+  const std::unique_lock lock(turn_, std::try_to_lock);
+  if (lock && (!run_stream_ || run_thread_ == std::this_thread::get_id()))
+    placement_->offloader->lend(bytes, run_stream_);
 }
 
 void GpuExperts::log_plan(const Placement& placement, int64_t free_bytes) const {
@@ -83,8 +107,9 @@ void GpuExperts::log_plan(const Placement& placement, int64_t free_bytes) const 
                             " of experts on the GPU, of ", mebibytes(free_bytes), " free");
   if (plan.reserved_bytes > 0) line += concat("; ", mebibytes(plan.reserved_bytes), " reserved");
   if (placement.offloader) {
-    line += concat("; ", mebibytes(plan.working_bytes), " of working memory; host source ",
-                   placement.offloader->source_name(), "; ", placement.pool->threads(), " threads");
+    line += concat("; ", mebibytes(plan.working_bytes), " of working memory",
+                   plan.lends ? ", which the cache lends" : "", "; host source ", placement.tier->describe(),
+                   "; ", placement.pool->threads(), " threads");
   }
   session_.log(Severity::info, line);
   if (!placement.offloader && session_.options.shortcuts.any()) {
@@ -102,11 +127,11 @@ void GpuExperts::allocate(Placement& placement) {
       keep(cuda::allocate_within(session_.budget, sizeof(cuda::DeviceJournal), "the expert journal"));
   cuda::clear(device_journal, sizeof(cuda::DeviceJournal), stream);
 
-  uint8_t* next = keep(cuda::allocate_within(session_.budget, plan.cache_bytes, "experts"));
-  const auto take = [&](int64_t bytes) { return std::exchange(next, next + bytes); };
-  std::vector<uint8_t*> class_slots;
+  uint8_t* next = nullptr;  // of a resident session's experts
   if (plan.offloads()) {
-    for (const SizeClass& sized : plan.classes) class_slots.push_back(take(sized.slots * sized.slot_bytes));
+    placement.device_cache.emplace(plan, session_.budget);
+  } else {
+    next = keep(cuda::allocate_within(session_.budget, plan.cache_bytes, "experts"));
   }
   for (int index = 0; index < std::ssize(sources_); ++index) {
     ExpertLayer layer = sources_[index].layer;
@@ -119,8 +144,8 @@ void GpuExperts::allocate(Placement& placement) {
         cuda::copy(copy, std::exchange(plane->data, copy), bytes, stream);
       }
     }
-    uint8_t* slots =
-        plan.offloads() ? class_slots[plan.layers[index].size_class] : take(layer.experts * layout.bytes);
+    uint8_t* slots = plan.offloads() ? placement.device_cache->slots(plan.layers[index].size_class)
+                                     : std::exchange(next, next + layer.experts * layout.bytes);
     placement.layers.push_back({index,
                                 layer,
                                 layout,
@@ -133,24 +158,44 @@ void GpuExperts::allocate(Placement& placement) {
 }
 
 void GpuExperts::fill(Placement& placement) {
-  const bool offloads = placement.plan.offloads();
+  const bool offloads = placement.plan.offloads(), is_cold = !is_cached(placement.store.tensors());
+  const auto each_resident = [&](int layer, const auto& body) {
+    for (int expert = 0; expert < placement.layers[layer].layer.experts; ++expert) {
+      const int slot = offloads ? placement.cache->slot(placement.cache->entry(layer, expert)) : expert;
+      if (slot != ExpertCache::kAbsent) body(expert, slot);
+    }
+  };
+  // The disk is kept a layer ahead.
+  const auto prefetch = [&](int layer) {
+    if (is_cold && layer < layer_count())
+      each_resident(layer, [&](int expert, int) { placement.store.prefetch(layer, expert); });
+  };
+  Uploader& uploader = *placement.uploader;
+  int64_t done = 0;
   placement.pool->wake();
+  prefetch(0);
   for (const cuda::PlacedLayer& placed : placement.layers) {
+    prefetch(placed.index + 1);
     if (!offloads && sources_[placed.index].check) {
       placement.pool->for_each_throwing(placed.layer.experts, [&](int64_t expert) {
         check(placement, placed.index, static_cast<int>(expert));
       });
     }
-    for (int expert = 0; expert < placed.layer.experts; ++expert) {
-      const int slot =
-          offloads ? placement.cache->slot(placement.cache->entry(placed.index, expert)) : expert;
-      if (slot == ExpertCache::kAbsent) continue;
-      placement.uploader->upload(placed.index, expert, placed.slots + slot * placed.layout.bytes,
-                                 &*placement.pool);
-    }
+    each_resident(placed.index, [&](int expert, int slot) {
+      uint8_t* const to = placed.slots + slot * placed.layout.bytes;
+      if (offloads && placement.tier->is_all_pinned()) {
+        uploader.send(placed.index, expert, nullptr, to);
+      } else {
+        uploader.stage(placed.index, expert, nullptr, to, &*placement.pool);
+      }
+      done += placed.layout.bytes;
+    });
+    uploader.flush();
+    if (cuda::card().unified) placement.store.forget(placed.index);  // or the memory would hold them twice
+    if (on_progress) on_progress(done, placement.plan.cache_bytes);
   }
   placement.pool->rest();
-  cuda::synchronize(placement.uploader->stream());
+  cuda::synchronize(uploader.stream());
 }
 
 void GpuExperts::check(Placement& placement, int layer, int expert) const {
@@ -170,6 +215,8 @@ void GpuExperts::check(Placement& placement, int layer, int expert) const {
 
 void GpuExperts::run(int layer, const ExpertCall& call, const cuda::Scratch& scratch, cuda::Stream stream,
                      cuda::Fault* fault) {
+  const std::lock_guard lock(turn_);
+  run_thread_ = std::this_thread::get_id();
   const cuda::PlacedLayer& placed = placement_->layers[layer];
   std::optional<Offloader>& offloader = placement_->offloader;
   const bool decode =
@@ -213,13 +260,19 @@ void GpuExperts::prepare_record(int layer, cuda::Stream stream) {
 }
 
 void GpuExperts::begin_run(cuda::Stream stream, RunEntries entries) {
+  const std::lock_guard lock(turn_);
+  run_stream_ = stream, run_thread_ = std::this_thread::get_id();
   warm_up_ = entries.warm_up;
   prompt_ = entries.prompt;
   if (placement_ && placement_->offloader) placement_->offloader->begin_run(stream, entries);
 }
 
 void GpuExperts::after_launch() {
-  if (placement_ && placement_->offloader) placement_->offloader->start_promotions();
+  if (placement_ && placement_->offloader) placement_->offloader->after_launch();
+}
+
+void GpuExperts::await(cuda::Stream stream) {
+  if (placement_ && placement_->offloader) placement_->offloader->await(stream);
 }
 
 void GpuExperts::count(const cuda::Record& record) {
@@ -247,6 +300,8 @@ void GpuExperts::read_journal() {
 }
 
 void GpuExperts::end_run() {
+  const std::lock_guard lock(turn_);
+  run_stream_.reset();
   if (!placement_) return;
   read_journal();
   if (!placement_->offloader) return;

@@ -1,6 +1,9 @@
 // The expert layers of one GPU session, resident or offloaded.
 #pragma once
 
+#include <mutex>
+#include <thread>
+
 #include "experts/engine/journal.h"
 #include "experts/engine/offloader.h"
 #include "experts/engine/source.h"
@@ -24,6 +27,7 @@ class GpuExperts {
 
   void begin_run(cuda::Stream stream, RunEntries entries);
   void after_launch();
+  void await(cuda::Stream stream);
   void end_run();
 
  private:
@@ -38,10 +42,13 @@ class GpuExperts {
     std::vector<uint8_t> checked;  // by the cache's entries
     cuda::SideStream side_stream;
     std::optional<cpu::WorkerPool> pool;
+    std::optional<DeviceCache> device_cache;
     std::optional<Uploader> uploader;
+    std::optional<HostTier> tier;
     std::optional<Offloader> offloader;
   };
 
+  void lend(int64_t bytes);
   void allocate(Placement& placement);
   void fill(Placement& placement);
   void log_plan(const Placement& placement, int64_t free_bytes) const;
@@ -55,6 +62,12 @@ class GpuExperts {
   std::unique_ptr<Placement> placement_;
   std::set<std::pair<int, int>> unchecked_;  // layers and experts that the steps of this run have used
   bool warm_up_ = false, prompt_ = false;    // of this run
+
+  // Any thread that allocates within the budget may ask for a loan.
+  std::recursive_mutex turn_;
+  std::optional<cuda::Stream> run_stream_;
+  std::thread::id run_thread_;
+  std::shared_ptr<void> lender_;
 };
 
 }  // namespace spillway::offload

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstring>
 #include <utility>
 
 namespace spillway::offload {
 
-MissServer::MissServer(HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell,
-                       cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions)
+MissServer::MissServer(const HostStore& store, HostCache& cache, cpu::WorkerPool& pool,
+                       Statistics& statistics, cuda::Doorbell& doorbell, cuda::Mailbox mailbox,
+                       std::vector<cpu::Precision> precisions)
     : store_(store),
+      cache_(cache),
       pool_(pool),
+      statistics_(statistics),
       doorbell_(doorbell),
       mailbox_(mailbox),
       precisions_(std::move(precisions)),
@@ -72,33 +76,70 @@ bool MissServer::poll() {
   return true;
 }
 
-void MissServer::serve(const cuda::Record& record) {
-  const ExpertLayer& layer = store_.layer(record.layer);
+void MissServer::list_misses(const cuda::Record& record, bool unreachable) {
   routes_.clear();
   for (int route = 0; route < record.routes; ++route) {
-    if (record.miss[route] >= 0) routes_.push_back(route);
+    if (record.miss[route] >= 0 && record.is_unreachable[route] == unreachable) routes_.push_back(route);
   }
   std::ranges::sort(routes_, {}, [&](int route) { return std::pair(record.miss[route], route); });
   tasks_.clear();
-  auto next = routes_.cbegin();
-  for (int miss = 0; miss < record.misses; ++miss) {
+  experts_.clear();
+  for (auto next = routes_.cbegin(); next != routes_.cend();) {
     const auto first = next;
-    while (next != routes_.cend() && record.miss[*next] == miss) ++next;
-    const int expert = record.expert[*first];
-    if (record.via_mailbox) {
-      const int64_t bytes = store_.layout(record.layer).bytes;
-      store_.read(record.layer, expert, 0, bytes, mailbox_.slots + miss * bytes, &pool_);
-    } else {
-      tasks_.push_back({expert, store_.acquire(record.layer, expert, pool_), {first, next}});
-    }
+    while (next != routes_.cend() && record.miss[*next] == record.miss[*first]) ++next;
+    experts_.push_back(record.expert[*first]);
+    tasks_.push_back({experts_.back(), {}, {first, next}});
   }
-  if (record.via_mailbox) return;
+}
 
+HostCache::Acquired MissServer::acquire(int layer) {
+  const auto start = std::chrono::steady_clock::now();
+  HostCache::Acquired held = cache_.acquire(layer, experts_, pool_);
+  if (held.read_bytes > 0) {
+    statistics_.read_bytes += held.read_bytes;
+    statistics_.read_microseconds +=
+        (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
+  }
+  return held;
+}
+
+void MissServer::compute(const cuda::Record& record, int inner_rows, int outer_rows) {
+  const ExpertLayer& layer = store_.layer(record.layer);
+  const HostCache::Acquired held = acquire(record.layer);
+  for (size_t i = 0; i < tasks_.size(); ++i) tasks_[i].weights = held.weights[i];
   const cpu::Precision precision = precisions_[record.layer];
-  cpu::expand(layer, tasks_, mailbox_.input, record.routes / layer.routing.top_k, record.cpu_inner,
-              mailbox_.inner, precision, pool_);
-  if (record.cpu_outer > 0)
-    cpu::contract(layer, tasks_, mailbox_.inner, record.cpu_outer, mailbox_.outer, precision, pool_);
+  cpu::expand(layer, tasks_, mailbox_.input, record.routes / layer.routing.top_k, inner_rows, mailbox_.inner,
+              precision, pool_);
+  if (outer_rows > 0)
+    cpu::contract(layer, tasks_, mailbox_.inner, outer_rows, mailbox_.outer, precision, pool_);
+}
+
+void MissServer::pass_on(const cuda::Record& record) {
+  constexpr int64_t kPiece = 256 << 10;
+  const HostCache::Acquired held = acquire(record.layer);
+  const int64_t bytes = store_.layout(record.layer).bytes, pieces = ceil_div(bytes, kPiece);
+  pool_.for_each(std::ssize(tasks_) * pieces, [&](int64_t index) {
+    const int64_t i = index / pieces, begin = index % pieces * kPiece, end = std::min(begin + kPiece, bytes);
+    uint8_t* const to = mailbox_.slots + record.miss[tasks_[i].routes[0]] * bytes + begin;
+    if (held.holds[i]) {
+      std::memcpy(to, held.holds[i]->bytes + begin, end - begin);
+    } else {
+      store_.read(record.layer, experts_[i], begin, end, to,
+                  nullptr);  // from the mapping, which cannot throw
+    }
+  });
+}
+
+void MissServer::serve(const cuda::Record& record) {
+  if (record.cpu_inner > 0) {
+    list_misses(record, false);
+    compute(record, record.cpu_inner, record.cpu_outer);
+  }
+  if (record.unreachable > 0) {
+    const ExpertLayer& layer = store_.layer(record.layer);
+    list_misses(record, true);
+    record.via_mailbox ? pass_on(record) : compute(record, layer.inner(), layer.width());
+  }
 }
 
 }  // namespace spillway::offload

@@ -4,15 +4,16 @@
 #include "cpu/experts.h"
 #include "cpu/worker_pool.h"
 #include "cuda/experts/journal.h"
-#include "experts/policy/host_store.h"
+#include "experts/policy/host_cache.h"
+#include "experts/policy/statistics.h"
 
 namespace spillway::offload {
 
 class MissServer {
  public:
   // Polls on a thread of `pool`, which this stops when it goes. `precisions` has an entry a layer.
-  MissServer(HostStore& store, cpu::WorkerPool& pool, cuda::Doorbell& doorbell, cuda::Mailbox mailbox,
-             std::vector<cpu::Precision> precisions);
+  MissServer(const HostStore& store, HostCache& cache, cpu::WorkerPool& pool, Statistics& statistics,
+             cuda::Doorbell& doorbell, cuda::Mailbox mailbox, std::vector<cpu::Precision> precisions);
   ~MissServer();
 
   // Runs other work where the doorbell's runs, so that the caller can stop waiting for it. `post` needs
@@ -31,14 +32,21 @@ class MissServer {
   bool poll();
   void attempt(const std::function<void()>& work);
   void serve(const cuda::Record& record);
+  void list_misses(const cuda::Record& record, bool unreachable);
+  HostCache::Acquired acquire(int layer);
+  void compute(const cuda::Record& record, int inner_rows, int outer_rows);
+  void pass_on(const cuda::Record& record);
 
-  HostStore& store_;
+  const HostStore& store_;
+  HostCache& cache_;
   cpu::WorkerPool& pool_;
+  Statistics& statistics_;
   cuda::Doorbell& doorbell_;
   const cuda::Mailbox mailbox_;
   const std::vector<cpu::Precision> precisions_;
   uint64_t served_ = 0;
-  std::vector<int> routes_;  // of the request's misses, sorted by miss
+  // Of the misses that are being served. The routes are sorted by miss.
+  std::vector<int> routes_, experts_;
   std::vector<cpu::ExpertTask> tasks_;
   std::function<void()> job_;
   std::atomic<bool> posted_ = false;

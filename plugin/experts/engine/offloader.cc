@@ -3,29 +3,46 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/runtime/memory.h"
+#include "cuda/runtime/card.h"
 
 namespace spillway::offload {
+namespace {
+
+constexpr int kWatchdogMilliseconds = 1500;  // a display's allows a kernel 2 s
+// Filling the slots that a prompt has borrowed takes about this many steps to pay, and another may follow.
+constexpr int kRunsBeforeReturn = 32;
+constexpr int kRunsBetweenLooks = 512;  // at what other programs have freed
+constexpr int64_t kReturnSlack =
+    8 << 20;  // so that the next small allocation does not shrink the cache again
+
+// Sets a flag until the end of its scope.
+struct Resizing {
+  explicit Resizing(bool& flag) : flag_(flag) { flag_ = true; }
+  ~Resizing() { flag_ = false; }
+
+ private:
+  bool& flag_;
+};
+
+}  // namespace
 
 Offloader::Offloader(const OffloadParts& parts, std::vector<cpu::Precision> precisions)
     : parts_(parts),
-      tier_(parts.options(), parts.plan, parts.store, parts.uploader, parts.session.log),
-      slot_table_(
-          cuda::allocate_within(parts.session.budget, parts.cache.size() * sizeof(int), "the slot table")),
-      working_(cuda::allocate_within(parts.session.budget, parts.plan.working_bytes,
-                                     "session.moe.offload.device_working_bytes")),
+      has_watchdog_(cuda::card().has_watchdog),
+      shares_core_(parts.pool.threads() >= os::usable_cores()),
+      promoter_(parts),
       doorbell_(new (pin(sizeof(cuda::Doorbell))) cuda::Doorbell{}),
       mailbox_(create_mailbox()),
-      server_(parts.store, parts.pool, *doorbell_, mailbox_, std::move(precisions)),
-      streamer_(parts, server_, working_.get(), std::bind_front(&Offloader::admit, this)),
-      split_(parts.options().cpu_execution, parts.uploader.exposed()),
+      server_(parts.store, parts.tier.cache(), parts.pool, parts.session.statistics, *doorbell_, mailbox_,
+              std::move(precisions)),
+      streamer_(parts, server_,
+                [this](int layer, int expert, const uint8_t* passing, cuda::Stream stream) {
+                  if (!warm_up_ && parts_.options().adaptive) promoter_.admit(layer, expert, passing, stream);
+                }),
+      split_(parts.options().cpu_execution),
       decode_rows_(parts.layers.size()),
       prompt_rows_(parts.layers.size()) {
-  for (int entry = 0; entry < parts.cache.size(); ++entry) changed_.insert(entry);
-  for (cuda::PlacedLayer& placed : parts.layers) {
-    placed.slot_of_expert = reinterpret_cast<int*>(slot_table_.get()) + parts.cache.entry(placed.index, 0);
-    placed.shortcuts = parts.options().shortcuts;
-  }
+  for (cuda::PlacedLayer& placed : parts.layers) placed.shortcuts = parts.options().shortcuts;
 }
 
 Offloader::~Offloader() {
@@ -47,13 +64,13 @@ cuda::Mailbox Offloader::create_mailbox() {
   const int rows = std::clamp(parts_.options().async_max_tokens, 1, cuda::kStepRows);
   const int routes = std::min(rows * parts_.plan.top_k, cuda::kMaxRoutes);
   return {floats(rows * width), floats(routes * inner), floats(routes * width),
-          tier_.mailbox_bytes() > 0 ? pin(tier_.mailbox_bytes()) : nullptr};
+          parts_.tier.mailbox_bytes() > 0 ? pin(parts_.tier.mailbox_bytes()) : nullptr};
 }
 
 int Offloader::step_rows(int layer) const {
   const cuda::PlacedLayer& placed = parts_.layers[layer];
-  const int64_t bytes = mailbox_.slots ? tier_.mailbox_bytes() : parts_.plan.working_bytes;
-  const int64_t room = std::min<int64_t>(tier_.room(), bytes / placed.layout.bytes);
+  const int64_t bytes = mailbox_.slots ? parts_.tier.mailbox_bytes() : parts_.plan.working_bytes;
+  const int64_t room = std::min<int64_t>(parts_.tier.cache().room(layer), bytes / placed.layout.bytes);
   const int most = cuda::most_step_rows(placed.layer);
   if (room >= placed.layer.experts) return most;
   return static_cast<int>(std::min<int64_t>(most, room / placed.layer.routing.top_k));
@@ -61,17 +78,28 @@ int Offloader::step_rows(int layer) const {
 
 void Offloader::run_step(int layer, const ExpertCall& call, const cuda::Workspace& workspace,
                          cuda::Stream stream, cuda::Fault* fault) {
+  const cuda::PlacedLayer& placed = parts_.layers[layer];
   streamer_.settle();
-  if (!changed_.empty()) update_device(stream);  // by a batch of this run
-  cuda::MissPath path{{},    doorbell_,    mailbox_, working_.get(), parts_.options().doorbell_deadline_ms,
-                      fault, &hits_stream_};
-  std::ranges::transform(parts_.layers[layer].layout, path.host_strips,
-                         [&](const Strip& strip) { return parts_.store.strip_of(layer, strip, 0); });
-  cuda::run_step(parts_.layers[layer], &path, call, workspace, true, stream);
+  const int most_misses = std::min(call.rows * placed.layer.routing.top_k, placed.layer.experts);
+  parts_.memory.hold_for_step(most_misses * placed.layout.bytes);
+  if (promoter_.has_news()) update_device(stream);  // from a batch of this run
+  const int deadline = parts_.options().doorbell_deadline_ms;
+  const cuda::MissPath path{
+      .on_host = promoter_.host_addresses(layer),
+      .doorbell = doorbell_,
+      .mailbox = mailbox_,
+      .staging = parts_.memory.working(),
+      .deadline_ms = has_watchdog_ ? std::min(deadline, kWatchdogMilliseconds) : deadline,
+      .outlasts_stops = !has_watchdog_,
+      .fault = fault,
+      .side = &hits_stream_};
+  cuda::run_step(placed, &path, call, workspace, true, stream);
 }
 
 void Offloader::run_batch(int layer, const ExpertCall& call, int prompt_rows, cuda::Stream stream,
                           const std::function<void(int)>& check) {
+  parts_.memory.hold_for_prompt();
+  runs_since_prompt_ = 0;
   streamer_.run(layer, call, stream, [&](std::span<const int> counts) {
     for (int expert = 0; expert < std::ssize(counts); ++expert) {
       if (counts[expert] > 0) check(expert);
@@ -82,50 +110,55 @@ void Offloader::run_batch(int layer, const ExpertCall& call, int prompt_rows, cu
   if (!warm_up_) prompt_rows_[layer] += call.rows;
 }
 
-uint8_t* Offloader::address_of(const ExpertCache::Swap& swap) const {
-  const cuda::PlacedLayer& placed = parts_.layers[parts_.cache.layer_of(swap.incoming)];
-  return placed.slots + swap.slot * placed.layout.bytes;
-}
-
-uint8_t* Offloader::admit(int layer, int expert) {
-  if (warm_up_ || !parts_.options().adaptive) return nullptr;
-  const auto swap = parts_.cache.swap_within_layer(parts_.cache.entry(layer, expert));
-  if (!swap) return nullptr;
-  changed_.insert({swap->incoming, swap->outgoing});
-  ++parts_.session.statistics.promotions;
-  return address_of(*swap);
-}
-
 void Offloader::update_device(cuda::Stream stream) {
-  std::vector<cuda::SlotChange> changes;
-  for (int entry : changed_) changes.push_back({entry, parts_.cache.slot(entry)});
-  const cuda::Controls controls{split_.cpu_share(), split_.patience(),
-                                mailbox_.slots && !parts_.uploader.exposed()};
-  cuda::prepare_run(reinterpret_cast<int*>(slot_table_.get()), changes, parts_.layers[0].device_journal,
-                    controls, stream);
-  changed_.clear();
+  promoter_.tell_device(
+      {split_.cpu_share(), split_.patience(), float(split_.link_rate()), mailbox_.slots != nullptr}, stream);
 }
 
 void Offloader::begin_run(cuda::Stream stream, RunEntries entries) {
   warm_up_ = entries.warm_up;
   if (entries.new_turn && !warm_up_) parts_.cache.begin_turn();
-  if (tier_.upgrade()) split_ = MissSplit(parts_.options().cpu_execution, true);
-  for (; started_ > 0 && promotions_.front().copied.done(); promotions_.pop_front(), --started_) {
-    parts_.cache.finish_swap(promotions_.front().swap);
-    changed_.insert(promotions_.front().swap.incoming);
-    ++parts_.session.statistics.promotions;
-  }
+  if (split_.cpu_share() > 0 || !parts_.tier.is_all_pinned()) parts_.pool.wake();
+  promoter_.begin_run();
   update_device(stream);
-  if (split_.cpu_share() > 0 || !parts_.uploader.exposed()) parts_.pool.wake();
+  if (parts_.plan.lends) table_updated_.record(stream);
 }
 
-void Offloader::start_promotions() {
-  for (; started_ < promotions_.size(); ++started_) {
-    auto& [swap, copied] = promotions_[started_];
-    parts_.uploader.upload(parts_.cache.layer_of(swap.incoming), parts_.cache.expert_of(swap.incoming),
-                           address_of(swap), nullptr);
-    copied.record(parts_.uploader.stream());
+void Offloader::await(cuda::Stream stream) {
+  if (!shares_core_) return;
+  run_ended_.record(stream);
+  run_ended_.wait();
+}
+
+// A stream that is being captured runs nothing, but for the update of the table that came before.
+void Offloader::lend(int64_t bytes, std::optional<cuda::Stream> run) {
+  const int64_t lacking = is_resizing_ ? 0 : bytes - parts_.memory.room();
+  if (lacking <= 0) return;
+  if (run) cuda::is_capturing(*run) ? table_updated_.wait() : cuda::synchronize(*run);
+  const Resizing resizing(is_resizing_);
+  promoter_.resize(parts_.memory.slots_with(-lacking));
+  update_device(parts_.uploader.stream());
+  cuda::synchronize(parts_.uploader.stream());
+}
+
+// The cache grows again, into what prompts have left and whatever else has been freed.
+void Offloader::take_back() {
+  ++runs_since_prompt_;
+  if (parts_.memory.is_whole() || runs_since_prompt_ < kRunsBeforeReturn) return;
+  const bool had_prompts = parts_.memory.has_prompts();
+  if (had_prompts) {
+    parts_.memory.end_prompts();
+    parts_.session.trim();
   }
+  const int64_t before = std::exchange(used_at_last_look_, parts_.session.budget->used());
+  if (!had_prompts && used_at_last_look_ >= before && runs_since_prompt_ % kRunsBetweenLooks != 0) return;
+  const Resizing resizing(is_resizing_);
+  try {
+    if (const int64_t room = parts_.memory.room() - kReturnSlack; room > 0)
+      promoter_.resize(parts_.memory.slots_with(room));
+  } catch (const Error&) {  // another program was quicker
+  }
+  used_at_last_look_ = parts_.session.budget->used();
 }
 
 void Offloader::observe(const cuda::Record& record) {
@@ -136,14 +169,16 @@ void Offloader::observe(const cuda::Record& record) {
   decode_rows_[record.layer] += record.routes / placed.layer.routing.top_k;
   if (record.misses == 0) return;
 
+  const int shared = record.misses - (record.via_mailbox ? 0 : record.unreachable);
   int64_t cpu_bytes = 0;
   for (const Strip& strip : placed.layout) {
     const int done = strip.projection == kDown ? record.cpu_outer : record.cpu_inner;
-    cpu_bytes += record.misses * strip.spared(done, placed.layer.banks[strip.projection].rows);
+    cpu_bytes += shared * strip.spared(done, placed.layer.banks[strip.projection].rows);
   }
-  const int64_t pcie_bytes = record.misses * placed.layer.expert_bytes() - cpu_bytes;
-  const double cpu_seconds = cpu_bytes > 0 ? record.cpu_seconds : 0;
+  const int64_t pcie_bytes = shared * placed.layer.expert_bytes() - cpu_bytes;
   parts_.session.statistics.uploaded_bytes += pcie_bytes;
+  if (record.unreachable > 0) return;  // its times may include reads
+  const double cpu_seconds = cpu_bytes > 0 ? record.cpu_seconds : 0;
   step_.cpu.bytes += double(cpu_bytes), step_.cpu.seconds += cpu_seconds;
   step_.pcie.bytes += double(pcie_bytes), step_.pcie.seconds += record.pcie_seconds;
   step_.waited += std::max<double>(cpu_seconds, record.pcie_seconds);
@@ -157,13 +192,9 @@ void Offloader::end_run() {
   parts_.cache.advance_by_prompt(std::ranges::max(prompt_rows_));
   std::ranges::fill(decode_rows_, 0);
   std::ranges::fill(prompt_rows_, 0);
+  if (parts_.plan.lends) take_back();
+  promoter_.end_run(split_.link_rate());
   server_.rethrow_failure();
-  start_promotions();
-  if (!parts_.options().adaptive) return;
-  for (const ExpertCache::Swap& swap : parts_.cache.begin_swaps()) {
-    changed_.insert(swap.outgoing);
-    promotions_.push_back({swap, cuda::Event()});
-  }
 }
 
 }  // namespace spillway::offload

@@ -2,10 +2,7 @@
 // served, and the upkeep of the cache between runs.
 #pragma once
 
-#include <deque>
-#include <set>
-
-#include "experts/engine/host_tier.h"
+#include "experts/engine/promoter.h"
 #include "experts/engine/streamer.h"
 
 namespace spillway::offload {
@@ -15,8 +12,6 @@ class Offloader {
   // Gives the layers their slot tables. `precisions` has an entry a layer.
   Offloader(const OffloadParts& parts, std::vector<cpu::Precision> precisions);
   ~Offloader();
-
-  const char* source_name() const { return tier_.source_name(); }
 
   // The most rows that one step, or one batch, of this layer can take.
   int step_rows(int layer) const;
@@ -30,26 +25,24 @@ class Offloader {
                  const std::function<void(int)>& check);
 
   void begin_run(cuda::Stream stream, RunEntries entries);
-  // Starts the copies of the swaps that the last run chose. It is best called while the GPU is busy.
-  void start_promotions();
+  void after_launch() { promoter_.start_swaps(); }
+  // Waits for a run without spinning, if the workers need the caller's core.
+  void await(cuda::Stream stream);
   void observe(const cuda::Record& record);  // of a decode step
   void end_run();
 
- private:
-  struct Promotion {
-    ExpertCache::Swap swap;
-    cuda::Event copied;
-  };
+  // Shrinks the cache until so many bytes can be allocated. `run` is the stream of a run that is open.
+  void lend(int64_t bytes, std::optional<cuda::Stream> run);
 
+ private:
   uint8_t* pin(int64_t bytes);
   cuda::Mailbox create_mailbox();
-  uint8_t* address_of(const ExpertCache::Swap& swap) const;
-  uint8_t* admit(int layer, int expert);
   void update_device(cuda::Stream stream);
+  void take_back();
 
   const OffloadParts parts_;
-  HostTier tier_;
-  cuda::Owned<uint8_t> slot_table_, working_;
+  const bool has_watchdog_, shares_core_;
+  Promoter promoter_;
   std::vector<cuda::Owned<uint8_t>> pinned_;
   cuda::Doorbell* const doorbell_;
   const cuda::Mailbox mailbox_;
@@ -63,11 +56,10 @@ class Offloader {
   std::vector<int> decode_rows_, prompt_rows_;
   bool warm_up_ = false;
 
-  // A victim leaves the device's table before the run during which its slot is overwritten, and the newcomer
-  // enters it only once its copy is complete.
-  std::deque<Promotion> promotions_;
-  size_t started_ = 0;
-  std::set<int> changed_;  // entries whose slots the device has yet to learn
+  cuda::Event table_updated_, run_ended_ = cuda::Event(false, true);
+  bool is_resizing_ = false;
+  int64_t runs_since_prompt_ = 0;
+  int64_t used_at_last_look_ = 0;  // of the budget
 };
 
 }  // namespace spillway::offload

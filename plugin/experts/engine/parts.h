@@ -2,9 +2,9 @@
 
 #include "cpu/worker_pool.h"
 #include "cuda/experts/experts.h"
+#include "experts/engine/device_cache.h"
+#include "experts/engine/host_tier.h"
 #include "experts/engine/source.h"
-#include "experts/engine/uploader.h"
-#include "experts/policy/cache.h"
 
 namespace spillway::offload {
 
@@ -16,6 +16,8 @@ struct OffloadParts {
   Uploader& uploader;
   cpu::WorkerPool& pool;
   ExpertCache& cache;
+  DeviceCache& memory;
+  HostTier& tier;
   std::span<cuda::PlacedLayer> layers;
 
   const Options& options() const { return session.options; }

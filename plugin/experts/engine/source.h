@@ -35,6 +35,7 @@ struct SessionParts {
   const Log& log;
   Statistics& statistics;
   const std::shared_ptr<Budget>& budget;
+  const std::function<void()>& trim;  // frees what the session's arenas hold unused
 };
 
 }  // namespace spillway::offload

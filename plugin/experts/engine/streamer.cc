@@ -5,11 +5,11 @@
 
 namespace spillway::offload {
 
-Streamer::Streamer(const OffloadParts& parts, MissServer& server, uint8_t* working, Admit admit)
+Streamer::Streamer(const OffloadParts& parts, MissServer& server, Admit admit)
     : parts_(parts),
       admit_(std::move(admit)),
       cpu_(parts, server),
-      working_(working),
+      working_(parts.memory.working()),
       counts_(cuda::allocate_pinned(kMaxExperts * sizeof(int), "route counts")) {}
 
 int Streamer::most_rows(int layer, DType type) const {
@@ -69,8 +69,11 @@ void Streamer::fill(int layer, const Wave& wave) {
   buffer.drained.hold(copies);
   buffer.started.record(copies);
   uint8_t* slot = memory_of(wave);
-  for (int expert : wave.experts)
-    parts_.uploader.upload(layer, expert, std::exchange(slot, slot + slot_bytes), &parts_.pool);
+  for (int expert : wave.experts) {
+    parts_.tier.upload(parts_.cache.entry(layer, expert), layer, expert, slot, parts_.pool);
+    slot += slot_bytes;
+  }
+  parts_.uploader.flush();
   buffer.filled.record(copies);
   buffer.unmeasured_bytes = std::ssize(wave.experts) * slot_bytes;
 }
@@ -122,15 +125,6 @@ int Streamer::make_tasks(const cuda::PlacedLayer& placed, const ExpertCall& call
   return resident;
 }
 
-// These promotions cost the link nothing. Their victims' tasks are earlier in the stream.
-void Streamer::keep_popular(const cuda::PlacedLayer& placed, const Wave& wave, cuda::Stream stream) {
-  for (size_t i = 0; i < wave.experts.size(); ++i) {
-    if (uint8_t* slot = admit_(placed.index, wave.experts[i])) {
-      cuda::copy(slot, memory_of(wave) + i * placed.layout.bytes, placed.layout.bytes, stream);
-    }
-  }
-}
-
 // Keeps the link busy until the layer's routing is known, with the experts that it most likely needs.
 void Streamer::copy_ahead(int layer) {
   std::vector<int> experts = absent_experts(layer);
@@ -177,7 +171,8 @@ void Streamer::run(int layer, const ExpertCall& call, cuda::Stream stream,
     if (i >= ahead) fill(layer, wave);
     buffers_[wave.buffer].filled.hold(stream);
     cuda::run_tasks(placed, call, workspace, wave.first_task, wave.task_count, stream);
-    keep_popular(placed, wave, stream);
+    for (size_t slot = 0; slot < wave.experts.size(); ++slot)
+      admit_(layer, wave.experts[slot], memory_of(wave) + slot * placed.layout.bytes, stream);
     buffers_[wave.buffer].drained.record(stream);
   }
   waves_.clear();

@@ -8,10 +8,11 @@ namespace spillway::offload {
 
 class Streamer {
  public:
-  // Asked about each expert that has been streamed: the cache slot in which to keep it, or null.
-  using Admit = std::function<uint8_t*(int layer, int expert)>;
+  // Shown each expert that has been streamed, which stays at `passing` for the work queued on `stream` so
+  // far.
+  using Admit = std::function<void(int layer, int expert, const uint8_t* passing, cuda::Stream stream)>;
 
-  Streamer(const OffloadParts& parts, MissServer& server, uint8_t* working, Admit admit);
+  Streamer(const OffloadParts& parts, MissServer& server, Admit admit);
 
   // The most rows whose workspace leaves room for the waves.
   int most_rows(int layer, DType type) const;
@@ -46,7 +47,6 @@ class Streamer {
   int64_t survey_link(int layer);
   int make_tasks(const cuda::PlacedLayer& placed, const ExpertCall& call, const cuda::Workspace& workspace,
                  std::span<const int> counts, std::span<const int> first, cuda::Stream stream);
-  void keep_popular(const cuda::PlacedLayer& placed, const Wave& wave, cuda::Stream stream);
   void copy_ahead(int layer);
 
   const OffloadParts parts_;

@@ -1,31 +1,31 @@
-// Copies experts from the host tier to the device, on a stream of its own.
+// Copies experts to the device, on a stream of its own.
 #pragma once
 
 #include <utility>
 
-#include "cuda/runtime/runtime.h"
+#include "cuda/runtime/host_memory.h"
 #include "experts/policy/host_store.h"
 
 namespace spillway::offload {
 
 class Uploader {
  public:
-  // Until `expose` succeeds, copies pass through at most `staging_bytes` of pinned memory.
-  Uploader(HostStore& store, int64_t staging_bytes);
+  // What is not pinned passes through at most `staging_bytes` that are.
+  Uploader(const HostStore& store, int64_t staging_bytes);
   ~Uploader() { drain(); }
 
-  // Makes every tensor of the store readable by the GPU: files are registered, the others moved to pinned
-  // memory.
-  void expose();
-  bool exposed() const { return exposed_; }
+  // These start filling a slot: from the store, or from a copy of the slot if there is one. `parallel`, if
+  // given, helps with staging.
+  void stage(int layer, int expert, const uint8_t* copy, uint8_t* slot, Parallel* parallel);
+  // The same where the source is pinned. The copies start with the next `flush`.
+  void send(int layer, int expert, const uint8_t* copy, uint8_t* slot);
+  void flush() { batch_.start(stream()); }
 
-  // Starts filling a slot. `parallel`, if given, helps with staging.
-  void upload(int layer, int expert, uint8_t* slot, Parallel* parallel);
   cuda::Stream stream() const { return stream_.get(); }
 
   int64_t take_uploaded_bytes() { return std::exchange(uploaded_bytes_, 0); }
 
-  // Waits for the copies in flight, before their memory goes.
+  // Waits for the copies in flight, before their memory goes, and drops those that have not started.
   void drain() noexcept;
 
  private:
@@ -34,11 +34,9 @@ class Uploader {
     cuda::Event sent;
   };
 
-  HostStore& store_;
+  const HostStore& store_;
   int64_t uploaded_bytes_ = 0;
-  bool exposed_ = false;
-  std::vector<cuda::Owned<const uint8_t>> registered_;
-  std::vector<cuda::Owned<uint8_t>> pinned_tensors_;
+  cuda::CopyBatch batch_;
   Buffer buffers_[4];
   int64_t buffer_bytes_;
   size_t turn_ = 0;

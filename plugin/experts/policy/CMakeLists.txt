@@ -1,6 +1,7 @@
 target_sources(spillway_host PRIVATE
   cache.cc
   environment.cc
+  host_cache.cc
   host_store.cc
   options.cc
   plan.cc

@@ -11,7 +11,10 @@ class ExpertCache {
 
   // Entries number the experts of all layers in order. Slots count within a size class.
   struct Swap {
-    int incoming, outgoing, slot;
+    int incoming, outgoing, slot;  // nothing goes out of a slot that was vacant
+  };
+  struct Move {
+    int entry, from, to;  // `to` is kAbsent for an expert that leaves
   };
 
   // Starts full: with the first of `ranking`, then with the same share of every layer's experts.
@@ -22,6 +25,7 @@ class ExpertCache {
   int expert_of(int entry) const { return entry - layers_[layer_of(entry)].first_entry; }
   int size() const { return static_cast<int>(entries_.size()); }
   int slot(int entry) const { return entries_[entry].slot; }
+  bool has_or_awaits(int entry) const { return slot(entry) != kAbsent || entries_[entry].arriving; }
   float score(int entry) const { return entries_[entry].count / unit_; }
 
   // Counts one route of a decode step. An absent expert becomes a candidate for the next `begin_swaps`.
@@ -34,10 +38,17 @@ class ExpertCache {
   // Ages them much further, so that what comes next soon outweighs the past.
   void begin_turn();
 
-  // Evicts experts for candidates that are clearly more used. Until `finish_swap` the slot belongs to neither
-  // expert. Only so many swaps are open at a time.
-  std::vector<Swap> begin_swaps();
+  // Fills vacant slots, and if `adaptive`, evicts experts for candidates that are clearly more used. Until
+  // the swap is finished or cancelled, its slot belongs to neither expert. Swaps share a link of this rate,
+  // in bytes a second, with the misses, so only a few milliseconds' worth are open at a time.
+  std::vector<Swap> begin_swaps(double link_rate, bool adaptive = true);
   void finish_swap(const Swap& swap);
+  void cancel_swap(const Swap& swap);
+
+  // Gives a class so many slots. New ones are vacant. If some go, no swap may be open: the least used experts
+  // leave, and those in the last slots move to theirs. The moves are to be made in order.
+  std::vector<Move> resize(int size_class, int slots);
+  int slots(int size_class) const { return static_cast<int>(classes_[size_class].occupants.size()); }
 
   // The same at once, for an absent expert that is passing through the device anyway. The victim is of the
   // same layer, as the other layers have yet to count this prompt.
@@ -48,13 +59,24 @@ class ExpertCache {
     int layer;
     int slot = kAbsent;
     bool candidate = false, arriving = false;
-    float count = 0;  // in units that grow with time, which spares decaying every entry at every step
+    bool displaced = false;  // it left because the cache shrank
+    float count = 0;         // in units that grow with time, which spares decaying every entry at every step
   };
   struct Layer {
     int first_entry, experts, size_class;
     int spare;  // how many more slots it may hold
   };
+  struct Class {
+    int64_t slot_bytes;
+    std::vector<int> occupants;  // by slot: an entry, or kAbsent if it is vacant or being filled
+    std::vector<int> vacant;
+  };
 
+  Class& class_of(int entry) { return classes_[layers_[layer_of(entry)].size_class]; }
+  void vacate(int entry);
+  Swap open_swap(int incoming, int outgoing, int slot);
+  void fill_vacancies(int64_t most_bytes, bool adaptive, std::vector<Swap>& swaps);
+  void replace_least_used(int64_t most_bytes, std::vector<Swap>& swaps);
   int least_used_in_class(int size_class) const;
   int least_used_in_layer(int layer) const;
   std::optional<Swap> evict_for(int incoming, int victim);
@@ -62,8 +84,8 @@ class ExpertCache {
   std::vector<Entry> entries_;
   std::vector<Layer> layers_;
   std::vector<int> candidates_;
-  std::vector<std::vector<int>> occupants_;  // for each class and slot: an entry, or kAbsent during a swap
-  int open_swaps_ = 0;
+  std::vector<Class> classes_;
+  int64_t open_bytes_ = 0;  // of swaps
   float unit_ = 1;
 };
 

@@ -26,8 +26,7 @@ void HostStore::add_tensor(const void* data, int64_t bytes, const std::optional<
 }
 
 void HostStore::add_layer(const ExpertLayer& layer) {
-  Layer& added =
-      layers_.emplace_back(Layer{layer, SlotLayout(layer), {}, std::vector<int>(layer.experts, -1)});
+  Layer& added = layers_.emplace_back(Layer{layer, SlotLayout(layer), {}});
   for (Projection projection : {kGate, kUp, kDown}) {
     for (Part part : {kCodes, kScales, kZeros}) {
       const uint8_t* data = layer.banks[projection].planes[part].data;
@@ -47,9 +46,8 @@ const uint8_t* HostStore::strip_of(int layer, const Strip& strip, int expert) co
   return part_of(layers_[layer], strip.projection, strip.part, expert) + strip.start;
 }
 
-void HostStore::use_reads(int slots, int64_t slot_bytes) {
-  slots_.resize(slots);
-  slot_bytes_ = slot_bytes;
+bool HostStore::is_in_files() const {
+  return std::ranges::all_of(tensors_, [](const Tensor& tensor) { return tensor.file != nullptr; });
 }
 
 void HostStore::read_piece(const Layer& layer, int expert, int64_t begin, int64_t end, uint8_t* to) const {
@@ -60,7 +58,7 @@ void HostStore::read_piece(const Layer& layer, int expert, int64_t begin, int64_
     const Tensor& tensor = tensors_[layer.tensors[strip.projection][strip.part]];
     const int64_t at = part_of(layer, strip.projection, strip.part, expert) - tensor.data + strip.start +
                        first - strip.offset;
-    if (slots_.empty()) {
+    if (!uses_reads_) {
       std::memcpy(to + first - begin, tensor.data + at, bytes);
     } else {
       tensor.file->read(tensor.offset + at, bytes, to + first - begin);
@@ -78,22 +76,24 @@ void HostStore::read(int layer, int expert, int64_t begin, int64_t end, uint8_t*
   });
 }
 
-ExpertWeights HostStore::acquire(int layer, int expert, Parallel& parallel) {
-  if (slots_.empty())
-    return ExpertWeights::from(
-        [&](Projection projection, Part part) { return part_of(layers_[layer], projection, part, expert); });
-  int& cached = layers_[layer].cached[expert];
-  if (cached < 0) {
-    const auto oldest = std::ranges::min_element(slots_, {}, &Slot::last_use);
-    if (oldest->layer >= 0) layers_[oldest->layer].cached[oldest->expert] = -1;
-    oldest->layer = -1;  // and so it stays if the read fails
-    if (!oldest->bytes) oldest->bytes = std::make_unique_for_overwrite<uint8_t[]>(slot_bytes_);
-    read(layer, expert, 0, layout(layer).bytes, oldest->bytes.get(), &parallel);
-    oldest->layer = layer, oldest->expert = expert;
-    cached = static_cast<int>(oldest - slots_.begin());
+ExpertWeights HostStore::weights_of(int layer, int expert) const {
+  return ExpertWeights::from(
+      [&](Projection projection, Part part) { return part_of(layers_[layer], projection, part, expert); });
+}
+
+void HostStore::prefetch(int layer, int expert) const {
+  for (const Strip& strip : layout(layer)) {
+    const Tensor& tensor = tensors_[layers_[layer].tensors[strip.projection][strip.part]];
+    if (tensor.file)
+      tensor.file->prefetch(tensor.offset + (strip_of(layer, strip, expert) - tensor.data), strip.bytes);
   }
-  slots_[cached].last_use = ++uses_;
-  return layout(layer).weights_in(slots_[cached].bytes.get());
+}
+
+void HostStore::forget(int layer) const {
+  for (const Strip& strip : layout(layer)) {
+    const Tensor& tensor = tensors_[layers_[layer].tensors[strip.projection][strip.part]];
+    if (tensor.file) tensor.file->forget(tensor.offset, tensor.bytes);
+  }
 }
 
 }  // namespace spillway::offload

@@ -1,4 +1,4 @@
-// The host tier: every expert of a session, wherever its bytes come from.
+// Every expert of a session, where its file or the runtime has it.
 #pragma once
 
 #include <map>
@@ -36,27 +36,28 @@ class HostStore {
   const SlotLayout& layout(int index) const { return layers_[index].layout; }
   const uint8_t* strip_of(int layer, const Strip& strip, int expert) const;
 
-  // From now on files are read with no mapping, and `acquire` keeps `slots` experts, dropping the least
-  // recently used. Every tensor must have a file.
-  void use_reads(int slots, int64_t slot_bytes);
+  int layer_count() const { return static_cast<int>(layers_.size()); }
+  bool is_in_files() const;
+
+  // From now on `read` goes to the files, and not through their mappings. Every tensor must have a file.
+  void use_reads() { uses_reads_ = true; }
+  bool uses_reads() const { return uses_reads_; }
 
   // Copies [begin, end) of an expert's slot, alone or with `parallel`. Safe from several threads.
   void read(int layer, int expert, int64_t begin, int64_t end, uint8_t* to, Parallel* parallel) const;
 
-  // The expert in memory. With reads, it stays there during the next `slots` - 1 calls. One thread at a time.
-  ExpertWeights acquire(int layer, int expert, Parallel& parallel);
+  // The expert in the mappings.
+  ExpertWeights weights_of(int layer, int expert) const;
+
+  // Advice to the page cache, as in os::File.
+  void prefetch(int layer, int expert) const;
+  void forget(int layer) const;
 
  private:
   struct Layer {
     ExpertLayer layer;
     SlotLayout layout;
     int tensors[kProjections][kParts];  // of each plane that there is
-    std::vector<int> cached;            // each expert's slot, or -1
-  };
-  struct Slot {
-    int layer = -1, expert = -1;
-    uint64_t last_use = 0;
-    std::unique_ptr<uint8_t[]> bytes;
   };
 
   const uint8_t* part_of(const Layer& layer, Projection projection, Part part, int expert) const;
@@ -67,9 +68,7 @@ class HostStore {
   std::vector<Tensor> tensors_;
   std::map<const uint8_t*, int> tensor_at_;  // by the address that the runtime gave
   std::vector<Layer> layers_;
-  std::vector<Slot> slots_;
-  int64_t slot_bytes_ = 0;
-  uint64_t uses_ = 0;
+  bool uses_reads_ = false;
 };
 
 }  // namespace spillway::offload

@@ -172,6 +172,11 @@ const Option kOptions[] = {
       "the attention nodes declare (8,192 tokens where its length is open), and at most half of what is "
       "free."},
      [](Options& o, Text v) { o.reserve_device_bytes = bytes_or_auto(v); }},
+    {{"ep.spillway.lendable_bytes", "bytes, or 0 for none", "0",
+      "What the session and its budget group may come to need beside weights. In place of a reserve, the "
+      "cache "
+      "takes that memory and lends it when asked. `Model` sets it."},
+     [](Options& o, Text v) { o.lendable_bytes = number<int64_t>(v); }},
     {{OFFLOAD "device_working_bytes", "bytes, above 0", "",
       "Device memory, beside the cache, for missed experts and a prompt's workspace. A run that needs more "
       "goes in parts. Unset, it is 256 MiB or what 4,096 rows or a step's misses need, within a quarter of "
@@ -229,8 +234,8 @@ const Option kOptions[] = {
       "are refused."},
      [](Options& o, Text v) { o.deterministic = flag(v); }},
     {{OFFLOAD "pinned_bytes", "auto, or bytes", "auto",
-      "Staging memory for host sources that the GPU cannot read. `auto` is 64 MiB, or one row's experts if "
-      "more."},
+      "Pinned memory where the experts' file is not registered. Staging takes 64 MiB of it, or one row's "
+      "experts if more, and the most used experts the rest. `auto` is what the driver allows."},
      [](Options& o, Text v) { o.pinned_bytes = bytes_or_auto(v); }},
     {{OFFLOAD "async_max_tokens", "a count", "8",
       "The most rows that count as a decode step. Longer inputs are streamed, and cannot be in a CUDA "

@@ -52,6 +52,7 @@ struct Options {
 
   std::optional<int64_t> device_expert_bytes, reserve_device_bytes, device_working_bytes;
   std::optional<double> device_expert_share;
+  int64_t lendable_bytes{};
   std::map<std::string, NodeOverride> node_overrides;
   int64_t gpu_device_mem_limit{};
   std::string budget_group;

@@ -30,6 +30,7 @@ Plan measure(std::span<const LayerSize> layers, const Options& options) {
     auto sized = std::ranges::find(plan.classes, layer.slot_bytes, &SizeClass::slot_bytes);
     if (sized == plan.classes.end()) sized = plan.classes.insert(sized, {layer.slot_bytes});
     plan.layers.push_back({static_cast<int>(sized - plan.classes.begin()), most_slots(layer, options)});
+    sized->experts += layer.experts;
     sized->most_slots += plan.layers.back().most_slots;
     plan.expert_bytes += checked_product(layer.experts, layer.slot_bytes, "the size of a layer's experts");
     plan.largest_slot = std::max(plan.largest_slot, layer.slot_bytes);
@@ -55,23 +56,40 @@ int64_t roomy_working_bytes(std::span<const LayerSize> layers, const Plan& plan,
   return bytes;
 }
 
-// Each class gets the same fraction of what it could use, and what rounding leaves goes to whichever it fits.
-void divide(Plan& plan, int64_t budget) {
-  double usable = 1;
-  for (const SizeClass& sized : plan.classes) usable += double(sized.most_slots) * double(sized.slot_bytes);
-  const double fraction = std::min(1.0, double(budget) / usable);
-  for (const bool first_pass : {true, false}) {
-    for (SizeClass& sized : plan.classes) {
-      const int64_t wanted =
-          first_pass ? static_cast<int>(fraction * sized.most_slots) : sized.most_slots - sized.slots;
-      const int64_t slots = std::min(wanted, (budget - plan.cache_bytes) / sized.slot_bytes);
-      sized.slots += static_cast<int>(slots);
-      plan.cache_bytes += slots * sized.slot_bytes;
-    }
-  }
+// For the tables, and for rounding each class and the working memory to whole pages.
+int64_t slack_bytes(const Plan& plan) {
+  int64_t bytes = 3 * kMiB;
+  for (const SizeClass& sized : plan.classes) bytes += 2 * kMiB + 128 * sized.experts;
+  return bytes;
+}
+
+void give_cache(Plan& plan, int64_t budget) {
+  plan.classes = divide(plan.classes, budget);
+  plan.cache_bytes = 0;
+  for (const SizeClass& sized : plan.classes) plan.cache_bytes += sized.slots * sized.slot_bytes;
 }
 
 }  // namespace
+
+// Each class gets the same fraction of what it could use, and what rounding leaves goes to whichever it fits.
+std::vector<SizeClass> divide(std::vector<SizeClass> classes, int64_t budget) {
+  double usable = 1;
+  for (SizeClass& sized : classes) {
+    usable += double(sized.most_slots) * double(sized.slot_bytes);
+    sized.slots = 0;
+  }
+  const double fraction = std::min(1.0, double(budget) / usable);
+  for (const bool first_pass : {true, false}) {
+    for (SizeClass& sized : classes) {
+      const int64_t wanted =
+          first_pass ? static_cast<int>(fraction * sized.most_slots) : sized.most_slots - sized.slots;
+      const int64_t slots = std::min(wanted, budget / sized.slot_bytes);
+      sized.slots += static_cast<int>(slots);
+      budget -= slots * sized.slot_bytes;
+    }
+  }
+  return classes;
+}
 
 Plan make_plan(std::span<const LayerSize> layers, const Options& options, DeviceMemory memory) {
   Plan plan = measure(layers, options);
@@ -90,23 +108,33 @@ Plan make_plan(std::span<const LayerSize> layers, const Options& options, Device
   if (options.mode == Options::Mode::disabled) {
     require(plan.expert_bytes <= free, "out of device memory: the experts take ", plan.expert_bytes,
             " bytes and ", free, " are free; set session.moe.offload.mode to auto to offload them");
-    divide(plan, plan.expert_bytes);
+    give_cache(plan, plan.expert_bytes);
   } else if (given) {
     const int64_t smallest = std::ranges::min(plan.classes, {}, &SizeClass::slot_bytes).slot_bytes;
     require(*given == 0 || *given >= smallest, key, " allows ", *given, " bytes, too few for one expert of ",
             smallest, "; give more, or 0 for no cache");
-    divide(plan, *given);
+    give_cache(plan, *given);
+    plan.lends = options.lendable_bytes > 0 && plan.offloads();
+  } else if (options.lendable_bytes > 0) {
+    plan.reserved_bytes = std::min(free, options.reserve_device_bytes.value_or(0));
+    const int64_t room = free - plan.reserved_bytes;
+    give_cache(plan,
+               std::max<int64_t>(0, room - plan.working_bytes - std::min(room, options.lendable_bytes)));
+    plan.lends = plan.offloads();
+    if (plan.lends)
+      give_cache(plan, std::max<int64_t>(0, room - least_working_bytes(plan) - slack_bytes(plan)));
   } else {
     plan.reserved_bytes =
         options.reserve_device_bytes.value_or(std::min(kActivationBytes + memory.kv_cache_bytes, free / 2));
-    divide(plan, std::max<int64_t>(0, free - std::min(free, plan.reserved_bytes) - plan.working_bytes));
+    give_cache(plan, std::max<int64_t>(0, free - std::min(free, plan.reserved_bytes) - plan.working_bytes));
   }
 
   const int64_t working = plan.offloads() ? plan.working_bytes : 0;
   require(!plan.offloads() || working >= least_working_bytes(plan),
           "session.moe.offload.device_working_bytes is ", working, ", but these experts need ",
           least_working_bytes(plan));
-  require(plan.cache_bytes <= free - working, "out of device memory: ", plan.cache_bytes,
+  const int64_t kept = plan.lends ? least_working_bytes(plan) : working;
+  require(std::max(plan.cache_bytes + kept, working) <= free, "out of device memory: ", plan.cache_bytes,
           " bytes of cached experts (", key, ") and ", working,
           " of working memory (session.moe.offload.device_working_bytes) do not fit the ", free,
           " that are free");

@@ -24,7 +24,7 @@ struct DeviceMemory {
 // Layers whose experts have one size compete for the same slots.
 struct SizeClass {
   int64_t slot_bytes;
-  int most_slots = 0, slots = 0;
+  int experts = 0, most_slots = 0, slots = 0;
 };
 
 struct Plan {
@@ -42,9 +42,18 @@ struct Plan {
   // the session offloads; otherwise each run takes what it needs of it from the arena.
   int64_t working_bytes = 0;
   int64_t reserved_bytes = 0;  // left free by an automatic budget
+  // The cache also has the working memory that is not in use, and shrinks for whatever else is allocated.
+  bool lends = false;
 
-  bool offloads() const { return cache_bytes < expert_bytes; }
+  bool offloads() const { return cache_bytes < expert_bytes || lends; }
 };
+
+// With `lendable_bytes`, this does not count as free. It is left to CUDA, which loads kernels and builds
+// graphs as a session runs.
+inline constexpr int64_t kDriverBytes = 192 << 20;
+
+// The classes of a plan whose cache has `budget` bytes.
+std::vector<SizeClass> divide(std::vector<SizeClass> classes, int64_t budget);
 
 // Throws an error naming the option or the shortage if the experts can be neither resident nor offloaded.
 Plan make_plan(std::span<const LayerSize> layers, const Options& options, DeviceMemory memory);

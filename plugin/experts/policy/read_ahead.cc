@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace spillway::offload {
 
 bool is_cached(std::span<const HostStore::Tensor> tensors) {
@@ -13,19 +15,14 @@ bool is_cached(std::span<const HostStore::Tensor> tensors) {
   return cached >= 0.95 * bytes;
 }
 
-ReadAhead::ReadAhead(std::span<const HostStore::Tensor> tensors)
-    : thread_([this, tensors](const std::stop_token& stop) {
-        constexpr int64_t kPiece = 4 << 20;
-        try {
-          std::vector<uint8_t> sink(kPiece);
-          for (const HostStore::Tensor& tensor : tensors) {
-            for (int64_t at = 0; at < tensor.bytes && !stop.stop_requested(); at += kPiece) {
-              tensor.file->read(tensor.offset + at, std::min(kPiece, tensor.bytes - at), sink.data());
-            }
-          }
-        } catch (const std::exception&) {
-        }
-        done_ = true;
-      }) {}
+void read_ahead(std::span<const HostStore::Tensor> tensors, const std::stop_token& stop) try {
+  constexpr int64_t kPiece = 4 << 20;
+  std::vector<uint8_t> sink(kPiece);
+  for (const HostStore::Tensor& tensor : tensors) {
+    for (int64_t at = 0; at < tensor.bytes && !stop.stop_requested(); at += kPiece)
+      tensor.file->read(tensor.offset + at, std::min(kPiece, tensor.bytes - at), sink.data());
+  }
+} catch (const Error&) {
+}
 
 }  // namespace spillway::offload

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "experts/policy/cache.h"
+#include "experts/policy/split.h"
 
 namespace spillway::offload {
 
@@ -33,7 +34,7 @@ Traffic simulate(std::span<const LayerSize> layers, const Options& options, cons
       routes = routes.subspan(size.top_k);
     }
     cache.advance(1);
-    if (options.adaptive) chosen = cache.begin_swaps();
+    chosen = cache.begin_swaps(kUsualLinkRate, options.adaptive);
   }
   return traffic;
 }

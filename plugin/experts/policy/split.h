@@ -7,6 +7,9 @@
 
 namespace spillway::offload {
 
+// In bytes a second, until one has been measured.
+inline constexpr double kUsualLinkRate = 40e9;
+
 // Work done by the CPU or by the link, and the time that it took.
 struct Lane {
   double bytes = 0, seconds = 0;
@@ -25,9 +28,9 @@ class MissSplit {
     double waited = 0;
   };
 
-  // `cpu_execution` is the option, with auto as none. Where the GPU cannot read the experts itself, the CPU
-  // would have to copy whatever it did not compute, so it does all or nothing.
-  MissSplit(std::optional<bool> cpu_execution, bool gpu_reads_host);
+  explicit MissSplit(std::optional<bool> cpu_execution);  // the option, with auto as none
+
+  double link_rate() const { return pcie_.seconds > 0 ? pcie_.rate() : kUsualLinkRate; }
 
   float cpu_share() const { return resting_ > 0 ? 0 : share_; }
   // How many seconds a missed byte the CPU may take before it counts as stalled; infinite if it cannot be
@@ -41,6 +44,22 @@ class MissSplit {
   Lane cpu_, pcie_;              // decayed sums
   double credit_ = 0;            // time saved over PCIe alone, in steps
   int resting_ = 0, next_rest_;  // in steps without the CPU
+};
+
+// The CPU's time for a batch: so much for each byte of experts that it reads, and so much more for each route
+// through that byte. Both are fitted to recent batches by least squares.
+class CpuCost {
+ public:
+  explicit CpuCost(int threads);
+
+  double seconds(double bytes, double routed_bytes) const;
+  void observe(double bytes, double routed_bytes, double seconds);
+  void fade();  // a little towards the first guess, if it is slower than that
+
+ private:
+  double guess_, per_byte_, per_route_;
+  // Decayed sums over batches, of x: routes an expert, and y: seconds a byte.
+  double weight_ = 0, x_ = 0, y_ = 0, xx_ = 0, xy_ = 0;
 };
 
 // In a batch the CPU takes whole experts: those with the fewest routes, since the link's time for an expert
@@ -59,7 +78,8 @@ class BatchSplit {
 
  private:
   std::optional<bool> cpu_execution_;
-  Lane guess_, cpu_, pcie_;  // the CPU's bytes count once a route
+  CpuCost cpu_;
+  Lane pcie_;
 };
 
 }  // namespace spillway::offload

@@ -19,6 +19,9 @@ struct Statistics {
 
   std::atomic<uint64_t> expert_bytes;    // the size of all experts
   std::atomic<uint64_t> resident_bytes;  // how much of that the device can hold
+
+  // Of experts that were read from their file while a decode step waited.
+  std::atomic<uint64_t> read_bytes, read_microseconds;
 };
 
 // Live sessions with one id add to the same counters. An empty id gives counters that nobody can find.

@@ -124,13 +124,14 @@ class PoolKernel : public Kernel {
 
   void bind_sequences(Context& context, problems::Attention& p) const {
     const int planes = has_values_ ? 2 : 1;
-    const PagedBatch batch(context, kPool, planes * (layer_ + 1), p.kv_heads, p.head_size);
+    const int row = p.grouped.bits ? p.grouped.bytes(p.head_size) / size_of(p.type) : p.head_size;
+    const PagedBatch batch(context, kPool, planes * (layer_ + 1), p.kv_heads, row);
     p.batch = batch.sequences;
     p.lengths = {.starts = batch.starts, .pasts = batch.pasts, .settled = true};
     p.pages = batch.pages;
     p.present = {batch.plane(planes * layer_), batch.plane(planes * (layer_ + 1) - 1),
                  p.pages.per_entry * problems::kPageTokens,
-                 problems::Strides::by_head(p.kv_heads, problems::kPageTokens, p.head_size)};
+                 problems::Strides::by_head(p.kv_heads, problems::kPageTokens, row)};
   }
 
   static void bind_rotations(const problems::Turn& turn, problems::Attention& p) {
@@ -154,6 +155,7 @@ Value infer_attention(const Node& node) {
 // so that is turned back by the query's.
 // `indices`, `counts` and a pool of entries say what each token sees, as problems::Selection describes.
 // After that pool comes the output of the Compress that fills it, so that this runs later.
+// With `cache_bits`, the pool's rows are problems::GroupedRows, in as many elements as those take.
 class CachedAttention : public PoolKernel {
  public:
   enum { kQuery, kKey, kValue, kQueryNorm = kOwnInputs, kKeyNorm, kSinks, kIndices, kCounts, kEntries };
@@ -174,6 +176,12 @@ class CachedAttention : public PoolKernel {
     fixed_.head_size = fixed_.value_size = check_head_size(query_.size, fixed_);
     fixed_.scoring.has_sink = bool(node.input(kSinks));
     if (!stores_only_) read_selection(node);
+    if (const int bits = ranged_attribute(node, "cache_bits", 0, 0, 8)) {
+      require((bits == 4 || bits == 8) && has_values_ && !node.input(kCounts) &&
+                  query_.size % problems::GroupedRows::kGroup == 0,
+              "cache_bits must be 4 or 8, and needs values, no selection, and heads of a multiple of 32");
+      fixed_.grouped.bits = bits;
+    }
   }
 
   void run(Context& context) override {

@@ -11,7 +11,7 @@ import typer
 
 from .. import provider
 from ..errors import SpillwayError
-from . import measuring, storage
+from . import measuring, planning, storage
 from .flag_groups import expand_groups
 from .notes import describe, note
 from .run import run
@@ -64,7 +64,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "list": storage.list_models,
     "rm": storage.remove,
     "convert": storage.convert,
-    "plan": measuring.plan,
+    "plan": planning.plan,
     "profile": measuring.profile,
     "bench": measuring.bench,
     "perplexity": measuring.perplexity,

@@ -10,6 +10,7 @@ from .. import provider
 from ..errors import SpillwayError
 from ..options import OffloadOptions, _parse_size
 from ..sources.checks import require
+from .load_bar import showing_load
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -25,7 +26,10 @@ DeviceName = Annotated[str, Option(metavar="auto|gpu|cpu", help="auto takes a GP
 Dtype = Annotated[str, Option(metavar="auto|bf16|fp16", help="The type of activations on the GPU.")]
 Budget = Annotated[str | None, Option(metavar="SIZE", help="GPU memory for experts, such as 6G or 25%.")]
 CpuThreads = Annotated[int, Option(help="Threads for misses, or for the CPU device; 0 is automatic.")]
-Context = Annotated[int | None, Option(min=2, help="Tokens of prompt and reply; 4096 if not given.")]
+Context = Annotated[
+    int | None, Option(min=2, help="Tokens of prompt and reply; the model's own, or what memory allows.")
+]
+KvCache = Annotated[str, Option(metavar="auto|int8|int4", help="Store keys and values in fewer bits.")]
 Sequences = Annotated[int | None, Option(min=1, max=64, help="The most replies that run at once.")]
 CacheTokens = Annotated[int | None, Option(min=2, help="Tokens that the KV cache holds for all replies.")]
 Draft = Annotated[
@@ -112,6 +116,7 @@ class BatchFlags:
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     context: Context = None
+    kv_cache: KvCache = "auto"
     chat_template: Annotated[
         str | None, Option(metavar="FILE|NAME", help="A Jinja template or a format, in place of the model's.")
     ] = None
@@ -125,15 +130,17 @@ class ModelFlags:
         offload, host_bytes, device = self.offload.options(), batch.host_bytes(), choose_device(self.device)
         from .._model import Model
 
-        return Model(
-            source,
-            device=device,
-            context=self.context,
-            offload=offload,
-            dtype=self.dtype,
-            draft=self.draft,
-            chat_template=self.chat_template,
-            sequences=batch.sequences,
-            cache_tokens=batch.cache_tokens,
-            host_cache_bytes=host_bytes,
-        )
+        with showing_load(device):
+            return Model(
+                source,
+                device=device,
+                context=self.context,
+                offload=offload,
+                dtype=self.dtype,
+                draft=self.draft,
+                chat_template=self.chat_template,
+                sequences=batch.sequences,
+                cache_tokens=batch.cache_tokens,
+                host_cache_bytes=host_bytes,
+                kv_cache=self.kv_cache,
+            )

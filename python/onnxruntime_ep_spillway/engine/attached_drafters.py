@@ -14,10 +14,10 @@ from ..sources.table_rows import TableRows
 from .batch import Piece, Results, Scores
 from .buffers import Buffer, copy
 from .cache import Cache, PagedPlace
+from .offloading import STEP_ROWS
 from .pacing import Offer
 from .requests import Generation, Request
 from .runner import Runner
-from .sizes import STEP_ROWS
 
 # Opens the drafter's graph, given its further inputs and outputs.
 Opener = Callable[[Mapping[str, Buffer]], Runner]

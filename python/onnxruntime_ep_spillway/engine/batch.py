@@ -58,6 +58,8 @@ class Results(Protocol):
 class Backend(Protocol):
     session: Session
     vocabulary: int
+    context: int
+    shortage: Exception | None  # why memory for the cache was last refused
     sequences: int  # the most that can have a place at once
     step_rows: int  # the most tokens of a run that is quick to start
     recurrent: bool  # it has states, so a text can only be resumed at a mark or at an end

@@ -4,7 +4,7 @@ import ctypes
 import math
 import mmap
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -35,35 +35,73 @@ def clear(device: Device, address: int, size: int) -> None:
         ctypes.memset(address, 0, size)
 
 
+class Budget(NamedTuple):
+    """The sessions' `budget_group` and `gpu_device_mem_limit`. Their experts make room for its buffers."""
+
+    group: str = ""
+    limit: int = 0
+
+
+_NO_BUDGET = Budget()
+
+
 class Buffer:
     """An array whose contents start out unknown.
 
-    A `shared` one is host memory that the device can write too.
+    A `shared` one is host memory that the device can write too. A `sparse` one has memory only where `hold`
+    says.
     """
 
     def __init__(
-        self, device: Device, shape: tuple[int, ...], dtype: DTypeLike, purpose: str, shared: bool = False
+        self,
+        device: Device,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        purpose: str,
+        budget: Budget = _NO_BUDGET,
+        *,
+        shared: bool = False,
+        sparse: bool = False,
     ) -> None:
         self.device, self.shape, self.dtype = device, shape, np.dtype(dtype)
         self.size = math.prod(shape) * self.dtype.itemsize
         self._bytes: NDArray[np.uint8] | None = None  # if the host can reach them
         if device.kind == "gpu":
-            owner, self.address = _binding.allocate(device.index, max(self.size, 1), shared, purpose)
-            weakref.finalize(self, _binding.free, owner).atexit = False
+            self._owner, self.address = _binding.allocate(
+                device.index, max(self.size, 1), budget, purpose, pinned=shared, sparse=sparse
+            )
+            weakref.finalize(self, _binding.free, self._owner).atexit = False
             if shared:
                 self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * self.size).from_address(self.address))
             return
         try:  # the system provides each page when it is first used
-            self._bytes = np.frombuffer(mmap.mmap(-1, max(self.size, 1), mmap.MAP_PRIVATE), np.uint8)
+            self._mapping = mmap.mmap(-1, max(self.size, 1), mmap.MAP_PRIVATE)
         except OSError as error:
             raise SpillwayError(f"out of memory: {self.size} bytes are needed for {purpose}") from error
+        self._bytes = np.frombuffer(self._mapping, np.uint8)
         self.address = self._bytes.ctypes.data
 
     @classmethod
-    def holding(cls, device: Device, values: NDArray[Any], purpose: str) -> "Buffer":
-        buffer = cls(device, values.shape, values.dtype, purpose)
+    def holding(
+        cls, device: Device, values: NDArray[Any], purpose: str, budget: Budget = _NO_BUDGET
+    ) -> "Buffer":
+        buffer = cls(device, values.shape, values.dtype, purpose, budget)
         buffer.write(values)
         return buffer
+
+    def hold(self, size: int) -> None:
+        """The first `size` bytes of each row have memory from now on, and the rest loses its contents."""
+        rows = self.shape[0]
+        pitch = self.size // rows
+        if self.device.kind == "gpu":
+            _binding.hold(self.device.index, self._owner, pitch, size, rows)
+            return
+        for start in range(0, self.size, pitch):
+            first, end = -(-(start + size) // mmap.PAGESIZE), (start + pitch) // mmap.PAGESIZE
+            if first < end:
+                self._mapping.madvise(
+                    mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE
+                )
 
     def write(self, values: NDArray[Any], start: int = 0) -> None:
         """From the element `start` on. `values` must be contiguous, and of this type."""

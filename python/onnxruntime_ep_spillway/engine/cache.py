@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..errors import SpillwayError
 from ..graph.interface import PAGE_TOKENS, PagePool
 from ..provider import Device
 from .batch import Piece, Place
-from .buffers import Buffer
+from .buffers import Budget, Buffer
 from .prefix_tree import Checkpoint, Match, Node, match
-from .sizes import Sizes, pages_in
+from .sizes import Sizes, growth_step, pages_in
 from .stores import Block, HostSpace, Store
 
 _LEAST_GAIN = 16  # tokens that a checkpoint at a fork must save, to be worth ending a run for
+_RUNS_BETWEEN_RETURNS = 16
 
 
 @dataclass(eq=False)
@@ -44,25 +46,40 @@ class Cache:
     Texts that begin alike share whole pages, and copy the last one.
     """
 
-    def __init__(self, device: Device, sizes: Sizes) -> None:
+    def __init__(self, device: Device, sizes: Sizes, budget: Budget) -> None:
         self.pools, self.host, self._root = sizes.pools, HostSpace(sizes.host_bytes), Node(None)
-        self.stores = [
-            Store(
-                Buffer(device, pool.shape(count), pool.dtype, "the KV cache"),
-                pool.planes,
-                count,
-                self.host,
-            )
-            for pool, count in zip(sizes.pools, sizes.pages, strict=True)
-        ]
+        self.shortage: Exception | None = None
+        self.moves = self._runs = 0  # the first counts the times that pages have changed their places
+        self.stores = []
+        for pool, count in zip(sizes.pools, sizes.pages, strict=True):
+            step, padded = growth_step(pool, count)
+            shape = pool.shape(padded if sizes.first_pages < count else count)
+            buffer = Buffer(device, shape, pool.dtype, "the KV cache", budget, sparse=True)
+            self.stores.append(Store(buffer, pool.planes, count, self.host, sizes.kept_pages, step))
+            self.stores[-1].prepare(min(count, sizes.first_pages))
         self.recurrent = sizes.recurrent
         self.states: Store | None = None
         if sizes.slots:
-            buffer = Buffer(device, (sizes.slots, sizes.state_floats), np.float32, "the recurrent states")
+            buffer = Buffer(
+                device, (sizes.slots, sizes.state_floats), np.float32, "the recurrent states", budget
+            )
             self.states = Store(buffer, 1, sizes.slots, self.host)
         # So far apart, checkpoints take as much memory as the pages between them.
         page_bytes = sum(pool.page_bytes for pool in sizes.pools)
         self._interval = min(max(4 * sizes.state_floats // page_bytes, 4), 64) * PAGE_TOKENS
+
+    def give_back(self) -> None:
+        """Before each run. Memory that long texts have taken goes back once they are unused."""
+        self._runs += 1
+        if self._runs % _RUNS_BETWEEN_RETURNS == 0:
+            self.moves += sum(store.give_back() for store in self.stores)
+
+    def _prepare(self, store: Store, count: int) -> bool:
+        try:
+            store.prepare(count)
+        except SpillwayError as error:
+            self.shortage = error
+        return store.ready >= count
 
     def pages_for(self, place: PagedPlace, length: int) -> int:
         return max(pages_in(length) - place.page_count, 0)
@@ -115,6 +132,8 @@ class Cache:
             new = pages - length // PAGE_TOKENS
             if store.available < known + (1 if pool.window else new + promised):
                 return False
+            if not self._prepare(store, known + 1):
+                return False
         return True
 
     def _resume(self, place: PagedPlace, nodes: Sequence[Node], checkpoint: Checkpoint | None) -> None:
@@ -149,7 +168,9 @@ class Cache:
         missing = pages_in(place.length + count) - place.page_count
         if missing <= 0:
             return count
-        for _ in range(min(missing, *(store.available for store in self.stores))):
+        for store in self.stores:
+            self._prepare(store, min(missing, store.available))
+        for _ in range(min(missing, *(store.ready for store in self.stores))):
             for store, pages in zip(self.stores, place.pages, strict=True):
                 pages[place.page_count] = store.take()
             place.page_count += 1

@@ -73,14 +73,14 @@ class _Draft:
 class SmallModel:
     """`vocabulary` is the target's size, which may differ in padding."""
 
-    def __init__(self, backend: Backend, vocabulary: int, context: int) -> None:
+    def __init__(self, backend: Backend, vocabulary: int) -> None:
         self.backend, self._last = backend, min(backend.vocabulary, vocabulary) - 1
         self._chunk = CHUNK[backend.session.device.kind]
         self._drafts: dict[Request, _Draft] = {}
         self._step_times: deque[float] = deque(maxlen=5)
         self._token_seconds = math.inf  # in a long run
         # On the GPU this takes a prompt's memory now, before the target's expert cache is sized.
-        length = min(context, self._chunk if backend.session.device.kind == "gpu" else 2)
+        length = min(backend.context, self._chunk if backend.session.device.kind == "gpu" else 2)
         place = backend.open([0] * length, 0, 0)
         for end in (length - 1, length):
             self._advance(place, [0] * length, end)

@@ -41,12 +41,20 @@ def open_backend(
     limits: Limits,
     speculative: bool = False,
     modest: bool = False,
+    beside_bytes: int = 0,
 ) -> Backend:
     backend: Backend
     with blaming(model.path):
         if isinstance(model, Header):
             backend = PagedBackend(
-                model, device, offload, dtype, limits, speculative=speculative, modest=modest
+                model,
+                device,
+                offload,
+                dtype,
+                limits,
+                speculative=speculative,
+                modest=modest,
+                beside_bytes=beside_bytes,
             )
         else:
             require(limits.sequences in (None, 1), "an export runs one sequence at a time")
@@ -54,9 +62,10 @@ def open_backend(
                 require(
                     getattr(limits, name) is None, f"{name} does not apply to an export, which has one cache"
                 )
+            require(not limits.cache_bits, "kv_cache does not apply to an export, whose graph sets its type")
             backend = ExportedBackend(model, device, offload, dtype, speculative)
         if speculative:
-            capture_drafts(backend, model.context)
+            capture_drafts(backend)
     return backend
 
 
@@ -116,7 +125,7 @@ class Engine:
         self, model: Header | Export, backend: Backend, speculator: Speculator | None = None
     ) -> None:
         self.path: Path = model.path
-        self.context, self.backend = model.context, backend
+        self.context, self.backend = backend.context, backend
         self._experts = model.experts if isinstance(model, Header) else None
         self.scheduler = Scheduler(backend, CHUNK[backend.session.device.kind], speculator)
         self._worker = _Worker(self.scheduler)

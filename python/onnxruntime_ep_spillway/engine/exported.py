@@ -12,10 +12,11 @@ from ..sources.checks import require
 from ..sources.exports import Export
 from .batch import Piece, Place, Results
 from .buffers import Buffer, clear, copy
+from .offloading import KEY, budget_of, with_group
 from .outputs import Outputs
 from .prefix_tree import common_length
 from .session import DTYPES, UNCAPTURED, Bound, Call, Session
-from .sizes import CHUNK, KEY
+from .sizes import CHUNK
 
 
 @dataclass
@@ -31,6 +32,7 @@ class ExportedBackend:
     """
 
     sequences = 1
+    shortage: Exception | None = None
 
     def __init__(
         self, export: Export, device: Device, offload: OffloadOptions, dtype: str, speculative: bool = False
@@ -45,13 +47,15 @@ class ExportedBackend:
             "export it for this device, or choose another",
         )
         graph = export.graph
-        self._device, self._positions = device, graph.positions
+        self._device, self._positions, self.context = device, graph.positions, export.context
+        offload = with_group(offload) if device.kind == "gpu" else offload
+        self._budget = budget_of(offload)
         self.vocabulary, self.recurrent = export.vocabulary, bool(graph.states)
         self._text: list[int] = []  # whose keys and values are in the cache
         self._live, self._marked, self._before_draft = (
             _States(
                 [
-                    Buffer(device, *layout, "the recurrent states")
+                    Buffer(device, *layout, "the recurrent states", self._budget)
                     for layout in graph.states.values()
                     if needed
                 ]
@@ -59,7 +63,8 @@ class ExportedBackend:
             for needed in (True, True, speculative)
         )
         self._held = {
-            names: Buffer(device, *layout, "the KV cache") for names, layout in graph.caches.items()
+            names: Buffer(device, *layout, "the KV cache", self._budget)
+            for names, layout in graph.caches.items()
         }
         self._held |= zip(graph.states, self._live.buffers, strict=True)
         for buffer in (
@@ -75,7 +80,7 @@ class ExportedBackend:
             self._inputs["positions"] = Buffer(
                 device, (*graph.positions, longest), np.int64, "a run's inputs"
             )
-        self._outputs = Outputs(device, MOST_TENTATIVE, export.vocabulary)
+        self._outputs = Outputs(device, self._budget, MOST_TENTATIVE, export.vocabulary)
         self._steps: dict[int, Call] = {}
         self.session = Session(graph.model, graph.folder, device, offload)
         self.step_rows = min(
@@ -133,7 +138,9 @@ class ExportedBackend:
 
         is_step = rows == count <= self.step_rows and not new_turn
         outputs = (
-            self._outputs if rows <= self._outputs.rows else Outputs(self._device, rows, self.vocabulary)
+            self._outputs
+            if rows <= self._outputs.rows
+            else Outputs(self._device, self._budget, rows, self.vocabulary)
         )
         call = known = self._steps.get(count) if is_step else None
         if not call:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from ..provider import Device
 from .batch import Scores
-from .buffers import Buffer
+from .buffers import Budget, Buffer
 from .session import Bound
 
 
@@ -18,13 +18,14 @@ class Outputs:
     def __init__(
         self,
         device: Device,
+        budget: Budget,
         rows: int,
         vocabulary: int,
         shortlist: int = 0,
         routers: tuple[int, int] = (0, 0),
     ) -> None:
         self.rows, self.captured_now, self._on_host = rows, False, device.kind == "cpu"
-        self._buffers = {"logits": Buffer(device, (rows, vocabulary), np.float32, "the logits")}
+        self._buffers = {"logits": Buffer(device, (rows, vocabulary), np.float32, "the logits", budget)}
         self._best: NDArray[np.float32] | None = None
         if shortlist:
             for name, dtype in (("best_logits", np.float32), ("best_tokens", np.int64)):
@@ -33,7 +34,7 @@ class Outputs:
                 self._buffers[name].view() for name in ("best_logits", "best_tokens")
             )
         if routers[1]:
-            self._buffers["routers"] = Buffer(device, routers, np.float32, "the routers' logits")
+            self._buffers["routers"] = Buffer(device, routers, np.float32, "the routers' logits", budget)
         self._copies: dict[int, NDArray[np.float32]] = {}
 
     def bound(self, rows: int) -> dict[str, Bound]:

@@ -1,4 +1,4 @@
-"""Perplexity by llama.cpp's method: separate chunks of one context, each scored on its second half."""
+"""Perplexity by llama.cpp's method: separate chunks of one size, each scored on its second half."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,9 @@ _ROWS_AT_ONCE = 256  # bounds the memory for logits
 
 
 def measure_perplexity(
-    engine: Engine, start: list[int], encode: Callable[[int | None], list[int]], chunks: int | None
+    engine: Engine, size: int, start: list[int], encode: Callable[[int | None], list[int]], chunks: int | None
 ) -> float:
     """`start` replaces each chunk's first token. `encode` gives at most so many tokens of the text."""
-    size = engine.context
     require(size >= 4, f"perplexity needs a context of 4 or more, not {size}")
     require(chunks is None or chunks > 0, f"chunks is {chunks}, but must be 1 or more")
     tokens = start + encode(chunks and chunks * size)

@@ -11,9 +11,10 @@ from ..provider import Device
 from .batch import Piece
 from .buffers import Buffer
 from .cache import Cache, PagedPlace
+from .offloading import STEP_ROWS, budget_of, gpu_options, step_rows
 from .outputs import Outputs
 from .session import UNCAPTURED, Bound, Call, Session
-from .sizes import STEP_ROWS, Sizes, gpu_options, longest_run, pages_in, step_rows
+from .sizes import Sizes, longest_run, pages_in
 
 _MOST_GRAPHS = 48  # each takes a few megabytes of the device
 _INT32 = np.dtype(np.int32)
@@ -66,7 +67,7 @@ class Runner:
         `borrowed` has weights. `by_token` has further inputs and outputs, with a row for each token of a run.
         """
         offload = gpu_options(offload) if device.kind == "gpu" else offload
-        self._by_token = by_token
+        self._by_token, self._cache, self._budget = by_token, cache, budget_of(offload)
         self._graph, self._device, self._most_sequences = graph, device, sizes.sequences
         longest = longest_run(device.kind)
         self._small_inputs = Buffer(
@@ -76,8 +77,8 @@ class Runner:
             Buffer(device, (sizes.sequences, pages_in(sizes.context)), _INT32, "the page tables")
             for _ in graph.pools
         ]
-        # What each row of the tables shows: a place, and its version.
-        self._shown: list[tuple[PagedPlace, int] | None] = [None] * sizes.sequences
+        # What each row of the tables shows: a place, its version, and the cache's moves.
+        self._shown: list[tuple[PagedPlace, int, int] | None] = [None] * sizes.sequences
         self._fixed = {
             f"{pool.name}.table": table for pool, table in zip(graph.pools, self._tables, strict=True)
         }
@@ -87,7 +88,7 @@ class Runner:
         self._fixed |= {"states": cache.states.buffer} if cache.states else {}
         self._fixed |= borrowed
         rows = min(sizes.sequences * (MOST_TENTATIVE if speculative else 1), STEP_ROWS)
-        self._outputs = Outputs(device, rows, graph.vocabulary, graph.shortlist)
+        self._outputs = Outputs(device, self._budget, rows, graph.vocabulary, graph.shortlist)
         self._steps: dict[tuple[int, int], Call] = {}  # by their tokens and sequences
         self.session = Session(graph.model, graph.folder, device, offload)
         self.step_rows = step_rows(offload)
@@ -109,7 +110,7 @@ class Runner:
         for row, piece in enumerate(pieces):
             if "replays" in self._graph.inputs:  # this run applies them
                 piece.place.replays = 0
-            if self._shown[row] != (piece.place, piece.place.version):
+            if self._shown[row] != (piece.place, piece.place.version, self._cache.moves):
                 self._show(row, piece.place)
 
         outputs, call = self._outputs, self._steps.get((tokens, sequences)) if is_step else None
@@ -121,6 +122,7 @@ class Runner:
                 graph = self._graph
                 outputs = Outputs(
                     self._device,
+                    self._budget,
                     max(rows, 1),
                     graph.vocabulary,
                     graph.shortlist,
@@ -137,7 +139,7 @@ class Runner:
         for table, pages in zip(self._tables, place.pages, strict=True):
             indices = np.array([block.index for block in pages.values()], _INT32)
             table.write(indices, row * table.shape[1] + next(iter(pages)))
-        self._shown[row] = place, place.version
+        self._shown[row] = place, place.version, self._cache.moves
 
     def _prepare(
         self,

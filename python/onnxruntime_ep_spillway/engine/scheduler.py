@@ -13,6 +13,7 @@ from .speculation import Speculator
 
 _MOST_ROWS = 256  # of logits, after which a step takes no more prompts
 _NOT_FINITE = "the logits are not finite: damaged weights, or an overflow that the dtype bf16 may avoid"
+_LEAST_CHUNK = 8
 
 Plan = dict[Request, Piece]
 
@@ -27,11 +28,14 @@ class Scheduler:
     def __init__(self, backend: Backend, chunk: int, speculator: Speculator | None = None) -> None:
         self.backend, self.speculator, self._chunk = backend, speculator, chunk
         self._sizer = ChunkSizer(chunk)
+        self._fitting = chunk  # the longest chunk that memory is thought to have room for
         self._requests: list[Request] = []  # the oldest first; those with a place are running
         self._may_admit = False  # something has changed since a waiting request was last refused
         self._active = 0  # how many were not paused at the last step
 
     def add(self, request: Request) -> None:
+        if not self._requests:
+            self._fitting = self._chunk
         self._requests.append(request)
         self._may_admit = True
 
@@ -45,12 +49,13 @@ class Scheduler:
         for request in [each for each in self._requests if each.cancelled]:
             self._finish(request)
         active = [each for each in self._requests if not each.paused]
+        waiting = len(self._requests)
         if self._may_admit or len(active) != self._active or not any(each.place for each in active):
             self._admit(active)
         self._active = len(active)
         plan, chunk = self._plan([each for each in active if each.place])
         if not plan:
-            return False
+            return len(self._requests) < waiting
 
         # With others in the batch, what the expert cache has counted still holds.
         first = next(iter(plan))
@@ -88,9 +93,17 @@ class Scheduler:
                 continue
             while not self._open(request):
                 idle = [each for each in self._requests if each.place and each.paused]
+                if not any(each.place for each in self._requests):
+                    self._finish(request, self._shortage())
+                    self._may_admit = True
+                    break
                 if not idle:
                     return  # later ones wait too, or a long prompt might never find room
                 self._set_aside(idle[-1])
+
+    def _shortage(self) -> Exception:
+        """Why a request that is alone finds no room. Another program must have taken the memory."""
+        return self.backend.shortage or SpillwayError("the KV cache has no room")
 
     def _waits_for_a_prefix(self, request: Request) -> bool:
         """Whether a running prompt is about to compute a page that this one begins with too."""
@@ -140,7 +153,7 @@ class Scheduler:
         running = [each for each in running if each.place.length < each.suspect_until][:1] or running
         prompts = [each for each in running if not _is_decoding(each)]
         chunk = self._sizer.size() if prompts and len(prompts) < len(running) else 0
-        counts = self._share(prompts, chunk or self._chunk)
+        counts = self._share(prompts, min(chunk or self._chunk, self._fitting))
 
         plan: Plan = {}
         for request in running:
@@ -186,6 +199,8 @@ class Scheduler:
                 each for each in others if each in younger or not plan
             ]
             if not victims:
+                if not plan:
+                    self._finish(request, self._shortage())
                 break
             self._set_aside(victims[-1])
         return count
@@ -208,7 +223,13 @@ class Scheduler:
             row += piece.rows
 
     def _recover(self, plan: Plan, error: Exception) -> None:
-        """Any of the sequences may be the cause, so each tries again alone."""
+        """A chunk that lacked memory is halved. Else any sequence may be the cause, so each runs alone."""
+        prompt_tokens = sum(len(piece.tokens) for request, piece in plan.items() if not _is_decoding(request))
+        if "out of device memory" in str(error) and prompt_tokens > _LEAST_CHUNK:
+            self._fitting = prompt_tokens // 2
+            for request in plan:
+                self._set_aside(request, damaged=True)
+            return
         for request, piece in plan.items():
             if len(plan) == 1:
                 self._finish(request, error, damaged=True)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
+from ..errors import SpillwayError
 from ..graph.interface import MOST_TENTATIVE
 from .batch import Backend, Piece
 from .drafters import Drafter
@@ -10,14 +11,15 @@ from .pacing import ALLOWANCE, Acceptance, Offer, Pacer
 from .requests import Generation, Request
 
 
-def capture_drafts(backend: Backend, context: int) -> None:
+def capture_drafts(backend: Backend) -> None:
     """Runs a lone sequence's step of each length, so that no reply waits for its CUDA graph."""
     if not backend.session.captures:
         return
     with backend.session.warming_up():
-        for length in range(1, min(MOST_TENTATIVE, backend.step_rows, context) + 1):
+        for length in range(1, min(MOST_TENTATIVE, backend.step_rows, backend.context) + 1):
             place = backend.open([0] * length, 0, 0)
-            backend.reserve(place, length)
+            if not place or backend.reserve(place, length) < length:
+                raise backend.shortage or SpillwayError("the cache has no room for a draft")
             backend.run([Piece(place, [0] * length, length, tentative=length > 1)])
             backend.close(place, damaged=True)
 

@@ -15,7 +15,7 @@ from ..sources.gguf_file import GgufFile, Tensor, read_gguf
 from ..sources.writers import standardize
 from . import registry
 
-DEFAULT_CONTEXT = 4096
+USUAL_CONTEXT = 4096  # for what cannot follow the memory: an export's cache, and the chunks of measurements
 LONGEST_CONTEXT = 2**20
 ANY_TARGET = Target(False, np.dtype(np.float32), np.dtype(np.float32))  # for a build that only checks
 
@@ -29,14 +29,15 @@ class Header:
     vocabulary: int
     experts: ExpertLayers | None
     drafter: Attached = None  # one whose keys and tensors are among these
+    may_shorten: bool = False  # nobody chose the context, so it is the model's own, and yields to the memory
 
     def build(self, target: Target) -> Builder:
         return registry.build(self.metadata, self.tensors, replace(target, drafter=self.drafter))
 
 
-def choose_context(context: int | None, longest: int) -> int:
+def choose_context(context: int | None, longest: int, usual: int = USUAL_CONTEXT) -> int:
     longest = min(longest, LONGEST_CONTEXT)
-    chosen = min(DEFAULT_CONTEXT, longest) if context is None else context
+    chosen = min(usual, longest) if context is None else context
     require(1 < chosen <= longest, f"context is {context}, but must be 2 to {longest}")
     return chosen
 
@@ -61,5 +62,7 @@ def read_gguf_header(path: Path, context: int | None = None) -> Header:
     with blaming(path):
         file = standardize_model(file)
         sizes = check_file(file)
-        chosen = choose_context(context, sizes.longest_context)
-    return Header(path, file.metadata, file.tensors, chosen, sizes.vocabulary, sizes.experts)
+        chosen = choose_context(context, sizes.longest_context, LONGEST_CONTEXT)
+    return Header(
+        path, file.metadata, file.tensors, chosen, sizes.vocabulary, sizes.experts, None, context is None
+    )

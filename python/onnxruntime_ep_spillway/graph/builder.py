@@ -69,7 +69,7 @@ class Builder(Nodes):
         super().__init__()
         self.weights, self.target, self.footprint = Weights(tensors), target, Footprint()
         self.dtype = target.dtype
-        self._pools: dict[tuple[int, int, int, np.dtype[Any], bool, int], PagePool] = {}
+        self._pools: dict[tuple[int, int, int, np.dtype[Any], bool, int, int], PagePool] = {}
         self._routers: list[Value] = []
         self._expert_bytes = self._shortlist = 0
         self._places: dict[str, int] = {}  # of each layer in its pool
@@ -225,12 +225,13 @@ class Builder(Nodes):
         dtype: np.dtype[Any],
         latent: bool = False,
         ratio: int = 1,
+        bits: int = 0,
     ) -> tuple[list[str], int]:
         """Room for a layer's keys and values, which is the same each time that its name is given.
 
         Returns the inputs that locate them, and its place in the pool.
         """
-        key = kv_heads, head_size, window, dtype, latent, ratio
+        key = kv_heads, head_size, window, dtype, latent, ratio, bits
         pool = self._pools.get(key) or PagePool(f"pages{len(self._pools)}", 0, *key)
         if layer not in self._places:
             self._places[layer] = pool.layers
@@ -273,6 +274,7 @@ class Builder(Nodes):
             outputs["routers"] = np.float32, ("tokens", self._router_width())
         self._model, self.ends = _Part(self.needed_for(outputs), outputs), ends
         sizes = self.footprint
+        sizes.nodes = len(self._model.nodes)
         sizes.vocabulary, sizes.recurrent = logits.size, sizes.state_floats > 0
         sizes.dense_bytes = self.weight_bytes - self._expert_bytes
 

@@ -68,6 +68,7 @@ class Footprint:
     """The builder adds to this as the layers ask it for weights and caches."""
 
     layers: int = 0
+    nodes: int = 0
     vocabulary: int = 0
     longest_context: int = 2**31
     dense_bytes: int = 0  # all weights but the experts, as the device holds them

@@ -51,6 +51,7 @@ class Target:
     speculative: bool = False  # recurrent layers take `tentative` and `replays`
     routers: bool = False
     drafter: Attached = None
+    cache_bits: int = 0  # 8 or 4, for the layers whose keys and values can be quantized
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class PagePool:
     dtype: np.dtype[Any]
     latent: bool = False  # there are no values, or they are part of the keys
     ratio: int = 1  # so many tokens are compressed into one row
+    bits: int = 0  # of a quantized element; each 32 then have 4 more bytes, and rows are padded to 8
 
     @property
     def planes(self) -> int:
@@ -72,7 +74,10 @@ class PagePool:
         return self.layers * (1 if self.latent else 2)
 
     def shape(self, pages: int | str) -> tuple[Any, ...]:
-        return self.planes, pages, self.kv_heads, math.ceil(PAGE_TOKENS / self.ratio), self.head_size
+        row = self.head_size
+        if self.bits:
+            row = math.ceil(row * (self.bits + 1) / 64) * 8 // self.dtype.itemsize
+        return self.planes, pages, self.kv_heads, math.ceil(PAGE_TOKENS / self.ratio), row
 
     @property
     def page_bytes(self) -> int:

@@ -113,7 +113,8 @@ class Attention:
         self, block: str, query: Value, key: Value, value: Value, window: int, selection: Sequence[str] = ()
     ) -> Value:
         g, dtype, norms = self._g, self._dtype, ["", ""]
-        cache, layer = g.pages(block, key.groups, key.size, window, dtype)
+        bits = 0 if self._indexer or key.size % 32 else g.target.cache_bits
+        cache, layer = g.pages(block, key.groups, key.size, window, dtype, bits=bits)
         if self._qk_norm == "head":
             norms = [g.vector(f"{block}.attn_{part}_norm.weight", key.size, dtype) for part in "qk"]
         sinks = g.vector(f"{block}.attn_sinks.weight", query.groups, dtype) if self._sinks else ""
@@ -123,6 +124,7 @@ class Attention:
             f"{block}.attention",
             [query.name, key.name, value.name, *cache, self._rotations, *norms, sinks, *selection],
             layer=layer,
+            cache_bits=bits,
             query_columns=query.columns,
             key_columns=key.columns,
             value_columns=value.columns,

@@ -190,6 +190,7 @@ def bench(
     text: Path | None,
     sequences: int = 1,
     drafts: Drafts | None = None,
+    kv_cache: str = "auto",
 ) -> dict[str, Any]:
     """Each sequence has its own part of the text."""
     length, on_gpu = prompt + steps, device.kind == "gpu"
@@ -197,14 +198,25 @@ def bench(
         length <= header.context,
         f"{prompt} + {steps} tokens do not fit the context of {header.context}; see --context",
     )
-    limits = Limits(sequences)
+    limits = Limits(sequences, kv_cache=kv_cache)
     if isinstance(header, Header):
-        limits = Limits(sequences, max(sequences * (length + 2 * PAGE_TOKENS), header.context), 0)
+        needed = sequences * (length + 2 * PAGE_TOKENS)
+        usual = header.may_shorten and sequences == 1
+        limits = Limits(
+            sequences,
+            None if usual else max(needed, 0 if header.may_shorten else header.context),
+            0,
+            kv_cache,
+        )
     tokens = _read_tokens(header, text, sequences * length)
     # The last step draws one more token, which does not run.
     texts = [[*tokens[start : start + length], 0] for start in range(0, len(tokens), length)]
     ceilings = _binding.ceilings(device.index if on_gpu else _binding.DEVICE_CPU)  # while memory is free
     engine = Engine(header, open_backend(header, device, offload, dtype, limits, speculative=True))
+    require(
+        length <= engine.context,
+        f"{prompt} + {steps} tokens do not fit in memory, which holds {engine.context}",
+    )
     _warm_up(engine, texts, prompt)
     prefills, decode = _recite(engine, texts, prompt)
     prefill = float(np.mean(prefills))
@@ -212,6 +224,8 @@ def bench(
     counters, experts = engine.statistics(), None
     if on_gpu and counters.expert_bytes:
         experts = {"resident": counters.resident_bytes / counters.expert_bytes, "hit_rate": counters.hit_rate}
+        if counters.read_bytes:
+            experts["read_gb_per_second"] = counters.read_bytes / max(counters.read_microseconds, 1) / 1e3
     verify = drafted = None
     if sequences == 1:
         verify = _time_longest_drafts(engine, None, texts[0], prompt, float(np.median(decode)))
@@ -263,6 +277,8 @@ def tabulate(result: dict[str, Any]) -> str:
     for key, name in (("resident", "experts resident"), ("hit_rate", "hit rate")):
         if experts.get(key) is not None:
             lines.append(f"{name:16}{experts[key] * 100:10.1f} %")
+    if rate := experts.get("read_gb_per_second"):
+        lines.append(f"{'reads of misses':16}{rate:10,.1f} GB/s")
     rates = result["ceilings_gb_per_second"]
     ceilings = [f"{name:16}{rates[key]:10,.1f} GB/s" for key, name in _CEILINGS.items() if rates[key]]
     return "\n".join([*lines, "", "Ceilings", *ceilings])

@@ -1,36 +1,34 @@
 """What a GPU session of a model would hold, by the plugin's own planner, and how fast it should be."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._binding import Forecast
 from .._drafting import with_usual_drafter
+from ..engine.offloading import KEY, gpu_options, lending
 from ..engine.session import choose_dtypes
-from ..engine.sizes import CHUNK, KEY, Limits, Sizes, choose_sizes, gpu_options, spare_on, with_reserve
+from ..engine.sizes import CHUNK, DRIVER_BYTES, Limits, Sizes, choose_sizes, lendable_bytes, room_on_gpu
 from ..families.header import Header
 from ..graph.footprint import ExpertLayers, Footprint
-from ..graph.interface import PAGE_TOKENS, Target
+from ..graph.interface import Target
 from ..options import OffloadOptions
 from ..sources.checks import blaming, require
 from ..sources.naming import short_name
 from . import traces
+from .estimates import Traffic, decode_seconds, prefill_seconds, typical_hit_rate
+from .machines import Rates
 
 CUDA_CONTEXT_BYTES = 512 << 20
-
-# Fitted to an H100: the shares of the ceilings that decode reaches, and fixed costs a step and a layer.
-_DEVICE_EFFICIENCY, _MISS_EFFICIENCY = 0.5, 0.67
-_STEP_SECONDS, _ATTENTION_SECONDS, _RESIDENT_SECONDS, _OFFLOADED_SECONDS = 120e-6, 36e-6, 8e-6, 27e-6
+_SHORT_CHAT = 1024  # tokens, after which the speed of decode is given
 
 
 @dataclass(frozen=True)
-class Rates:
-    """In GB/s, and TFLOP/s."""
-
-    device: float
-    upload: float
-    combined: float
-    compute: float
+class Machine:
+    gpu_bytes: int
+    context_bytes: int  # of those, for the CUDA context
+    ram_bytes: int  # that are available
+    rates: Rates
+    origin: str  # of the rates
 
 
 @dataclass(frozen=True)
@@ -42,48 +40,58 @@ class Session:
     forecast: Forecast
 
 
-def expert_step_seconds(
-    layers: int, routed_bytes: float, hit_rate: float, device: float, miss: float
-) -> float:
-    """A decode step's time in the expert layers. The rates are in GB/s."""
-    fixed = layers * (_RESIDENT_SECONDS if hit_rate == 1 else _OFFLOADED_SECONDS)
-    per_gigabyte = hit_rate / (device * _DEVICE_EFFICIENCY) + (1 - hit_rate) / (miss * _MISS_EFFICIENCY)
-    return fixed + routed_bytes / 1e9 * per_gigabyte
-
-
-def typical_hit_rate(resident: float, experts: int, top_k: int) -> float:
-    """Of the adaptive cache: a curve through recorded routes, which rises faster the sparser the model."""
-    return float(1 - (1 - resident) ** (1.1 * math.sqrt(experts / top_k)))
-
-
 def _row(name: str, size: float, remark: str = "") -> str:
     return f"  {name:22}{size / 2**20:10,.1f} MiB  {remark}".rstrip()
 
 
-def _expert_rows(layers: ExpertLayers, forecast: Forecast, entries: dict[str, str]) -> list[str]:
-    count, cold = len(layers.formats) * layers.experts, forecast.expert_bytes - forecast.cache_bytes
-    share = f"{forecast.cache_bytes / forecast.expert_bytes:.1%}"
-    spare = forecast.available_bytes - forecast.cache_bytes - forecast.working_bytes - forecast.reserved_bytes
-    rows = [
-        _row("cached experts", forecast.cache_bytes, f"{forecast.cached_experts:,} of {count:,}, {share}"),
-        _row("working memory", forecast.working_bytes, "a prompt's workspace, and experts passing through"),
-        _row("reserve", forecast.reserved_bytes, "for activations"),
-        _row("left over", max(spare, 0), "" if forecast.reserved_bytes else "activations must fit in this"),
+def _bytes_in_ram(forecast: Forecast, entries: dict[str, str], available: int) -> int:
+    """As plugin/experts/engine/host_tier.cc decides. All experts are mapped, or else slots hold some."""
+    bound = entries.get(KEY + "host_expert_bytes", "auto")
+    if bound.isdigit():
+        return min(int(bound), int(forecast.expert_bytes))
+    if forecast.expert_bytes <= available * 0.9:
+        return int(forecast.expert_bytes)
+    spare = available - min(available // 2, max(available // 8, 3 << 29))
+    passing = forecast.working_bytes + forecast.expert_bytes // 16
+    return int(min(spare, forecast.expert_bytes - forecast.cache_bytes + passing, forecast.expert_bytes))
+
+
+def _gpu_rows(session: Session, machine: Machine) -> list[str]:
+    model, sizes, forecast = session.model, session.sizes, session.forecast
+    rows = [f"GPU, {machine.gpu_bytes / 2**20:,.0f} MiB" + ("" if machine.context_bytes else " free")]
+    rows.append(_row("CUDA", machine.context_bytes + DRIVER_BYTES, "assumed"))
+    rows.append(_row("dense weights", model.dense_bytes))
+    if model.drafter_bytes:
+        rows.append(_row("drafter", model.drafter_bytes, "whose gain the speeds leave out"))
+    if sizes.slots:
+        rows.append(_row("recurrent states", sizes.state_bytes, f"{sizes.slots} of them, at any length"))
+    if layers := model.experts:
+        count, share = len(layers.formats) * layers.experts, forecast.cache_bytes / forecast.expert_bytes
+        remark = f"{forecast.cached_experts:,} of {count:,}, {share:.1%}"
+        rows.append(_row("cached experts", forecast.cache_bytes, remark))
+    left = forecast.available_bytes + sizes.page_bytes(sizes.first_pages) - forecast.cache_bytes
+    rows.append(_row("left over", max(left, 0)))
+
+    rows += [
+        "",
+        "Taken when needed, from what is left over" + (" and then from the experts" * forecast.lends),
+    ]
+    capacity = f"{sizes.tokens:,} tokens, for up to {sizes.sequences} sequences"
+    rows.append(_row("KV cache", sizes.page_bytes(), f"at most: {capacity}"))
+    activations = model.token_bytes * min(sizes.context, CHUNK["gpu"])
+    rows.append(_row("a prompt", activations + forecast.working_bytes, "activations and working memory"))
+    return rows
+
+
+def _host_rows(forecast: Forecast, in_ram: int) -> list[str]:
+    cold = forecast.expert_bytes - forecast.cache_bytes
+    remark = "all experts, mapped" if in_ram == forecast.expert_bytes else "the most used that the GPU lacks"
+    return [
         "",
         "Host",
-        _row("offloaded experts", cold, f"{count - forecast.cached_experts:,} of {count:,} at any time"),
-    ]
-    bound = entries.get(KEY + "host_expert_bytes", "auto")
-    if not cold:
-        return rows
-    if bound.isdigit() and int(bound) < forecast.expert_bytes:
-        return [
-            *rows,
-            _row("host memory", int(bound), "the rest is read from disk, which the speeds leave out"),
-        ]
-    return [
-        *rows,
-        _row("host memory", forecast.expert_bytes, "all experts, mapped; with less, the disk slows it"),
+        _row("offloaded experts", cold, "at any time"),
+        _row("in RAM", in_ram, remark),
+        _row("on disk alone", max(cold - in_ram, 0)),
     ]
 
 
@@ -103,43 +111,47 @@ def _hit_rate(
     return typical_hit_rate(resident, c.experts, c.top_k), "a rough guess; give --trace or --hit-rate"
 
 
-def _speed_rows(session: Session, entries: dict[str, str], rates: Rates, given: float | None) -> list[str]:
-    model, context, forecast = session.model, session.sizes.context, session.forecast
-    rows = min(context, CHUNK["gpu"])
-    cached = sum(
-        pool.page_bytes / PAGE_TOKENS * min(pool.window or context, context / 2) for pool in model.pools
-    )
-    read = model.dense_bytes - model.looked_up_bytes + cached + 2 * 4 * model.state_floats
-    decode = (
-        _STEP_SECONDS + model.layers * _ATTENTION_SECONDS + read / (rates.device * 1e9 * _DEVICE_EFFICIENCY)
-    )
-    prefill = 2 * rows * (model.multiplied + model.query_width * rows) / (rates.compute * 1e12)
-
+def _speed_rows(
+    session: Session, entries: dict[str, str], machine: Machine, in_ram: int, given: float | None
+) -> list[str]:
+    model, forecast, rates = session.model, session.forecast, machine.rates
+    rows, past = min(session.sizes.context, CHUNK["gpu"]), min(session.sizes.context, _SHORT_CHAT)
+    step = prompt = Traffic()
     assumed = [f"  {rates.device:g} GB/s of device memory and {rates.compute:g} TFLOP/s in a prompt"]
     if layers := model.experts:
+        total, cached = forecast.expert_bytes, forecast.cache_bytes
         hit_rate, origin = _hit_rate(layers, forecast, entries, given)
+        assumed.append(f"  a hit rate of {hit_rate:.1%}: {origin}")
         alone = entries[KEY + "cpu_execution"].lower() in ("disabled", "0")
         alone |= entries.get("ep.spillway.deterministic", "").lower() in ("1", "true")
-        miss = rates.upload if alone else rates.combined
-        routed = forecast.expert_bytes * layers.top_k / layers.experts
-        decode += expert_step_seconds(len(layers.formats), routed, hit_rate, rates.device, miss)
-        prefill = max(prefill, (forecast.expert_bytes - forecast.cache_bytes) / (rates.upload * 1e9))
-        assumed.append(f"  a hit rate of {hit_rate:.1%}: {origin}")
-        if forecast.cache_bytes < forecast.expert_bytes:
-            assumed.append(
-                f"  {miss:g} GB/s for misses, by PCIe {'alone' if alone else 'and the CPU at once'}"
-            )
+        rates = replace(rates, combined=rates.upload) if alone else rates
+        misses = [
+            1 - typical_hit_rate(held / total, layers.experts, layers.top_k)
+            for held in (cached, cached + in_ram)
+        ]
+        from_disk = (1 - hit_rate) * misses[1] / misses[0] if misses[0] else 0
+        routed = total * layers.top_k / layers.experts
+        step = Traffic(routed * hit_rate, routed * (1 - hit_rate), routed * from_disk)
+        prompt = Traffic(cached, total - cached, max(total - cached - in_ram, 0))
+        if prompt.host:
+            lanes = "alone" if alone else "and the CPU at once"
+            assumed.append(f"  {rates.combined:g} GB/s for misses, by PCIe {lanes}")
             assumed.append(
                 f"  {rates.upload:g} GB/s of upload, over which a prompt streams each offloaded expert once"
             )
+        if prompt.disk:
+            assumed.append(
+                f"  {rates.disk:g} GB/s from the disk, for a guessed {from_disk:.1%} of the routes"
+            )
+    decode, prefill = decode_seconds(model, past, step, rates), prefill_seconds(model, rows, prompt, rates)
     return [
-        "Expected speed",
-        f"  decode  {1 / decode:10,.0f} tokens/s  {decode * 1e3:.2f} ms a token, with the context half full",
+        "Estimated speed",
+        f"  decode  {1 / decode:10,.0f} tokens/s  {decode * 1e3:.2f} ms a token, after {past:,} tokens",
         f"  prefill {rows / prefill:10,.0f} tokens/s  {prefill * 1e3:,.0f} ms for {rows:,} tokens",
         "",
         "Assuming",
         *assumed,
-        "The default rates are an H100 machine's. `spillway bench` measures another's.",
+        machine.origin,
     ]
 
 
@@ -151,20 +163,18 @@ def forecast_session(
     limits: Limits | None = None,
 ) -> Session:
     """For `Model` on a GPU with this much free."""
-    header = with_usual_drafter(header, offload, free_bytes)
-    model = header.build(Target(True, *choose_dtypes("gpu"), speculative=bool(header.drafter))).footprint
-    spare = spare_on("gpu", model, offload, free_bytes)
-    sizes = choose_sizes(model, header.context, limits or Limits(), "gpu", free_bytes, spare)
-    dense, cache = model.dense_bytes + model.drafter_bytes, sizes.page_bytes + sizes.state_bytes
-    require(
-        dense + cache <= free_bytes,
-        f"out of device memory: the dense weights take {dense / 2**20:,.0f} MiB and the KV cache for a "
-        f"context of {header.context} takes {cache / 2**20:,.0f}, but {free_bytes / 2**20:,.0f} are free",
+    header, limits = with_usual_drafter(header, offload, free_bytes), limits or Limits()
+    target = Target(
+        True, *choose_dtypes("gpu"), speculative=bool(header.drafter), cache_bits=limits.cache_bits
     )
+    model = header.build(target).footprint
+    room = room_on_gpu(model, header.context, offload, free_bytes)
+    sizes = choose_sizes(model, header.context, header.may_shorten, limits, "gpu", room)
+    held = model.dense_bytes + model.drafter_bytes + sizes.state_bytes + sizes.page_bytes(sizes.first_pages)
     if not model.experts:
-        return Session(model, sizes, Forecast(available_bytes=free_bytes - cache - dense))
-    entries = gpu_options(with_reserve(offload, model, header.context, free_bytes)).entries()
-    return Session(model, sizes, model.experts.simulate(entries, trace, free_bytes - cache, dense))
+        return Session(model, sizes, Forecast(available_bytes=max(room.free_bytes - held, 0)))
+    entries = gpu_options(lending(offload, lendable_bytes(model, sizes, room))).entries()
+    return Session(model, sizes, model.experts.simulate(entries, trace, free_bytes, held))
 
 
 def _read_trace(layers: ExpertLayers | None, path: Path) -> traces.Trace:
@@ -180,37 +190,24 @@ def _read_trace(layers: ExpertLayers | None, path: Path) -> traces.Trace:
 def plan(
     header: Header,
     offload: OffloadOptions,
-    memory_bytes: int,
-    context_bytes: int,
-    rates: Rates,
+    machine: Machine,
     hit_rate: float | None,
     trace: Path | None,
     limits: Limits,
 ) -> str:
-    """`context_bytes` of `memory_bytes` go to the CUDA context."""
-    for kind, rate in vars(rates).items():
+    for kind, rate in vars(machine.rates).items():
         require(1e-3 <= rate <= 1e9, f"--{kind}-rate is {rate}, but must be 0.001 to 1e9")
     require(hit_rate is None or 0 <= hit_rate <= 1, f"--hit-rate is {hit_rate}, but must be 0 to 1")
     require(hit_rate is None or trace is None, "give --hit-rate or --trace, not both")
     routes = _read_trace(header.experts, trace) if trace else None
-    session = forecast_session(header, offload, memory_bytes - context_bytes, routes, limits)
+    session = forecast_session(header, offload, machine.gpu_bytes - machine.context_bytes, routes, limits)
 
-    layers, sizes, entries = header.experts, session.sizes, offload.entries()
+    layers, forecast, entries = header.experts, session.forecast, offload.entries()
     experts = f"{layers.top_k} of {layers.experts} experts a token" if layers else "no experts"
-    lines = [f"{short_name(header.path)}: {session.model.layers} layers, {experts}", ""]
-    lines.append(f"GPU, {memory_bytes / 2**20:,.0f} MiB" + ("" if context_bytes else " free"))
-    if context_bytes:
-        lines.append(_row("CUDA context", context_bytes, "assumed"))
-    lines.append(_row("dense weights", session.model.dense_bytes))
-    if session.model.drafter_bytes:
-        lines.append(_row("drafter", session.model.drafter_bytes, "whose gain the speeds leave out"))
-    lines.append(
-        _row("KV cache", sizes.page_bytes, f"{sizes.tokens:,} tokens, for up to {sizes.sequences} sequences")
-    )
-    if sizes.slots:
-        lines.append(_row("recurrent states", sizes.state_bytes, f"{sizes.slots} of them, at any length"))
-    if layers:
-        lines += _expert_rows(layers, session.forecast, entries)
-    else:
-        lines.append(_row("left over", session.forecast.available_bytes))
-    return "\n".join([*lines, "", *_speed_rows(session, entries, rates, hit_rate)])
+    shape = f"{session.model.layers} layers, {experts}, a context of {session.sizes.context:,}"
+    lines = [f"{short_name(header.path)}: {shape}", "", *_gpu_rows(session, machine)]
+    in_ram = 0
+    if forecast.lends:
+        in_ram = _bytes_in_ram(forecast, entries, machine.ram_bytes)
+        lines += _host_rows(forecast, in_ram)
+    return "\n".join([*lines, "", *_speed_rows(session, entries, machine, in_ram, hit_rate)])

@@ -2,6 +2,7 @@
 
 import struct
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 
 from .._opening import open_tokenizer
 from ..engine.engine import Engine
+from ..engine.offloading import KEY, PROFILE_KEY
 from ..engine.paged import PagedBackend
-from ..engine.sizes import KEY, PROFILE_KEY, Limits
+from ..engine.sizes import Limits
 from ..errors import SpillwayError
-from ..families.header import Header
+from ..families.header import USUAL_CONTEXT, Header
 from ..graph.footprint import ExpertLayers
 from ..options import OffloadOptions
 from ..provider import Device
@@ -87,6 +89,8 @@ def profile(
             with blaming(path):
                 partial[name].touch()
         with blaming(header.path):
+            if header.may_shorten:
+                header = replace(header, context=min(header.context, USUAL_CONTEXT))
             backend = PagedBackend(header, device, offload, dtype, Limits(sequences=1), routers=True)
         trace = record(Engine(header, backend), tokenizer.start, tokens)
         uses = count_uses(trace, layers.experts)

@@ -1,4 +1,5 @@
 #include "cuda/onnx/dense/cudnn.h"
+#include "cuda/runtime/card.h"
 
 #include <algorithm>
 #include <numeric>
