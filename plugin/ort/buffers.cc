@@ -1,8 +1,7 @@
 // GPU memory for the Python package's engine, which moves single pages of its caches. ONNX Runtime can only
 // copy whole tensors. These functions are private to that package, and so are not in spillway.h.
-#include <algorithm>
-
 #include "base/progress.h"
+#include "cuda/onnx/rearrange.h"
 #include "cuda/runtime/card.h"
 #include "cuda/runtime/devices.h"
 #include "cuda/runtime/sparse_memory.h"
@@ -80,16 +79,16 @@ SPILLWAY_EXPORT Text spillway_private_watch_loading(ProgressCallback callback) {
   return nullptr;
 }
 
-// `rows` runs of `bytes`, between any two kinds of memory.
+// `rows` runs of `bytes`. One run may be in any kind of memory, and several in any that the GPU can reach.
+// CUDA's own copy of rows refuses a sparse buffer.
 SPILLWAY_EXPORT Text spillway_private_copy(int32_t device, void* to, int64_t to_pitch, const void* from,
                                            int64_t from_pitch, int64_t bytes, int64_t rows) {
   return finish_on_gpu(device, [&](cuda::Stream stream) {
-    const bool at_once = rows > 1 && std::max(to_pitch, from_pitch) <= INT32_MAX;  // CUDA's limit
-    if (at_once) return cuda::copy_rows(to, to_pitch, from, from_pitch, bytes, rows, stream);
-    for (int64_t row = 0; row < rows; ++row) {
-      cuda::copy(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch,
-                 bytes, stream);
-    }
+    if (rows == 1) return cuda::copy(to, from, bytes, stream);
+    cuda::Walk walk;
+    walk.wrap(bytes, {1, 1});
+    walk.wrap(rows, {from_pitch, to_pitch});
+    cuda::copy_strided(to, from, 1, walk, stream);
   });
 }
 

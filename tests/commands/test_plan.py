@@ -140,8 +140,32 @@ def test_speeds_follow_the_rates(large):
         plan(large, "--hit-rate", 0.5, "--cpu-execution", "disabled")[0]["decode"] == slow < usual["decode"]
     )
     streamed = 4096 / (usual["offloaded experts"] * MIB / 10e9)
-    assert plan(large, "--upload-rate", 10)[0]["prefill"] == pytest.approx(streamed, rel=0.01)
+    assert plan(large, "--upload-rate", 10, "--combined-rate", 10)[0]["prefill"] == pytest.approx(
+        streamed, rel=0.01
+    )
     assert plan(large, "--compute-rate", 10)[0]["prefill"] < usual["prefill"] / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "resident", "prompt", "hit_rate", "offloaded"),
+    [
+        ("qwen3", 446, 45_800, 0.575, 131),
+        ("gemma4", 397, 43_300, 0.649, 157),
+        ("glm-flash", 332, 29_800, 0.607, 134),
+        ("nemotron", 509, 44_600, 0.569, 136),
+        ("qwen3.5", 418, None, 0.671, 207),
+        ("gpt-oss", 499, None, 0.668, 153),
+    ],
+)
+def test_the_estimates_are_near_the_published_figures(name, resident, prompt, hit_rate, offloaded, tmp_path):
+    """Those of docs/performance.md, resident and in 4 GiB, with the rates of the machine that gave them."""
+    flags = [hollow(name, tmp_path), "--gpu-memory", "80GiB", "--upload-rate", 42, "--combined-rate", 135]
+    rows = plan(*flags)[0]
+    assert rows["decode"] == pytest.approx(resident, rel=0.2)
+    assert not prompt or rows["prefill"] == pytest.approx(prompt, rel=0.2)
+    rows = plan(*flags, "--device-expert-bytes", "4GiB", "--hit-rate", hit_rate)[0]
+    assert rows["decode"] == pytest.approx(offloaded, rel=0.2)
+    assert name != "qwen3" or rows["prefill"] == pytest.approx(17_400, rel=0.2)
 
 
 @pytest.mark.parametrize(("resident", "hit_rate"), [(0.25, 0.74), (0.5, 0.94)])

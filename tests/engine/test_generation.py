@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,10 +55,11 @@ def test_a_model_is_freed_with_its_last_reference():
         model._engine.backend.session.attachment,
     )
     next(unfinished)
+    kv_cache = weakref.ref(model._engine.backend.stores[0].buffer)
     gc.disable()
     try:
         del model, unfinished
-        assert threading.active_count() <= threads
+        assert threading.active_count() <= threads and kv_cache() is None
         with pytest.raises(SpillwayError, match="no live session"):
             attachment.statistics()
     finally:
@@ -168,7 +170,7 @@ def test_a_bad_request_leaves_the_model_usable(call, cause):
         ({"context": 0}, "context is 0"),
         ({"context": 513}, "context is 513, but must be 2 to 512"),
         ({"sequences": 65}, "sequences is 65, but must be 1 to 64"),
-        ({"cache_tokens": 100}, "cache_tokens is 100, but must hold the context of 512"),
+        ({"cache_tokens": 100, "context": 512}, "cache_tokens is 100, but must hold the context of 512"),
         ({"host_cache_bytes": -1}, "host_cache_bytes is -1"),
         ({"dtype": "bf16"}, "the CPU runs fp32"),
         ({"offload": OffloadOptions(extra={"session.moe.offload.pinned_bytes": "lots"})}, "pinned_bytes"),

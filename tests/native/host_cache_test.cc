@@ -154,6 +154,21 @@ void ram_that_holds_what_the_device_lacks_spares_the_disk() {
   }
 }
 
+void a_spare_copy_stays_once_the_device_gives_its_expert_up() {
+  for (int leaving = 0; leaving < kExperts / 4; ++leaving) {
+    Rig rig(true, 0.85, 1);
+    for (int entry = 0; entry < kEntries; ++entry) {
+      rig.review();
+      if (!rig.device->has_or_awaits(entry) || entry == leaving)
+        rig.serve(entry / kExperts, std::array{entry % kExperts});
+    }
+    rig.review();
+    require(!rig.cache->take_slot_for(leaving), "it was copied twice");
+    rig.serve(2, std::array{0, 1});  // these need slots before the next review
+    require(rig.serve(0, std::array{leaving}) == 0, "its copy was overwritten");
+  }
+}
+
 void the_most_used_are_pinned() {
   for (const bool reads : {false, true}) {
     Rig rig(reads, reads ? 0.8 : 0.2, reads ? 0.25 : 1);
@@ -186,6 +201,7 @@ void a_short_read_loses_no_slot() {
 int main() {
   using namespace spillway::offload;
   return spillway::run_tests({nothing_is_read_while_it_is_replaced,
-                              ram_that_holds_what_the_device_lacks_spares_the_disk, the_most_used_are_pinned,
-                              a_short_read_loses_no_slot});
+                              ram_that_holds_what_the_device_lacks_spares_the_disk,
+                              a_spare_copy_stays_once_the_device_gives_its_expert_up,
+                              the_most_used_are_pinned, a_short_read_loses_no_slot});
 }

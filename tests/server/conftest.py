@@ -10,6 +10,6 @@ def scripted(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(scripted):
-    """With the default settings."""
-    with serving(scripted) as served:
+    """With the default settings, but for a context that a test can fill."""
+    with serving(scripted, "--context", 4096) as served:
         yield served

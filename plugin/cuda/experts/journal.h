@@ -56,6 +56,7 @@ struct Mailbox {
 struct Controls {
   float cpu_share;   // of a step's missed bytes
   float patience;    // seconds a missed byte. A slower answer leaves the CPU out of the rest of the run.
+  float whole_cost;  // the CPU's, of an unreachable expert, in reachable ones
   float link_rate;   // in bytes a second
   bool via_mailbox;  // the CPU is to compute nothing, and so passes unreachable experts on
 };

@@ -2,7 +2,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
 #include <utility>
 
 namespace spillway::cuda {
@@ -27,11 +26,6 @@ void CopyBatch::add(void* to, const void* from, int64_t bytes) {
 void CopyBatch::start(Stream stream) {
   const CopyBatch all = std::exchange(*this, {});
   if (all.sizes_.empty()) return;
-  if (getenv("XNOBATCH")) {  // XXX
-    for (size_t i = 0; i < all.sizes_.size(); ++i)
-      copy(all.targets_[i], all.sources_[i], all.sizes_[i], stream);
-    return;
-  }
   cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream};
   size_t first = 0;  // of the copies that have those
   check(cudaMemcpyBatchAsync(all.targets_.data(), all.sources_.data(), all.sizes_.data(), all.sizes_.size(),

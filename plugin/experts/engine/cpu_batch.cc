@@ -29,11 +29,18 @@ void CpuBatch::start(const cuda::PlacedLayer& placed, const ExpertCall& call,
   const auto is_pinned = [&](int expert) {
     return parts_.tier.is_pinned(parts_.cache.entry(placed.index, expert));
   };
-  if (!std::ranges::all_of(needed, is_pinned)) return;  // the workers will be busy staging
+  if (!std::ranges::all_of(needed, is_pinned)) {
+    // The workers can either compute or stage. Computing is the quicker for few routes.
+    constexpr int64_t kFewRoutes = 8;
+    int64_t routes = 0;
+    for (const int expert : needed) routes += counts[expert];
+    if (routes > kFewRoutes * std::ssize(needed)) return;
+  }
   std::ranges::stable_sort(needed, {}, [&](int expert) { return counts[expert]; });
   counts_.clear();
   for (int expert : needed) counts_.push_back(counts[expert]);
   counts_.resize(split_.cpu_experts(counts_, placed.layout.bytes, queued_bytes, lay_out(placed.layer)));
+  counts_.resize(std::min<size_t>(counts_.size(), parts_.tier.cache().room(placed.index)));
   if (counts_.empty()) return;
   experts_.assign(needed.begin(), needed.begin() + std::ssize(counts_));
   needed.erase(needed.begin(), needed.begin() + std::ssize(counts_));

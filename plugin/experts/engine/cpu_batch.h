@@ -21,6 +21,7 @@ class CpuBatch {
   // Waits for them, and puts their results in the workspace.
   void finish(const cuda::PlacedLayer& placed, const cuda::Workspace& workspace, cuda::Stream stream);
 
+  Parallel* idle_workers() const { return server_.idle() ? &parts_.pool : nullptr; }
   void observe_pcie(const Lane& seen) { split_.observe_pcie(seen); }
 
  private:

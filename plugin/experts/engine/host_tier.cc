@@ -159,13 +159,13 @@ std::optional<cuda::HostAddresses> HostTier::locate(int entry, int layer, int ex
   return found;
 }
 
-void HostTier::upload(int entry, int layer, int expert, uint8_t* slot, Parallel& parallel) {
+void HostTier::upload(int entry, int layer, int expert, uint8_t* slot, Parallel* parallel) {
   if (all_) return uploader_.send(layer, expert, nullptr, slot);
   if (const HostCache::Slot* pinned = cache_.exposed(entry))
     return uploader_.send(layer, expert, pinned->bytes, slot);
   uploader_.flush();  // nothing may be left in the batch if a read fails
-  const HostCache::Hold copy = cache_.find(layer, expert, &parallel);
-  uploader_.stage(layer, expert, copy ? copy->bytes : nullptr, slot, &parallel);
+  const HostCache::Hold copy = cache_.find(layer, expert, parallel);
+  uploader_.stage(layer, expert, copy ? copy->bytes : nullptr, slot, parallel);
 }
 
 HostCache::Hold HostTier::upload_in_background(int entry, int layer, int expert, uint8_t* slot) {

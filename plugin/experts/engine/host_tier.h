@@ -34,7 +34,7 @@ class HostTier {
   bool is_pinned(int entry) const { return all_ || cache_.exposed(entry); }
 
   // Fills a slot by the uploader's next `flush`. The copy must end within this run.
-  void upload(int entry, int layer, int expert, uint8_t* slot, Parallel& parallel);
+  void upload(int entry, int layer, int expert, uint8_t* slot, Parallel* parallel);
   // The same for a copy that may last for as long as the result is kept.
   HostCache::Hold upload_in_background(int entry, int layer, int expert, uint8_t* slot);
 

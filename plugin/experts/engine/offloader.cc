@@ -111,8 +111,11 @@ void Offloader::run_batch(int layer, const ExpertCall& call, int prompt_rows, cu
 }
 
 void Offloader::update_device(cuda::Stream stream) {
-  promoter_.tell_device(
-      {split_.cpu_share(), split_.patience(), float(split_.link_rate()), mailbox_.slots != nullptr}, stream);
+  const float whole_cost =
+      parts_.store.uses_reads() ? 3 : 1;  // a read takes the CPU longer than computing does
+  promoter_.tell_device({split_.cpu_share(), split_.patience(), whole_cost, float(split_.link_rate()),
+                         mailbox_.slots != nullptr},
+                        stream);
 }
 
 void Offloader::begin_run(cuda::Stream stream, RunEntries entries) {

@@ -70,7 +70,7 @@ void Streamer::fill(int layer, const Wave& wave) {
   buffer.started.record(copies);
   uint8_t* slot = memory_of(wave);
   for (int expert : wave.experts) {
-    parts_.tier.upload(parts_.cache.entry(layer, expert), layer, expert, slot, parts_.pool);
+    parts_.tier.upload(parts_.cache.entry(layer, expert), layer, expert, slot, cpu_.idle_workers());
     slot += slot_bytes;
   }
   parts_.uploader.flush();

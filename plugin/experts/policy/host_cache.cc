@@ -2,16 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 namespace spillway::offload {
 namespace {
 
-constexpr int64_t kPieceBytes = 512 << 10;  // of a read: enough for a disk, and several to an expert
-constexpr int kMostLent = 128;              // slots of a pool
-constexpr int64_t kMovedBytes = 8 << 20;    // in a review, which holds up the next run
-constexpr float kMargin = 2;                // uses by which an expert must lead to be moved
-constexpr int kQuietReviews = 8;            // of which one is made though nothing was read
+constexpr int64_t kPieceBytes = 256 << 10, kLeastPieceBytes = 64 << 10;  // that one thread copies or reads
+constexpr int kMostLent = 128;                                           // slots of a pool
+constexpr int64_t kMovedBytes = 8 << 20;  // in a review, which holds up the next run
+constexpr float kMargin = 2;              // uses by which an expert must lead to be moved
+constexpr int kQuietReviews = 8;          // of which one is made though nothing was read
 
 // What losing an expert from RAM would cost.
 float worth(int entry, const ExpertCache& device) {
@@ -115,11 +116,15 @@ void HostCache::adopt(int entry, const Hold& filled) {
 }
 
 void HostCache::read(int layer, std::span<const std::pair<int, uint8_t*>> targets, Parallel& parallel) const {
-  const int64_t bytes = store_.layout(layer).bytes, pieces = ceil_div(bytes, kPieceBytes);
+  // Every thread gets a piece, and the same number of them.
+  const int64_t bytes = store_.layout(layer).bytes;
+  const int64_t each = parallel.threads() / std::gcd<int64_t>(parallel.threads(), std::ssize(targets));
+  const int64_t piece = std::max(round_up(ceil_div(bytes, each), 4096), kLeastPieceBytes),
+                pieces = ceil_div(bytes, piece);
   parallel.for_each_throwing(std::ssize(targets) * pieces, [&](int64_t i) {
     const auto [expert, to] = targets[i / pieces];
-    const int64_t begin = i % pieces * kPieceBytes;
-    store_.read(layer, expert, begin, std::min(begin + kPieceBytes, bytes), to + begin, nullptr);
+    const int64_t begin = i % pieces * piece;
+    store_.read(layer, expert, begin, std::min(begin + piece, bytes), to + begin, nullptr);
   });
 }
 
@@ -179,8 +184,13 @@ HostCache::Hold HostCache::hold_exposed(int entry) {
 
 HostCache::Hold HostCache::take_slot_for(int entry) {
   const std::lock_guard lock(mutex_);
-  if (!store_.uses_reads() || entries_[entry].place) return nullptr;
+  if (!store_.uses_reads()) return nullptr;
   PoolState& pool = pools_[entries_[entry].pool];
+  if (Place* const copy = entries_[entry].place) {  // it was spare, and is now the last to be overwritten
+    if (std::erase(pool.ring, copy) > 0) pool.ring.push_back(copy);
+    pool.stale = true;
+    return nullptr;
+  }
   if (std::ssize(pool.ring) <= pool.room || pool.lent >= std::ssize(pool.places) - pool.ring_size)
     return nullptr;
   Place* const place = recycle(pool, false);

@@ -295,7 +295,8 @@ const Option kOptions[] = {
       "Fuses a causal convolution that is spelled with `Concat`, `Conv` and `Slice` into one kernel."},
      [](Options& o, Text v) { o.fuse_causal_conv = flag(v); }},
     {{"ep.spillway.fuse_transformer", "0, 1", "1",
-      "Fuses attention and GELU where standard nodes spell them out. Saving the optimized model needs 0."},
+      "Fuses attention and GELU where standard nodes spell them out. Saving the optimized model needs 0, "
+      "which Python sets by itself."},
      [](Options& o, Text v) { o.fuse_transformer = flag(v); }},
     {{"ep.spillway.partition_bytes", "none, auto, or bytes", "none",
       "Leaves the nodes that do not [fit](partitioning.md#models-that-do-not-fit) in this much device memory "

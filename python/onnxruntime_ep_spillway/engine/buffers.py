@@ -19,7 +19,7 @@ def copy(
 ) -> None:
     """`rows` runs of `size` bytes, on the device or between it and the host.
 
-    `pitches` lead from run to run.
+    `pitches` lead from run to run. With several runs, the host's side must be a `shared` buffer.
     """
     if device.kind == "gpu":
         _binding.copy(device.index, to, pitches[0], source, pitches[1], size, rows)

@@ -1,5 +1,6 @@
 """Gives each sequence its pages and its slot of recurrent state, and keeps them for later texts."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -64,6 +65,8 @@ class Cache:
                 device, (sizes.slots, sizes.state_floats), np.float32, "the recurrent states", budget
             )
             self.states = Store(buffer, 1, sizes.slots, self.host)
+        for store in filter(None, [*self.stores, self.states]):
+            weakref.finalize(self, store.close).atexit = False
         # So far apart, checkpoints take as much memory as the pages between them.
         page_bytes = sum(pool.page_bytes for pool in sizes.pools)
         self._interval = min(max(4 * sizes.state_floats // page_bytes, 4), 64) * PAGE_TOKENS

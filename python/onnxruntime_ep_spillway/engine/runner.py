@@ -1,5 +1,6 @@
 """Runs a ragged batch through a graph. It holds no sequence: the pieces say where theirs are."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
@@ -67,7 +68,8 @@ class Runner:
         `borrowed` has weights. `by_token` has further inputs and outputs, with a row for each token of a run.
         """
         offload = gpu_options(offload) if device.kind == "gpu" else offload
-        self._by_token, self._cache, self._budget = by_token, cache, budget_of(offload)
+        self._by_token, self._budget = by_token, budget_of(offload)
+        self._cache: Cache = weakref.proxy(cache)  # which owns this, and must go with its last reference
         self._graph, self._device, self._most_sequences = graph, device, sizes.sequences
         longest = longest_run(device.kind)
         self._small_inputs = Buffer(

@@ -3,6 +3,7 @@
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -112,6 +113,12 @@ class Store:
         self._resize(target)
         return True
 
+    def close(self) -> None:
+        """Frees the memory now. A store and its blocks form cycles, which would wait for the collector."""
+        del self.buffer
+        for block in self._host.unpinned:
+            block.on_host = None
+
     def _in_steps(self, count: int) -> int:
         return min(-(-count // self._step) * self._step, self.count)
 
@@ -185,10 +192,22 @@ class Store:
         assert block.index is not None
         return self.buffer.address + block.index * self._run
 
+    @cached_property
+    def _passage(self) -> Buffer | None:
+        """Where a GPU gathers a block's runs for the host, and finds them on their way back."""
+        device = self.buffer.device
+        if device.kind == "cpu" or self._planes == 1:
+            return None
+        return Buffer(device, (self._planes * self._run,), np.uint8, "moving pages", shared=True)
+
     def _fill(self, block: Block, saved: NDArray[np.uint8] | None, source: Block) -> None:
-        address, pitch = (
-            (self._address(source), self._pitch) if saved is None else (saved.ctypes.data, self._run)
-        )
+        if saved is None:
+            address, pitch = self._address(source), self._pitch
+        elif self._passage:
+            self._passage.view()[:] = saved
+            address, pitch = self._passage.address, self._run
+        else:
+            address, pitch = saved.ctypes.data, self._run
         copy(self.buffer.device, self._address(block), address, self._run, self._planes, (self._pitch, pitch))
 
     def _place(self, block: Block) -> None:
@@ -205,17 +224,13 @@ class Store:
 
     def _move_to_host(self, block: Block) -> bool:
         try:
-            saved = np.empty(self._planes * self._run, np.uint8)
-        except MemoryError:
+            saved, passage = np.empty(self._planes * self._run, np.uint8), self._passage
+        except (MemoryError, SpillwayError):
             return False
-        copy(
-            self.buffer.device,
-            saved.ctypes.data,
-            self._address(block),
-            self._run,
-            self._planes,
-            (self._run, self._pitch),
-        )
+        to = passage.address if passage else saved.ctypes.data
+        copy(self.buffer.device, to, self._address(block), self._run, self._planes, (self._run, self._pitch))
+        if passage:
+            saved[:] = passage.view()
         self.discard(block)
         block.on_host = saved
         self._host.used += saved.nbytes

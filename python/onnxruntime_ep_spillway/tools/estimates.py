@@ -8,7 +8,8 @@ from ..graph.interface import PAGE_TOKENS
 from .machines import Rates
 
 # The shares of the ceilings that are reached.
-_DEVICE_EFFICIENCY, _MISS_EFFICIENCY, _DISK_EFFICIENCY = 0.8, 0.67, 0.8
+_DEVICE_EFFICIENCY, _MISS_EFFICIENCY, _DISK_EFFICIENCY = 0.8, 0.72, 0.8
+_CPU_IN_PROMPTS = 0.2  # of what the combined rate has beyond the upload
 # Fixed costs of a step, of each node of its graph, and further of each expert layer, resident or offloaded.
 _STEP_SECONDS, _NODE_SECONDS, _RESIDENT_SECONDS, _OFFLOADED_SECONDS = 120e-6, 3e-6, 8e-6, 20e-6
 
@@ -44,5 +45,6 @@ def decode_seconds(model: Footprint, past: int, experts: Traffic, rates: Rates) 
 def prefill_seconds(model: Footprint, rows: int, experts: Traffic, rates: Rates) -> float:
     """Arithmetic and streaming overlap."""
     arithmetic = 2 * rows * (model.multiplied + model.query_width * rows) / (rates.compute * 1e12)
-    streaming = experts.host / (rates.upload * 1e9) + experts.disk / (rates.disk * 1e9 * _DISK_EFFICIENCY)
+    host_rate = rates.upload + _CPU_IN_PROMPTS * max(rates.combined - rates.upload, 0)
+    streaming = experts.host / (host_rate * 1e9) + experts.disk / (rates.disk * 1e9 * _DISK_EFFICIENCY)
     return max(arithmetic, streaming)
