@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING
 from .errors import ContextError, SpillwayError
 from .events import Done, Events, Load, Logprob, Progress, Reasoning, Text, ToolCall, Usage
 from .options import Attachment, OffloadOptions, OptionInfo, Statistics, option_table
-from .provider import Device, devices, get_ep_name, get_library_path, register, register_as_cuda
+from .provider import (
+    Device,
+    devices,
+    get_cmake_dir,
+    get_ep_name,
+    get_include,
+    get_library_path,
+    register,
+    register_as_cuda,
+)
 
 if TYPE_CHECKING:
     from ._model import Model
@@ -29,7 +38,9 @@ __all__ = [
     "ToolCall",
     "Usage",
     "devices",
+    "get_cmake_dir",
     "get_ep_name",
+    "get_include",
     "get_library_path",
     "option_table",
     "register",

@@ -3,6 +3,7 @@
 import sys
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from . import _binding
@@ -35,6 +36,16 @@ def get_library_path() -> str:
     if onnxruntime := sys.modules.get("onnxruntime"):  # every registration from Python passes here
         offer_packed_schemas(onnxruntime.InferenceSession, path)
     return path
+
+
+def get_include() -> str:
+    """The folder of `spillway.h`."""
+    return str(Path(_binding.find_library()).with_name("include"))
+
+
+def get_cmake_dir() -> str:
+    """The folder of the CMake package, for `spillway_DIR` or `CMAKE_PREFIX_PATH`."""
+    return str(Path(_binding.find_library()).with_name("cmake"))
 
 
 def register() -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import onnxruntime_ep_spillway as spillway
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -73,3 +75,24 @@ def test_an_old_driver_is_named_and_the_cpu_device_stays(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.stdout == "cpu\n"
     assert "the NVIDIA driver is for CUDA 12.4; update it to one for CUDA 13" in done.stderr
+
+
+def test_a_c_program_builds_against_the_installed_package(tmp_path):
+    assert Path(spillway.get_include(), "spillway.h").read_text() == (ROOT / "include/spillway.h").read_text()
+    (tmp_path / "main.c").write_text("""
+        #include <spillway.h>
+        int main(void) { size_t count = 0; return spillway_count_options(&count) || count == 0; }
+    """)
+    (tmp_path / "CMakeLists.txt").write_text("""
+        cmake_minimum_required(VERSION 3.26)
+        project(user LANGUAGES C)
+        find_package(spillway REQUIRED)
+        add_executable(main main.c)
+        target_link_libraries(main PRIVATE spillway::onnxruntime_ep_spillway)
+    """)
+    build = tmp_path / "build"
+    subprocess.run(
+        ["cmake", "-S", tmp_path, "-B", build, f"-Dspillway_DIR={spillway.get_cmake_dir()}"], check=True
+    )
+    subprocess.run(["cmake", "--build", build], check=True)
+    subprocess.run([build / "main"], check=True)
