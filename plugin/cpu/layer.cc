@@ -44,10 +44,22 @@ std::span<const int> open_experts(const ExpertLayer& layer, const float* scores,
   return all.first(all.size() - closed.size());
 }
 
+void mix_sparsely(std::span<const float> scores, std::span<Route> routes) {
+  for (Route& route : routes) {
+    float total = 1;
+    for (int expert = 0; expert < std::ssize(scores); ++expert) {
+      if (expert != route.expert && expert != routes[0].expert)
+        total += rival_weight(scores[expert], route.weight);
+    }
+    route.weight = 1 / total;
+  }
+}
+
 void route_row(const ExpertLayer& layer, const float* scores, const float* mixing, std::span<Route> routes) {
   const Routing& rule = layer.routing;
   int ids[kMaxExperts];
   choose_best(scores, open_experts(layer, scores, ids), rule.top_k, routes.data());
+  if (rule.sparse_mixer) return mix_sparsely({scores, size_t(layer.experts)}, routes);
   const float best = routes[0].weight;
   float total = 1;
   // Normalizing with no epsilon cancels the softmax's denominator, and with it the experts left out.

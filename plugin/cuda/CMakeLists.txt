@@ -3,6 +3,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   attention/attention.cu
   attention/merge.cu
   attention/rotary.cu
+  attention/scores.cu
   attention/staging.cu
   experts/experts.cu
   experts/group_router.cu
@@ -23,6 +24,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   product/narrow.cu
   product/packed.cu
   product/plan.cc
+  product/reorder.cu
   product/tuner.cc
   recurrent/causal_conv.cu
   recurrent/chunked.cu

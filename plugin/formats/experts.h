@@ -1,6 +1,8 @@
 // The one description to which every Mixture-of-Experts operator lowers. Kernels and offload know only this.
 #pragma once
 
+#include <cmath>
+
 #include "formats/activation.h"
 #include "formats/matrix.h"
 
@@ -22,7 +24,16 @@ struct Routing {
   // With `sigmoid`, the experts may form equal groups. A row then uses only the `open_groups` whose two best
   // experts rank highest together.
   int groups = 1, open_groups = 1;
+  // Phi-3.5-MoE's rule, in place of all the above but `top_k`, which is 2. A route's weight is its share of a
+  // softmax over itself and its rivals: the experts that rank after it and come close to its score.
+  bool sparse_mixer = false;
 };
+
+// What a later expert adds to the denominator of the sparse mixer's softmax.
+SPILLWAY_SHARED float rival_weight(float score, float chosen) {
+  constexpr float kCloseness = 0.02f;  // twice the jitter of training
+  return chosen - score > kCloseness * fmaxf(fabsf(score), chosen) ? 0 : expf(score - chosen);
+}
 
 // Changes to the routing of an offloaded decode step that trade quality for fewer misses. First, a route of
 // `substitution_rank` or later whose expert is absent and whose weight is under `substitution_weight` goes,

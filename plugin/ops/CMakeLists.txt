@@ -17,6 +17,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   quantized/experts.cc
   quantized/gather_block_quantized.cc
   quantized/gather_packed.cc
+  quantized/column_order.cc
   quantized/matmul_nbits.cc
   quantized/matmul_packed.cc
   quantized/moe.cc
@@ -34,6 +35,7 @@ if(SPILLWAY_CUDA)
     attention/packed.cc
     attention/paged.cc
     attention/rotary.cc
+    attention/small_heads.cc
     attention/sources.cc
     attention/spelled_out.cc
     norm/hyper_connection.cc

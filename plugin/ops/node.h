@@ -28,8 +28,9 @@ struct Value {
   DType type = DType::undefined;
   std::optional<Shape> shape;
   bool constant = false;
-  const void* host_data =
-      nullptr;  // a constant host input's bytes, from kernel creation until the session ends
+  // A constant host input's bytes, from kernel creation until the session ends. While partitioning, only a
+  // vector of int32 has them.
+  const void* host_data = nullptr;
   std::optional<os::FileRegion> file;  // a constant's external data, where it has any
 
   explicit operator bool() const { return !name.empty(); }

@@ -150,6 +150,10 @@ GraphNode::GraphNode(const Api& api, const OrtGraph* graph, const OrtNode* node,
   for (const auto* info : api.list<const OrtValueInfo*>(fn::Node_GetNumInputs, fn::Node_GetInputs, node)) {
     ops::Value& value = inputs.emplace_back(read_graph_value(api, info));
     if (!value.constant) continue;
+    if (value.type == DType::i32 && value.shape && value.shape->rank() == 1) {
+      if (const OrtValue* tensor = api.get(fn::ValueInfo_GetInitializerValue, info))
+        value.host_data = api.get(fn::GetTensorData, tensor);
+    }
     const auto external =
         api.make(fn::ValueInfo_GetExternalInitializerInfo, fn::ReleaseExternalInitializerInfo, info);
     if (!external) continue;

@@ -10,7 +10,17 @@ import re
 from typing import Any
 
 _PACKED = re.compile(r"\b(Gather|MatMul|MoE)Packed\b")
+_FUSION_KEY = "ep.spillway.fuse_transformer"
 _INVALID_MODEL = re.compile(r"INVALID_GRAPH|is not a registered function/op|Type Error|InferenceError")
+
+
+def _allow_saving(options: Any) -> None:
+    """The runtime cannot save fused nodes, and does not tell a provider that it is about to save."""
+    if options is not None and options.optimized_model_filepath and options.has_providers():
+        try:
+            options.get_session_config_entry(_FUSION_KEY)
+        except RuntimeError:  # the user has not set it
+            options.add_session_config_entry(_FUSION_KEY, "0")
 
 
 @functools.cache
@@ -20,6 +30,7 @@ def offer_packed_schemas(session_class: Any, library: str) -> None:
 
     @functools.wraps(create)
     def create_with_schemas_if_needed(session: Any, *arguments: Any, **keywords: Any) -> Any:
+        _allow_saving(session._sess_options)
         try:
             return create(session, *arguments, **keywords)
         except Exception as error:  # the runtime's exceptions share no other base

@@ -298,7 +298,64 @@ def test_packed_values_of_another_size(counts):
     compare(on_gpu("com.microsoft::PackedMultiHeadAttention", inputs, num_heads=HEADS), [padded[real]])
 
 
-def test_heads_that_are_no_multiple_of_8_are_declined(capfd):
-    with pytest.raises(Exception, match="fallback"):
-        on_gpu("com.microsoft::MultiHeadAttention", [normal((1, 2, 36), F16)] * 3, num_heads=HEADS)
-    assert "multiple of 8" in capfd.readouterr().err
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("size", [1, 12, 26])
+def test_heads_that_are_no_multiple_of_8(size, dtype):
+    width = HEADS * size
+    inputs = [
+        *(normal((BATCH, 7, width), dtype, seed) for seed in range(3)),
+        normal(3 * width, dtype),
+        None,
+        None,
+    ]
+    inputs += [normal((BATCH, HEADS, 5, size), dtype, seed) for seed in (3, 4)]
+    case, attributes = (
+        ("com.microsoft::MultiHeadAttention", inputs, 3),
+        {"num_heads": HEADS, "unidirectional": 1},
+    )
+    compare(on_gpu(*case, **attributes), on_cpu(*case, **attributes))
+
+
+@pytest.mark.parametrize("mode", range(4))
+def test_scores_of_several_tiles(mode):
+    inputs = [
+        normal((BATCH, heads, length, SIZE), F32, length) for heads, length in [(4, 70), (2, 130), (2, 130)]
+    ]
+    inputs += [normal((70, 130), F32)]
+    model, feeds = node_model(
+        "Attention", inputs, [F32] * 4, 23, declare_shapes=True, softcap=2.0, qk_matmul_output_mode=mode
+    )
+    expected = ReferenceEvaluator(model).run(None, feeds)
+    if mode == 0:  # the reference caps these too, against the operator's text
+        expected[3] = np.arctanh(expected[3] / 2) * 2
+    for ours, theirs in zip(run(open_session(model, "gpu"), feeds), expected, strict=True):
+        assert_close(ours, theirs, 2e-3)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize(("tokens", "beams"), [(1, 0), (3, 0), (1, 2)])
+def test_a_shared_buffer_and_beams(tokens, beams, dtype, rng):
+    """They give what a past of just the right tokens does. The rest of the buffer is never read."""
+    held, capacity, operator = 9, 20, "com.microsoft::MultiHeadAttention"
+    new = [
+        *(normal((BATCH, tokens, WIDTH), dtype, seed) for seed in range(3)),
+        normal(3 * WIDTH, dtype),
+        None,
+        None,
+    ]
+    buffers = [normal((BATCH, HEADS, capacity, SIZE), dtype, seed) for seed in (3, 4)]
+    for buffer in buffers:
+        buffer[:, :, held:] = np.nan
+    origins = rng.integers(0, beams, (1, beams, capacity), np.int32) if beams else None
+    index = (origins[0] if beams else np.arange(BATCH).repeat(capacity).reshape(BATCH, -1))[
+        :, None, :held, None
+    ]
+    pasts = [np.take_along_axis(each[:, :, :held], index, 0) for each in buffers]
+    expected = on_cpu(operator, new + pasts, 4, num_heads=HEADS)
+    actual = on_gpu(
+        operator, [*new, *buffers, np.int32([held]), origins][: 9 + bool(beams)], 4, num_heads=HEADS
+    )
+    compare([actual[0], actual[3]], [expected[0], expected[3]])
+    for ours, before, theirs in zip(actual[1:3], buffers, expected[1:3], strict=True):
+        np.testing.assert_array_equal(ours[:, :, :held], before[:, :, :held])
+        compare([ours[:, :, held : held + tokens]], [theirs[:, :, held:]])

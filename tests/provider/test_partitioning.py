@@ -15,12 +15,11 @@ WEIGHTS = np.arange(4 * 32, dtype=F32).reshape(4, 32)
 X = np.eye(3, 32, dtype=F32)
 
 
-def sparse_mixer():
-    """Experts with a routing that only the runtime's own provider has."""
-    inputs, routing = ["x", "r", "a", "", "b"], {"k": 2, "use_sparse_mixer": 1}
-    node = helper.make_node("MoE", inputs, ["y"], "layer0", domain="com.microsoft", **routing)
-    weights = {name: np.ones((2, 32, 32), F32) for name in "ab"}
-    return make_model([node], {"x": (F32, [1, 32]), "r": (F32, [1, 2])}, {"y": (F32, [1, 32])}, weights)
+def narrow_experts():
+    """Experts of a width that only the runtime's own provider takes."""
+    node = helper.make_node("MoE", ["x", "r", "a", "", "b"], ["y"], "layer0", domain="com.microsoft", k=2)
+    weights = {name: np.ones((2, 24, 24), F32) for name in "ab"}
+    return make_model([node], {"x": (F32, [1, 24]), "r": (F32, [1, 2])}, {"y": (F32, [1, 24])}, weights)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -60,14 +59,14 @@ def test_required_offload_refuses_the_cpu_device():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_auto_offload_leaves_declined_experts_to_the_runtime(device, capfd):
-    open_session(sparse_mixer(), device, {"session.moe.offload.mode": "auto"}, fallback=True, severity=1)
-    assert "declined MoE 'layer0': use_sparse_mixer" in capfd.readouterr().err
+    open_session(narrow_experts(), device, {"session.moe.offload.mode": "auto"}, fallback=True, severity=1)
+    assert "declined MoE 'layer0': the number of columns" in capfd.readouterr().err
 
 
 @pytest.mark.gpu
 def test_required_offload_refuses_experts_that_are_not_claimed():
     with pytest.raises(Exception, match="mode is required, but MoE 'layer0' cannot be offloaded"):
-        open_session(sparse_mixer(), "gpu", {"session.moe.offload.mode": "required"}, fallback=True)
+        open_session(narrow_experts(), "gpu", {"session.moe.offload.mode": "required"}, fallback=True)
 
 
 @pytest.mark.gpu

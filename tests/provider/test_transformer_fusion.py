@@ -3,10 +3,12 @@
 import math
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
+from onnxruntime_ep_spillway import OffloadOptions
 from provider.test_fusion import fused, node
-from support.harness import AS_WRITTEN, F16, F32, assert_close, make_model, open_session, run
+from support.harness import AS_WRITTEN, DEVICES, F16, F32, assert_close, make_model, open_session, run
 from support.single_node import FLOATS, ROUNDING, normal, wide
 
 
@@ -98,3 +100,13 @@ def test_gelu(dtype, bias, capfd):
     x = wide(given) + wide(normal(bias, dtype, 1)) if bias else -wide(given)
     expected = x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2
     assert_close(run(session, {"input": given})[0], expected, 2 * ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_optimized_model_can_be_saved_with_default_options(device, tmp_path):
+    options, model = ort.SessionOptions(), attention_model(mask=False)
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    OffloadOptions().apply(options, device)
+    feeds = {name: normal((2, 5, 3, 16), F32, seed) for seed, name in enumerate("qkv")}
+    (expected,) = run(ort.InferenceSession(model.SerializeToString(), options), feeds)
+    assert_close(run(ort.InferenceSession(tmp_path / "optimized.onnx"), feeds)[0], expected, 2e-3)

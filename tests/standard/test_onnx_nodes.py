@@ -14,6 +14,7 @@ from support.node_cases import all_node_cases
 TABLE = runpy.run_path(str(Path(__file__).parents[2] / "ci" / "operator_table.py"))
 CLAIMED = {name for domain, name in TABLE["gpu_operators"]() if domain == "ai.onnx"}
 NOT_IN_ONNX = {"MemcpyFromHost", "MemcpyToHost", "SimplifiedLayerNormalization"}
+WITHOUT_CASES = {name for name in CLAIMED if name.startswith("Random")}  # see test_random.py
 TYPES = {onnx.TensorProto.BOOL, onnx.TensorProto.BFLOAT16, *range(1, 8), *range(10, 14)}
 
 # Cases that the GPU declines, besides those with a value that is not a tensor of one of TYPES.
@@ -21,9 +22,6 @@ DECLINED = [
     "test_training_dropout.*",
     "test_batchnorm_.*_training_mode",
     "test_scan_sum",  # of opset 8
-    "test_attention_.*(qk_matmul|diff_heads).*",  # the second have values of 10
-    "test_attention_(3d_transpose_verification|bidirectional_window)",  # heads of 4 and of 1
-    "test_attention_(3d_local_window|local_window_gqa_rank4_mask)",  # values of 6; the weights as output
 ]
 # Cases on which ONNX Runtime departs from ONNX's reference. A drop-in follows the runtime: see test_drop_in.
 AS_THE_RUNTIME = "test_resize_downsample_scales_(linear|cubic)_align_corners"
@@ -55,7 +53,7 @@ def check_case(model, data, rtol, atol):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("operator", sorted(CLAIMED - NOT_IN_ONNX))
+@pytest.mark.parametrize("operator", sorted(CLAIMED - NOT_IN_ONNX - WITHOUT_CASES))
 def test_node_cases(operator):
     passed, failures = 0, []
     for name, its_operator, model, *case in all_node_cases():
@@ -79,7 +77,7 @@ def test_the_table_in_the_docs_is_current():
     assert page == TABLE["with_current_table"](page), "run ci/operator_table.py"
 
 
-def test_most_operators_of_the_cuda_provider_are_claimed():
+def test_all_operators_of_the_cuda_provider_but_those_on_sequences_are_claimed():
     theirs = set((Path(__file__).parents[1] / "data" / "cuda-provider-operators.txt").read_text().split())
     assert len(theirs) == 146
-    assert len(theirs & CLAIMED) >= 0.8 * len(theirs), sorted(theirs - CLAIMED)
+    assert all(re.match("Sequence|ConcatFromSequence", name) for name in theirs - CLAIMED)

@@ -90,7 +90,29 @@ Grid grid_of(int64_t items, int batch, int planes) {
   return grid;
 }
 
+// A thread 16 bytes.
+__global__ void beams_kernel(const BeamGather p) {
+  const int chunks = p.head_bytes / kVectorBytes;
+  const int64_t item = thread_item(), row = item / chunks, line = row / p.count;
+  const int token = row % p.count, head = line % p.heads;
+  await_previous();
+  if (line >= int64_t{p.batch} * p.heads) return;
+  int64_t entry = line / p.heads;
+  if (token < p.past) {
+    const int beam = p.origins[entry * p.capacity + token];
+    if (beam < 0 || beam >= p.beams) return report(p.fault, Fault::index_out_of_range, beam);
+    entry += beam - entry % p.beams;
+  }
+  const int64_t source = ((entry * p.heads + head) * p.capacity + token) * chunks + item % chunks;
+  static_cast<uint4*>(p.to)[item] = static_cast<const uint4*>(p.from)[source];
+}
+
 }  // namespace
+
+void gather_beams(const BeamGather& p, Stream stream) {
+  launch(beams_kernel, thread_per_item(int64_t{p.batch} * p.heads * p.count * (p.head_bytes / kVectorBytes)),
+         stream, p);
+}
 
 void copy_heads(std::span<const HeadCopy> copies, DType type, int bits, int batch, int head_size,
                 Stream stream) {

@@ -43,6 +43,18 @@ void add_mask(const KeyMask& mask, const Bias& bias, DType type, int batch, int 
 void scatter_rows(const void* input, const int32_t* offsets, int rows, void* output, int output_rows,
                   int64_t row_bytes, Fault* fault, Stream stream);
 
+// For beam search. Copies the first `count` keys or values of each entry to `to`, [batch, heads, count,
+// size]. The first `past` of them come from the beams that `origins`, [batch, capacity], names.
+struct BeamGather {
+  const void* from;  // [batch, heads, capacity, size]
+  void* to;
+  const int32_t* origins;
+  int batch, beams, heads, capacity, past, count, head_bytes;
+  Fault* fault;
+};
+
+void gather_beams(const BeamGather& problem, Stream stream);
+
 // Fills a sliding cache from `problem.present`, which has had room for the step.
 void slide_cache(const Attention& problem, const Cache& cache, Stream stream);
 

@@ -30,6 +30,7 @@ class Chooser {
       const Choice best = take_best();
       if (lane_ == rank) mine = best;
     }
+    if (routing.sparse_mixer) return mix_sparsely(mine);
 
     const float highest = __shfl_sync(kAllLanes, mine.value, 0);
     float weight = lane_ < routing.top_k ? expf(mine.value - highest) : 0;
@@ -70,6 +71,17 @@ class Chooser {
   }
   __device__ static float score_of(uint32_t key) {
     return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
+  }
+
+  __device__ Choice mix_sparsely(Choice mine) const {
+    const float first = __shfl_sync(kAllLanes, mine.value, 0), second = __shfl_sync(kAllLanes, mine.value, 1);
+    float of_first = 0, of_second = 0;
+    for (const uint32_t key : keys_) {
+      if (key)
+        of_first += rival_weight(score_of(key), first), of_second += rival_weight(score_of(key), second);
+    }
+    of_first = warp_sum(of_first) + rival_weight(second, first), of_second = warp_sum(of_second);
+    return {mine.expert, lane_ < 2 ? 1 / (1 + (lane_ == 0 ? of_first : of_second)) : 0};
   }
 
   __device__ int expert(int i) const { return i * kWarp + lane_; }

@@ -114,7 +114,8 @@ template <int kKeys>
 __device__ int2 shared_rows(const PlacedLayer& placed, const StepTables<kKeys>& tables) {
   const int reachable = tables.misses - tables.unreachable;
   if (reachable == 0) return {};
-  return cpu_rows(placed, (tables.controls.cpu_share * tables.misses - tables.unreachable) / reachable);
+  const float taken = tables.unreachable * tables.controls.whole_cost;
+  return cpu_rows(placed, (tables.controls.cpu_share * (reachable + taken) - taken) / reachable);
 }
 
 // The tasks of an expert are neighbours, so that they run together and share its weights through L2.

@@ -1,3 +1,5 @@
+#include <span>
+
 #include "cuda/onnx/rearrange.h"
 #include "cuda/onnx/standard/elements.cuh"
 
@@ -89,10 +91,54 @@ bool try_transposing(void* to, const void* from, int element_bytes, const Walk& 
   return true;
 }
 
+// Where the elements of one aligned vector of the destination are in the source, from its first.
+struct Pattern {
+  int64_t offsets[kVectorBytes];
+};
+
+// A thread gathers a vector. Its neighbours read the same lines, which L1 holds.
+template <class Word>
+__global__ void gather_vectors_kernel(Word* to, const Word* from, const __grid_constant__ Pattern pattern,
+                                      const __grid_constant__ Walk vectors) {
+  const int64_t item = thread_item();
+  const Offsets at = vectors.locate(min(item, vectors.count - 1));
+  await_previous();
+  Vector<Word> words;
+#pragma unroll
+  for (int i = 0; i < kVectorBytes / int{sizeof(Word)}; ++i) words.at[i] = from[at.a + pattern.offsets[i]];
+  if (item < vectors.count) store_vector(to + at.b, words);
+}
+
+// Whether the destination's innermost axes make whole vectors, and the copy was started so.
+bool try_gathering_vectors(void* to, const void* from, int element_bytes, const Walk& walk, Stream stream) {
+  const int size = kVectorBytes / element_bytes;
+  if (walk.count <= kFewWords || size < 2 || walk.axes[0].stride.a == 1 || !vector_aligned(to)) return false;
+  Pattern pattern{};
+  Walk vectors;
+  int filled = 1;  // elements of the pattern
+  for (const Walk::Axis& axis : std::span(walk.axes, walk.rank)) {
+    const int64_t taken = std::min<int64_t>(axis.extent, size / filled);
+    const bool fits =
+        filled < size ? axis.stride.b == filled && (size / filled) % taken == 0 && axis.extent % taken == 0
+                      : axis.stride.b % size == 0;
+    if (!fits) return false;
+    for (int i = filled; i < filled * taken; ++i)
+      pattern.offsets[i] = pattern.offsets[i - filled] + axis.stride.a;
+    filled *= static_cast<int>(taken);
+    vectors.wrap(axis.extent / taken, {axis.stride.a * taken, axis.stride.b * taken});
+  }
+  visit_word<1, 8>(element_bytes, [&]<class Word>(Word) {
+    launch(gather_vectors_kernel<Word>, thread_per_item(vectors.count), stream, static_cast<Word*>(to),
+           static_cast<const Word*>(from), pattern, vectors);
+  });
+  return true;
+}
+
 }  // namespace
 
 void copy_strided(void* to, const void* from, int element_bytes, const Walk& walk, Stream stream) {
   if (walk.count == 0 || try_transposing(to, from, element_bytes, walk, stream)) return;
+  if (try_gathering_vectors(to, from, element_bytes, walk, stream)) return;
   const Walk::Axis& inner = walk.axes[0];
   const bool contiguous = inner.stride.a == 1 && inner.stride.b == 1;
   const int64_t run_bytes = element_bytes * (contiguous ? inner.extent : 1);

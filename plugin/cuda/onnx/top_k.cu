@@ -87,6 +87,48 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+// For short rows a warp takes a row. Each lane sorts its own keys, and the best of the lanes' first is taken
+// again and again.
+constexpr int kRowsABlock = 8;
+
+template <int kKeys>
+__global__ void short_rows_kernel(const TopK p) {
+  const int lane = threadIdx.x % kWarp;
+  const int64_t row = int64_t{blockIdx.x} * kRowsABlock + threadIdx.x / kWarp;
+  await_previous();
+  if (row >= p.rows) return;
+  Key keys[kKeys];
+#pragma unroll
+  for (int i = 0; i < kKeys; ++i) {
+    const int index = i * kWarp + lane;
+    const float value = load_float(p.input, p.type, row * p.width + min(index, p.width - 1));
+    keys[i] = index < p.width ? key_of(value, p.largest, index) : 0;
+  }
+#pragma unroll
+  for (int end = 1; end < kKeys; ++end) {
+#pragma unroll
+    for (int i = end; i > 0; --i) {
+      const Key lower = min(keys[i - 1], keys[i]);
+      keys[i - 1] = max(keys[i - 1], keys[i]), keys[i] = lower;
+    }
+  }
+  uint32_t mine = 0;  // the lower half of the key of this lane's rank
+#pragma unroll 1
+  for (int rank = 0; rank < p.count; ++rank) {
+    const uint32_t high = keys[0] >> 32, low = uint32_t(keys[0]);
+    const uint32_t winner =
+        __reduce_max_sync(kAllLanes, __reduce_max_sync(kAllLanes, high) == high ? low : 0);
+    if (lane == rank) mine = winner;
+    if (low != winner) continue;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) keys[i] = i + 1 < kKeys ? keys[i + 1] : 0;
+  }
+  if (lane >= p.count) return;
+  const int64_t at = row * p.count + lane, index = ~mine;
+  p.indices[at] = index;
+  store_float(p.values, p.type, at, load_float(p.input, p.type, row * p.width + index));
+}
+
 int64_t kept_keys(const TopK& p) { return int64_t{p.rows} * ceil_div(p.width, kSpan) * p.count; }
 
 }  // namespace
@@ -95,6 +137,10 @@ int64_t workspace_bytes(const TopK& p) { return p.width > kSpan ? 2 * kept_keys(
 
 void select(const TopK& p, void* workspace, Stream stream) {
   if (p.count == 0) return;
+  if (has_short_rows(p.width, p.count)) {
+    const Grid grid{dim3(ceil_div(p.rows, kRowsABlock)), dim3(kRowsABlock * kWarp)};
+    return launch(p.width <= 4 * kWarp ? short_rows_kernel<4> : short_rows_kernel<8>, grid, stream, p);
+  }
   const Key* from = nullptr;
   for (int width = p.width, spans = 0, pass = 0; spans != 1; width = spans * p.count, ++pass) {
     spans = ceil_div(width, kSpan);

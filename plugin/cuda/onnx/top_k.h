@@ -18,6 +18,9 @@ struct TopK {
   bool largest;
 };
 
+// Whether a warp can take a row. Otherwise a block does, which very many short rows would leave idle.
+constexpr bool has_short_rows(int width, int count) { return width <= 256 && count <= 32; }
+
 int64_t workspace_bytes(const TopK& problem);
 void select(const TopK& problem, void* workspace, Stream stream);
 

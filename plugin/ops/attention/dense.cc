@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/attention/scores.h"
 #include "cuda/attention/staging.h"
-#include "ops/attention/sources.h"
+#include "ops/attention/small_heads.h"
 
 namespace spillway::ops {
 namespace {
@@ -74,6 +75,26 @@ void join_mask(const KeyMask& mask, int width, cuda::Attention& p, Context& cont
   bias = bind_bias(sum, "the mask", p, p.tokens);
 }
 
+constexpr int kScoresOutput = 3;
+
+void bind_any_sources(const Sources& sources, cuda::Attention& p, Context& context) {
+  has_small_heads(p) ? bind_padded_sources(sources, p, context) : bind_sources(sources, p, context);
+}
+
+// `given` is the problem before its sources were bound. The scores come first, as the queries may be waiting
+// in the output.
+void run_with_scores(cuda::Attention p, const cuda::Attention& given, cuda::ScoreStage stage, bool tf32,
+                     Context& context) {
+  const Tensor scores = context.output(kScoresOutput, {p.batch, p.heads, p.tokens, p.present.capacity});
+  if (scores && scores.bytes() > 0 && complete(p, context)) {
+    void* const workspace =
+        stage == cuda::ScoreStage::weights ? context.scratch(4 * scores.shape.elements()) : nullptr;
+    cuda::write_scores(p, stage, scores.data, static_cast<float*>(workspace), context.stream());
+  }
+  run_attention(p, tf32, context);
+  if (has_small_heads(given)) unpad_output(p, given, context);
+}
+
 // What MultiHeadAttention and com.microsoft's Attention share.
 class Masked : public Kernel {
  protected:
@@ -85,13 +106,18 @@ class Masked : public Kernel {
   }
 
   void finish(const Sources& sources, cuda::Attention& p, Context& context, int mask_input) const {
-    bind_sources(sources, p, context);
+    const cuda::Attention given = p;
+    bind_any_sources(sources, p, context);
+    attend(p, given, context, mask_input);
+  }
+
+  void attend(cuda::Attention& p, const cuda::Attention& given, Context& context, int mask_input) const {
     const int total = p.present.capacity;
     p.scoring.bias = bind_bias(context.input(5), "attention_bias", p, p.tokens);
     require(!p.scoring.bias.data || p.scoring.bias.width == total, "attention_bias must span ", total,
             " keys, got ", p.scoring.bias.width);
     if (const Tensor mask = context.input(mask_input)) join_mask(read_mask(mask, p), total, p, context);
-    run_attention(p, libraries_.tf32, context);
+    run_with_scores(p, given, cuda::ScoreStage::masked, libraries_.tf32, context);
   }
 
   Libraries& libraries_;
@@ -115,17 +141,17 @@ class Masked : public Kernel {
 class MultiHeadAttention : public Masked {
  public:
   MultiHeadAttention(const Node& node, Libraries& libraries) : Masked(node, libraries) {
-    decline_extensions(node, 10, 3, {"mask_filter_value", "num_heads", "scale", "unidirectional"});
+    decline_extensions(node, 10, 4, {"mask_filter_value", "num_heads", "scale", "unidirectional"});
     check_types(node, is_float, {1, 2, 3, 5, 6, 7});
     require_pairs(node, {6});
     require(node.input(1) || !node.input(2), "there is a value but no key");
-    decline_unless(!node.input(8) && !node.input(9),
-                   "past_sequence_length and cache_indirection are not supported");
+    require(node.input(kPastLength) || !node.input(kOrigins), "cache_indirection needs past_sequence_length");
     const auto size_of_heads = [&](int input) {
       const std::optional<Shape>& shape = node.input(input).shape;
       return !shape || shape->empty() ? -1 : shape->back() / (shape->rank() == 3 ? fixed_.heads : 1);
     };
-    set_declared_sizes(size_of_heads(0), size_of_heads(node.input(2) ? 2 : 0), fixed_);
+    set_declared_sizes(size_of_heads(0), size_of_heads(node.input(2) ? 2 : 0), fixed_,
+                       !node.input(kPastLength));
   }
 
   void run(Context& context) override {
@@ -145,11 +171,60 @@ class MultiHeadAttention : public Masked {
     bind_projection_bias(context.input(3), p, sources);
     if (key.shape.rank() == 4)
       sources.key.bias = sources.value.bias = nullptr;  // these were a present before
-    bind_history(context, p, 6, sources.keys);
-    finish(sources, p, context, 4);
+    if (context.input(kPastLength) && context.input(kPastKey)) {
+      bind_shared_buffer(sources, p, context);
+      return attend(p, p, context, kMask);
+    }
+    bind_history(context, p, kPastKey, sources.keys);
+    finish(sources, p, context, kMask);
   }
 
+  enum Input { kMask = 4, kPastKey = 6, kPastValue, kPastLength, kOrigins };
+
  private:
+  // The past has room for the longest text, and is the present too where the two are bound to one buffer.
+  static void bind_shared_buffer(const Sources& sources, cuda::Attention& p, Context& context) {
+    const Tensor length = context.input(kPastLength), origins = context.input(kOrigins);
+    const Shape shape = context.input(kPastKey).shape;
+    require(length.shape.elements() == 1, "past_sequence_length must be one number, got ", length.shape);
+    require(shape.rank() == 4, "past_key must have 4 dimensions, got ", shape);
+    const int capacity = limited(shape[2], 0, cuda::kMaxAttentionLength, "the past's length");
+    const int held = limited(*length.as<int32_t>(), 0, capacity - sources.keys, "past_sequence_length");
+    const int total = held + sources.keys;
+    require(!origins || (origins.shape.rank() == 3 && origins.shape[2] == capacity &&
+                         origins.shape.product(0, 2) == p.batch),
+            "cache_indirection must be [batch, beams, ", capacity, "] for ", p.batch, " entries, got ",
+            origins.shape);
+
+    const auto append = [&](const Source& fresh, int size, int input, int output, const char* name) {
+      const Shape whole{p.batch, p.heads, capacity, size};
+      const void* const past = data_of(context.input(input), name, whole);
+      const int64_t bytes = whole.elements() * size_of(p.type);
+      void* present = context.output(output, whole).data;
+      if (!present) present = context.scratch(bytes);
+      if (present != past) cuda::copy(present, past, bytes, context.stream());
+      const Strides strides = Strides::by_head(p.heads, capacity, size);
+      const cuda::HeadCopy copy{fresh.data,    after(present, held * strides.token, p.type),
+                                fresh.strides, strides,
+                                fresh.bias,    p.heads,
+                                sources.keys};
+      cuda::copy_heads({&copy, 1}, p.type, 8 * size_of(p.type), p.batch, size, context.stream());
+      if (!origins || origins.shape[1] == 1) return Source{present, strides};
+
+      const int head_bytes = size * size_of(p.type);
+      void* const gathered = context.scratch(Shape{p.batch, p.heads, total, head_bytes}.elements());
+      cuda::gather_beams(
+          {present, gathered, origins.as<int32_t>(), p.batch, static_cast<int>(origins.shape[1]), p.heads,
+           capacity, held, total, head_bytes, context.fault()},
+          context.stream());
+      return Source{gathered, Strides::by_head(p.heads, total, size)};
+    };
+    const Source keys = append(sources.key, p.head_size, kPastKey, 1, "past_key");
+    const Source values = append(sources.value, p.value_size, kPastValue, 2, "past_value");
+    p.lengths.offset = held;
+    bind_sources({sources.query, keys, values, total}, p, context);
+  }
+
   static void bind_packed_keys(const Tensor& both, const cuda::Attention& p, Sources& sources) {
     require(both.shape.rank() == 5, "without value, key must have 5 dimensions, got ", both.shape);
     sources.keys = limited(both.shape[1], 0, cuda::kMaxAttentionLength, "the number of keys");
@@ -172,7 +247,7 @@ class ProjectingAttention : public Masked {
     decline_unless(!node.input(3) || (mask && mask->rank() < 4),
                    "mask_index must declare at most 3 dimensions");
     libraries.check_product(node, true);
-    read_projected_sizes(node, fixed_);
+    read_projected_sizes(node, fixed_, true);
     decline_unless(fixed_.value_size == fixed_.head_size || (!node.input(4) && !node.output(1)),
                    "past and present need keys and values of one size");
   }
@@ -202,7 +277,7 @@ class StandardAttention : public Kernel {
  public:
   StandardAttention(const Node& node, Libraries& libraries) : libraries_(libraries) {
     decline_extensions(
-        node, 7, 3,
+        node, 7, 4,
         {"is_causal", "kv_num_heads", "left_window_size", "q_num_heads", "qk_matmul_output_mode",
          "right_window_size", "scale", "softcap", "softmax_precision"});
     check_types(node, is_float, {1, 2, 4, 5});
@@ -221,7 +296,8 @@ class StandardAttention : public Kernel {
     by_head_ = query->rank() == 4;
     fixed_ = read_attention(node, by_head_ ? nullptr : "q_num_heads");
     set_declared_sizes(query->back() / (by_head_ ? 1 : fixed_.heads),
-                       value->back() / (by_head_ ? 1 : fixed_.kv_heads), fixed_);
+                       value->back() / (by_head_ ? 1 : fixed_.kv_heads), fixed_, true);
+    stage_ = static_cast<cuda::ScoreStage>(ranged_attribute(node, "qk_matmul_output_mode", 0, 0, 3));
 
     const auto window = [&](const char* name) {
       const int64_t keys = node.int_attribute(name).value_or(-1);
@@ -249,7 +325,8 @@ class StandardAttention : public Kernel {
     Sources sources{Layout(p.batch, p.heads, p.tokens, p.head_size, by_head_).of(query, "Q")};
     bind_keys(context, p, sources);
     bind_history(context, p, 4, sources.keys);
-    bind_sources(sources, p, context);
+    const cuda::Attention unpadded = p;
+    bind_any_sources(sources, p, context);
     p.lengths.keys = static_cast<int64_t*>(data_of(context.input(6), "nonpad_kv_seqlen", {p.batch}));
 
     const cuda::Bias given = bind_bias(mask, "attn_mask", p, p.tokens);
@@ -260,11 +337,12 @@ class StandardAttention : public Kernel {
     } else {
       p.scoring.bias = given;
     }
-    run_attention(p, libraries_.tf32, context);
+    run_with_scores(p, unpadded, stage_, libraries_.tf32, context);
   }
 
  private:
   Libraries& libraries_;
+  cuda::ScoreStage stage_;
   bool by_head_;
   cuda::Attention fixed_;
 };
@@ -272,7 +350,9 @@ class StandardAttention : public Kernel {
 }  // namespace
 
 void add_dense_attention_operators(std::vector<Operator>& list) {
-  list.push_back(with_libraries<MultiHeadAttention>({"com.microsoft", "MultiHeadAttention"}));
+  list.push_back(with_libraries<MultiHeadAttention>({.domain = "com.microsoft",
+                                                     .name = "MultiHeadAttention",
+                                                     .host_inputs = {MultiHeadAttention::kPastLength}}));
   list.push_back(with_libraries<ProjectingAttention>({"com.microsoft", "Attention"}));
   list.push_back(with_libraries<StandardAttention>({"", "Attention", 23}));
 }

@@ -35,16 +35,16 @@ void bind_projection_bias(const Tensor& bias, const cuda::Attention& p, Sources&
   sources.value.bias = after(bias.data, 2 * width, p.type);
 }
 
-void set_declared_sizes(int64_t query_size, int64_t value_size, cuda::Attention& p) {
+void set_declared_sizes(int64_t query_size, int64_t value_size, cuda::Attention& p, bool may_pad) {
   decline_unless(query_size > 0 && value_size > 0, "the head sizes are not declared");
-  p.head_size = check_head_size(query_size, p);
-  p.value_size = check_head_size(value_size, p);
+  for (const int64_t size : {query_size, value_size}) check_head_size(may_pad ? round_up(size, 8) : size, p);
+  p.head_size = static_cast<int>(query_size), p.value_size = static_cast<int>(value_size);
   const int larger = std::max(p.head_size, p.value_size);
   decline_unless(is_half(p.type) || larger <= cuda::kMaxFloatHeadSize, "in float32 the head size is at most ",
                  cuda::kMaxFloatHeadSize, ", got ", larger);
 }
 
-void read_projected_sizes(const Node& node, cuda::Attention& p) {
+void read_projected_sizes(const Node& node, cuda::Attention& p, bool may_pad) {
   const int64_t columns = declared(node, 1, 1);
   const auto sizes =
       node.ints_attribute("qkv_hidden_sizes").value_or(std::vector(3, columns < 0 ? 0 : columns / 3));
@@ -53,7 +53,7 @@ void read_projected_sizes(const Node& node, cuda::Attention& p) {
   for (const int64_t size : sizes)
     require(size >= 0 && size % p.heads == 0, "a hidden size of ", size, " does not divide into ", p.heads,
             " heads");
-  set_declared_sizes(sizes[0] / p.heads, sizes[2] / p.heads, p);
+  set_declared_sizes(sizes[0] / p.heads, sizes[2] / p.heads, p, may_pad);
   require(columns < 0 || columns == merged_width(p), "weights must have ", merged_width(p), " columns, got ",
           columns);
 }

@@ -30,7 +30,7 @@ Sources split_three(const void* data, const cuda::Attention& p, bool by_head);
 void bind_projection_bias(const Tensor& bias, const cuda::Attention& p, Sources& sources);
 
 // Sets the head sizes, from a merged projection to queries, keys and values.
-void read_projected_sizes(const Node& node, cuda::Attention& p);
+void read_projected_sizes(const Node& node, cuda::Attention& p, bool may_pad = false);
 // Multiplies input 0 by input 1 into scratch memory, with input 2 as the bias.
 Sources project(const cuda::Attention& p, Libraries& libraries, Context& context);
 
@@ -38,7 +38,8 @@ Sources project(const cuda::Attention& p, Libraries& libraries, Context& context
 // into scratch memory if they must change, and else stay in place.
 void bind_sources(const Sources& sources, cuda::Attention& p, Context& context);
 
-// Sets the head sizes. Declines unless the graph declares supported ones.
-void set_declared_sizes(int64_t query_size, int64_t value_size, cuda::Attention& p);
+// Sets the head sizes. Declines unless the graph declares supported ones, or, if it `may_pad`, ones that
+// small_heads.h can make so.
+void set_declared_sizes(int64_t query_size, int64_t value_size, cuda::Attention& p, bool may_pad = false);
 
 }  // namespace spillway::ops

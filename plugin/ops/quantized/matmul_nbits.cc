@@ -1,6 +1,7 @@
 // com.microsoft::MatMulNBits: Y = A * B^T + bias, with B's codes, scales and zero points as they are given.
 #include <cstring>
 
+#include "ops/quantized/column_order.h"
 #include "ops/quantized/packed_contract.h"
 #include "ops/quantized/scaling_contract.h"
 #include "ops/session.h"
@@ -21,14 +22,12 @@ class MatMulNBits final : public Kernel {
     const int64_t prepacked = node.int_attribute("weight_prepacked").value_or(0);
     require(bits == 2 || bits == 4 || bits == 8, "bits must be 2, 4 or 8, not ", bits);
     require(prepacked >= 0 && prepacked <= 2, "weight_prepacked must be 0, 1 or 2, not ", prepacked);
-    decline_unless(prepacked != 2, "weight_prepacked=2, the layout for sm_90, is not supported");
-    decline_unless(!node.input(kGroupIndex), "g_idx is not supported");
     const int block = block_size(required_int(node, "block_size"), "block_size"),
               stored = round_up(k_, block);
     const int n = matrix_side(required_int(node, "N"), "N");
 
     const DType type = node.input(kA).type;
-    bank_.format = integer_format(bits, prepacked, "bits");
+    bank_.format = integer_format(bits, prepacked == 1, "bits");
     bank_.rows = n,
     bank_.columns = matrix_columns(round_up(stored, kGroup), bank_.format, "K, in whole blocks,");
     require(n % bundle_rows(bank_.format) == 0, "N must be a multiple of ", bundle_rows(bank_.format),
@@ -51,8 +50,17 @@ class MatMulNBits final : public Kernel {
     }
     for (int i = kB; i < kInputs; ++i) {
       const Value& value = node.input(i);
-      if (value.constant && value.shape) check_size(i, *value.shape);
+      if (i != kGroupIndex && value.constant && value.shape) check_size(i, *value.shape);
       if (value && i != kBias) constant_ &= value.constant;
+    }
+    if (node.input(kGroupIndex)) {
+      decline_unless(!prepacked && node.input(kB).constant,
+                     "with g_idx, B must be a constant that is not prepacked");
+      order_ = ColumnOrder::of_groups(node.input(kGroupIndex), k_, block, static_cast<int>(bits));
+    } else if (prepacked == 2) {
+      require(bits != 2 && block >= 32 && k_ == stored,
+              "weight_prepacked=2 needs 4 or 8 bits, and whole blocks of 32 or more");
+      order_ = ColumnOrder::of_sm90(k_, static_cast<int>(bits));
     }
     if (node.input(kA).shape) count_rows(*node.input(kA).shape, k_, "A");
   }
@@ -75,6 +83,7 @@ class MatMulNBits final : public Kernel {
     const Tensor output = context.output(0, shape);
     if (rows == 0) return;
 
+    if (order_) order_->apply(input, codes, bank.rows, session_, context);
     const bool in_place = stored_bytes_ == bank.row_bytes();
     if (!in_place) codes = padded(codes, bank.rows, bank.row_bytes(), context);
     if (k_ < bank.columns) input = padded(input, rows, bank.columns, context);
@@ -121,12 +130,14 @@ class MatMulNBits final : public Kernel {
   Bank bank_;             // without data; its rows are whole groups
   int64_t stored_bytes_;  // of a row of B
   int64_t sizes_[kInputs] = {};
+  std::unique_ptr<ColumnOrder> order_;
 };
 
 }  // namespace
 
 Operator matmul_nbits() {
-  return with_kernel<MatMulNBits>({.domain = "com.microsoft", .name = "MatMulNBits", .on_cpu = true});
+  return with_kernel<MatMulNBits>(
+      {.domain = "com.microsoft", .name = "MatMulNBits", .on_cpu = true, .host_inputs = {kGroupIndex}});
 }
 
 }  // namespace spillway::ops

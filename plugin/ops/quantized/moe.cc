@@ -25,13 +25,14 @@ constexpr int kMixing = 14, kFirstActivationScale = 17;
 template <class RowsOf, class ReadWeights>
 ExpertContract read_layer(const Node& node, const Fc (&inputs)[kProjections], RowsOf rows_of,
                           ReadWeights read_weights) {
-  decline_unless(node.int_attribute("use_sparse_mixer").value_or(0) == 0,
-                 "use_sparse_mixer is not supported");
   ExpertContract contract{.scores_name = "router_probs", .mixing_input = kMixing};
   ExpertLayer& layer = contract.layer;
   const Value& fc1 = node.input(inputs[kGate].weights);
   layer.experts = count_experts(constant_shape(fc1, "fc1_experts_weights", 3)[0]);
   layer.routing = read_routing(node, layer.experts, false);
+  layer.routing.sparse_mixer = node.int_attribute("use_sparse_mixer").value_or(0) != 0;
+  require(!layer.routing.sparse_mixer || (layer.routing.top_k == 2 && !node.input(kMixing)),
+          "use_sparse_mixer needs a k of 2, and takes no router_weights");
 
   const std::string name = node.string_attribute("activation_type").value_or("relu");
   const bool has_fc3 = bool(node.input(inputs[kUp].weights)), glu = name == "swiglu" || name == "geglu";
@@ -96,11 +97,13 @@ class QMoEReader {
         prepacked_(node.int_attribute("weights_prepacked").value_or(-1)),
         block_(std::max<int64_t>(node.int_attribute("block_size").value_or(0), 0)),
         prepacked_by_option_(session.options().qmoe_prepacked) {
-    decline_unless(kind_ != "wfp4afp8", "FP8 activations are not supported");
+    // Activations keep their own type, as they do in ONNX Runtime before sm_100, and so need no scales.
+    const bool has_activation_scales = kind_ == "wfp4afp8";
+    if (has_activation_scales) kind_ = "fp4";
     require(kind_ == "int" || kind_ == "fp4" || kind_ == "nvfp4" || kind_ == "fp8",
-            "quant_type must be int, fp4, nvfp4 or fp8, not '", kind_, "'");
+            "quant_type must be int, fp4, nvfp4, fp8 or wfp4afp8, not '", kind_, "'");
     require(prepacked_ >= -1 && prepacked_ <= 1, "weights_prepacked must be -1, 0 or 1, not ", prepacked_);
-    for (size_t i = kFirstActivationScale; i < node.inputs.size(); ++i)
+    for (size_t i = kFirstActivationScale; i < node.inputs.size() && !has_activation_scales; ++i)
       require(!node.input(i), "'", node.input(i).name, "' is a scale for FP8 activations, but quant_type is ",
               kind_);
   }
@@ -206,7 +209,7 @@ class QMoEReader {
   }
 
   const Node& node_;
-  const std::string kind_;
+  std::string kind_;
   const int64_t prepacked_, block_;
   const std::optional<bool> prepacked_by_option_;
 };
@@ -233,6 +236,11 @@ Operator expert_operator(const char* name, std::vector<int> constants) {
                 };
                 if (node.string_attribute("activation_type") != "swiglu" && has_swiglu_constants(node))
                   warn("activation_alpha, activation_beta and swiglu_limit have no effect except on swiglu");
+                if (node.string_attribute("quant_type") == "wfp4afp8")
+                  warn("the activations are not rounded to FP8, so their scales have no effect");
+                if (node.int_attribute("use_sparse_mixer") > 0 &&
+                    node.int_attribute("normalize_routing_weights") == 1)
+                  warn("normalize_routing_weights has no effect with use_sparse_mixer");
                 if (node.int_attribute("accuracy_level") == 1 && session.options().quantize_activations)
                   warn(
                       "accuracy_level has no effect; ep.spillway.quantize_activations=0 keeps activations in "

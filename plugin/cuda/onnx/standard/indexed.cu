@@ -24,20 +24,24 @@ __device__ int64_t locate(const Lookup& p, int64_t entry, Fault* fault) {
   return at.a;
 }
 
-__device__ int64_t locate(const Padding& p, int64_t entry, Fault*) {
+// The place along an axis of the source that an index, counted from its start, reads.
+__device__ int64_t fold_back(Padding::Mode mode, const Padding::Axis& axis, int64_t index) {
+  if (index >= 0 && index < axis.extent) return index;
+  if (mode == Padding::constant) return kNowhere;
+  if (mode == Padding::edge) return index < 0 ? 0 : axis.extent - 1;
+  const int64_t phase = axis.period.remainder(magnitude(index)), back = axis.period.value - phase;
+  return mode == Padding::reflect ? min(phase, back) : index < 0 && phase != 0 ? back : phase;
+}
+
+// `entry` counts over the axes from `first_axis` on.
+__device__ int64_t locate(const Padding& p, int64_t entry, Fault*, int first_axis = 0) {
   int64_t offset = 0;
 #pragma unroll 1
-  for (int i = 0; i < p.rank; ++i) {
+  for (int i = first_axis; i < p.rank; ++i) {
     const Padding::Axis& axis = p.axes[i];
     const int64_t outer = axis.padded.quotient(entry);
-    int64_t index = entry - outer * axis.padded.value - axis.before;
-    if (index < 0 || index >= axis.extent) {
-      if (p.mode == Padding::constant) return kNowhere;
-      const int64_t phase = axis.period.remainder(magnitude(index)), back = axis.period.value - phase;
-      index = p.mode == Padding::edge      ? (index < 0 ? 0 : axis.extent - 1)
-              : p.mode == Padding::reflect ? min(phase, back)
-                                           : (index < 0 && phase != 0 ? back : phase);
-    }
+    const int64_t index = fold_back(p.mode, axis, entry - outer * axis.padded.value - axis.before);
+    if (index == kNowhere) return kNowhere;
     offset += index * axis.stride;
     entry = outer;
   }
@@ -118,6 +122,66 @@ void move(const Entries& entries, const Mapping& mapping, Stream stream) {
          mapping);
 }
 
+// For entries of one word. Rows are cut into stretches. Each lane locates one, which is the costly part, and
+// then its warp copies the 32 of them, several at once.
+constexpr int kWordsALane = 2, kStretch = kWordsALane * kWarp, kStretchesAtOnce = 8;
+
+template <class Word>
+__global__ void pad_rows_kernel(const Entries p, const __grid_constant__ Padding padding, Divisor stretches,
+                                int64_t rows) {
+  const Padding::Axis& axis = padding.axes[0];
+  const int width = static_cast<int>(axis.padded.value), before = static_cast<int>(axis.before);
+  const int64_t my_row = stretches.quotient(thread_item());
+  const bool exists = my_row < rows;
+  const int64_t my_source = exists ? locate(padding, my_row, nullptr, 1) : kNowhere;
+  const int my_first = exists ? static_cast<int>(thread_item() - my_row * stretches.value) * kStretch : width;
+  const int lane = threadIdx.x % kWarp;
+  await_previous();
+
+#pragma unroll 1
+  for (int start = 0; start < kWarp; start += kStretchesAtOnce) {
+    Word words[kStretchesAtOnce][kWordsALane];
+    int first[kStretchesAtOnce];
+#pragma unroll
+    for (int s = 0; s < kStretchesAtOnce; ++s) {
+      const int64_t source = __shfl_sync(kAllLanes, my_source, start + s);
+      first[s] = __shfl_sync(kAllLanes, my_first, start + s) + lane;
+#pragma unroll
+      for (int i = 0; i < kWordsALane; ++i) {
+        const int column = first[s] + i * kWarp;
+        int index = column - before;
+        if (padding.mode != Padding::constant && column < width) index = fold_back(padding.mode, axis, index);
+        const bool is_read = source != kNowhere && unsigned(index) < unsigned(axis.extent);
+        words[s][i] =
+            is_read ? static_cast<const Word*>(p.from)[source + index] : static_cast<Word>(p.filler);
+      }
+    }
+#pragma unroll
+    for (int s = 0; s < kStretchesAtOnce; ++s) {
+      Word* const to = static_cast<Word*>(p.to) + __shfl_sync(kAllLanes, my_row, start + s) * width;
+#pragma unroll
+      for (int i = 0; i < kWordsALane; ++i) {
+        if (first[s] + i * kWarp < width) to[first[s] + i * kWarp] = words[s][i];
+      }
+    }
+  }
+}
+
+// Whether the last axis is the padded one and long enough for a warp, and the copy was started so.
+bool try_padding_rows(const Entries& entries, const Padding& padding, Stream stream) {
+  const int64_t width = padding.axes[0].padded.value;
+  const bool is_word =
+      entries.bytes <= 8 && widest_word(entries.to, entries.from, entries.bytes) == entries.bytes;
+  if (padding.rank == 0 || !is_word || width < kWarp || width > 1 << 30 || padding.axes[0].before > 1 << 30)
+    return false;
+  const int64_t rows = entries.count / width, stretches = ceil_div(width, kStretch);
+  visit_word<1, 8>(static_cast<int>(entries.bytes), [&]<class Word>(Word) {
+    launch(pad_rows_kernel<Word>, thread_per_item(rows * stretches), stream, entries, padding,
+           Divisor(stretches), rows);
+  });
+  return true;
+}
+
 template <class T>
 __device__ void update_atomically(T* place, T value, Update update) {
   if constexpr (!std::is_integral_v<T> || std::is_same_v<T, int32_t>) {
@@ -158,6 +222,8 @@ __global__ void update_kernel(const __grid_constant__ Words p, const __grid_cons
 
 void gather(const Entries& entries, const std::variant<Lookup, Padding, Band, Reversal>& mapping,
             Stream stream) {
+  const Padding* const padding = std::get_if<Padding>(&mapping);
+  if (padding && try_padding_rows(entries, *padding, stream)) return;
   std::visit([&](const auto& chosen) { move<false>(entries, chosen, stream); }, mapping);
 }
 

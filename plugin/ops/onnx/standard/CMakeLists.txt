@@ -3,6 +3,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   contract.cc
   generate.cc
   indexed.cc
+  random.cc
   rearrange.cc
   select.cc
   shape.cc

@@ -32,9 +32,9 @@ class TopK : public Kernel {
     const int64_t outer = shape.product(0, axis), inner = shape.product(axis + 1, shape.rank());
     void* const values = context.output(0, shape).data;
     int64_t* const indices = context.output(1, shape).as<int64_t>();
-    // Selecting takes a block a row, which short rows would leave idle.
-    if (is_float(input.type) && inner == 1 && count <= cuda::kMaxTopCount &&
-        (width > cuda::kMaxTopCount || outer <= cuda::kMaxTopCount)) {
+    const bool fills_the_gpu =
+        cuda::has_short_rows(width, count) || width > cuda::kMaxTopCount || outer <= cuda::kMaxTopCount;
+    if (is_float(input.type) && inner == 1 && count <= cuda::kMaxTopCount && fills_the_gpu) {
       const cuda::TopK problem{
           input.data, values, indices, input.type, narrow<int>(outer, "the number of rows"),
           width,      count,  largest_};
