@@ -19,13 +19,13 @@ def anonymous_bytes():
 
 
 @pytest.mark.gpu
-def test_20000_steps_with_a_tiny_cache_and_shifting_routes(stack, stack_path, rng):
+def test_many_steps_with_a_tiny_cache_and_shifting_routes(stack, stack_path, rng):
     # Any growth of the sessions' device memory fails a run.
     limit = {"gpu_device_mem_limit": 32 << 20, "device_working_bytes": 8 << 20}
     resident = Runner(stack, stack_path, graphs=True, **limit)
     link_alone = Runner(stack, stack_path, 0.1, True, cpu_execution="disabled", **limit)
     hybrid = Runner(stack, stack_path, 0.1, True, cpu_execution="enabled", cpu_threads=3, **limit)
-    for step in range(20000):
+    for step in range(int(os.environ.get("SPILLWAY_TEST_STEPS", 20000))):
         if step == 2000:
             settled = anonymous_bytes()
         feeds = stack.feeds(rng, 1 + step % 2, [step // 70 % 16, step // 110 % 16])
