@@ -191,7 +191,7 @@ def test_damaged_weights_give_an_error_and_not_text(device, tmp_path):
 
 @pytest.mark.gpu
 def test_a_cache_larger_than_the_gpu_leaves_the_process_usable():
-    with pytest.raises(SpillwayError, match=r"out of device memory.*for the KV cache"):
+    with pytest.raises(SpillwayError, match="out of device memory: the KV cache for 1,073,741,824 tokens"):
         Model(tiny("llama").gguf, device="gpu", cache_tokens=2**30)
     tokens = random_tokens(9)
     assert_close(
