@@ -169,6 +169,16 @@ void a_spare_copy_stays_once_the_device_gives_its_expert_up() {
   }
 }
 
+void an_expert_stays_exposed_until_it_has_reached_the_device() {
+  Rig rig(true, 0.85, 1);
+  rig.serve(0, std::array{15});
+  for (int use = 0; use < 5; ++use) rig.device->use(15);
+  const auto swaps = rig.device->begin_swaps(1e9, true);
+  require(swaps.size() == 1 && swaps[0].incoming == 15, "it was not promoted");
+  rig.review();
+  require(rig.table.contains(15), "its slot was given up");
+}
+
 void the_most_used_are_pinned() {
   for (const bool reads : {false, true}) {
     Rig rig(reads, reads ? 0.8 : 0.2, reads ? 0.25 : 1);
@@ -203,5 +213,6 @@ int main() {
   return spillway::run_tests({nothing_is_read_while_it_is_replaced,
                               ram_that_holds_what_the_device_lacks_spares_the_disk,
                               a_spare_copy_stays_once_the_device_gives_its_expert_up,
+                              an_expert_stays_exposed_until_it_has_reached_the_device,
                               the_most_used_are_pinned, a_short_read_loses_no_slot});
 }

@@ -73,13 +73,17 @@ def test_a_broken_capture_still_runs_once_and_is_tried_again(operator, capfd):
     other = np.eye(16, dtype=F32) if operator == "MatMul" else np.zeros(16, F32)
     sides = [{name: (F32, [16, 16])} for name in "xy"]
     model = make_model(nodes, *sides, {"other": other, "one": np.ones(1, F32)})
-    session = open_session(model, "gpu", provider_options={"enable_cuda_graph": "1"}, severity=1)
-    state = driver.Buffer(np.zeros((16, 16), F32))
-    binding = driver.bind(session, {"x": state}, {"y": state})
     with another_thread_synchronizing():
-        for _ in range(10):
-            session.run_with_iobinding(binding)
-    assert "broke the capture" in capfd.readouterr().err
+        for _ in range(200):  # on a GPU that others use too, that thread often sleeps through a capture
+            session = open_session(model, "gpu", provider_options={"enable_cuda_graph": "1"}, severity=1)
+            state = driver.Buffer(np.zeros((16, 16), F32))
+            binding = driver.bind(session, {"x": state}, {"y": state})
+            for _ in range(10):
+                session.run_with_iobinding(binding)
+            if "broke the capture" in capfd.readouterr().err:
+                break
+        else:
+            pytest.fail("no capture was broken")
     for _ in range(40):
         session.run_with_iobinding(binding)
     assert "Replaying" in capfd.readouterr().err

@@ -14,9 +14,9 @@ constexpr int64_t kMovedBytes = 8 << 20;  // in a review, which holds up the nex
 constexpr float kMargin = 2;              // uses by which an expert must lead to be moved
 constexpr int kQuietReviews = 8;          // of which one is made though nothing was read
 
-// What losing an expert from RAM would cost.
+// What losing an expert from RAM would cost. One that is on its way to the device is still needed.
 float worth(int entry, const ExpertCache& device) {
-  return entry < 0 ? -2 : device.has_or_awaits(entry) ? -1 : device.score(entry);
+  return entry < 0 ? -2 : device.slot(entry) != ExpertCache::kAbsent ? -1 : device.score(entry);
 }
 
 }  // namespace
