@@ -11,12 +11,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <random>
 #include <system_error>
 #include <thread>
 
+#include "base/common.h"
 #include "base/control_groups.h"
 #include "base/error.h"
 
@@ -86,14 +88,16 @@ ArmFeatures arm_features() {
 #endif
 }
 
+static bool is_cached(const uint8_t* mapped) {
+  const uintptr_t page = reinterpret_cast<uintptr_t>(mapped) / page_size() * page_size();
+  unsigned char state = 0;
+  return mincore(reinterpret_cast<void*>(page), 1, &state) == 0 && state & 1;
+}
+
 double cached_fraction(const uint8_t* start, int64_t bytes) {
   constexpr int kSamples = 64;
   int cached = 0;
-  for (int i = 0; i < kSamples; ++i) {
-    const uintptr_t at = reinterpret_cast<uintptr_t>(start + bytes * (2 * i + 1) / (2 * kSamples));
-    unsigned char state = 0;
-    cached += mincore(reinterpret_cast<void*>(at / page_size() * page_size()), 1, &state) == 0 && state & 1;
-  }
+  for (int i = 0; i < kSamples; ++i) cached += is_cached(start + bytes * (2 * i + 1) / (2 * kSamples));
   return double(cached) / kSamples;
 }
 
@@ -142,6 +146,7 @@ File::File(std::string path)
     size_ = status.st_size;
     modified_ = modification_time(status);
   }
+  direct_ = open(concat("/proc/self/fd/", descriptor_).c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
 }
 
 bool File::has_changed() const {
@@ -153,6 +158,7 @@ bool File::has_changed() const {
 File::~File() {
   if (mapping_) munmap(mapping_, size_);
   close(descriptor_);
+  if (direct_ >= 0) close(direct_);
 }
 
 void File::read(int64_t offset, int64_t bytes, void* to) const {
@@ -164,6 +170,24 @@ void File::read(int64_t offset, int64_t bytes, void* to) const {
            got ? last_error() : "the file ends there");
     }
     done += got;
+  }
+}
+
+// A direct read takes whole blocks, so it goes through a buffer that stays in the core's cache.
+void File::read_past_cache(int64_t offset, int64_t bytes, void* to) const {
+  constexpr int64_t kBlock = 4096, kBuffer = 1 << 20;
+  if (direct_ < 0 || is_cached(static_cast<const uint8_t*>(mapping_) + offset + bytes / 2))
+    return read(offset, bytes, to);
+  thread_local const std::shared_ptr<uint8_t> buffer = allocate_pages(kBuffer);
+  for (int64_t done = 0; done < bytes;) {
+    const int64_t skipped = (offset + done) % kBlock, wanted = std::min(bytes - done, kBuffer - skipped);
+    const ssize_t got =
+        pread(direct_, buffer.get(), round_up(skipped + wanted, kBlock), offset + done - skipped);
+    uint8_t* const next = static_cast<uint8_t*>(to) + done;
+    if (got < skipped + wanted)
+      return read(offset + done, bytes - done, next);  // which names any lasting cause
+    std::memcpy(next, buffer.get() + skipped, wanted);
+    done += wanted;
   }
 }
 

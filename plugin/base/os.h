@@ -76,6 +76,10 @@ class File {
   // Reads exactly `bytes`, or throws. Safe from several threads.
   void read(int64_t offset, int64_t bytes, void* to) const;
 
+  // The same, but bytes that the page cache lacks do not enter it, which takes half the time and no memory.
+  // The file must have been mapped.
+  void read_past_cache(int64_t offset, int64_t bytes, void* to) const;
+
   // Advice about a range: to start reading it into the page cache, and to drop it from there.
   void prefetch(int64_t offset, int64_t bytes) const;
   void forget(int64_t offset, int64_t bytes) const;
@@ -85,7 +89,7 @@ class File {
 
  private:
   std::string path_;
-  int descriptor_;
+  int descriptor_, direct_ = -1;  // the second bypasses the page cache, if the file system can
   int64_t size_ = 0, modified_ = 0;
   void* mapping_ = nullptr;
 };

@@ -85,11 +85,29 @@ void only_an_untouched_mapping_shows_its_file() {
   munmap(theirs, 2 * page);
 }
 
+void reads_past_the_cache_start_and_end_at_any_byte() {
+  const std::string path = "system_test.direct.bin";
+  std::string content((3 << 20) + 77, 0);
+  for (size_t i = 0; i < content.size(); ++i) content[i] = static_cast<char>(i % 251);
+  replace_file(path, content);
+  File file(path);
+  file.map();
+  std::filesystem::remove(path);
+  file.forget(0, file.size());
+  for (const auto& [offset, bytes] : {std::pair(0, 4096), {4095, 2}, {33, 2 << 20}, {(3 << 20) - 5, 82}}) {
+    std::string found(bytes, 0);
+    file.read_past_cache(offset, bytes, found.data());
+    require(found == content.substr(offset, bytes), "the bytes from ", offset, " differ");
+  }
+  require_error("the file ends there", [&] { file.read_past_cache(3 << 20, 78, content.data()); });
+}
+
 }  // namespace
 }  // namespace spillway::os
 
 int main() {
   using namespace spillway::os;
   return spillway::run_tests({the_tightest_ancestor_holds_in_version_2, a_container_sees_part_of_version_1,
-                              without_groups_there_is_no_limit, only_an_untouched_mapping_shows_its_file});
+                              without_groups_there_is_no_limit, only_an_untouched_mapping_shows_its_file,
+                              reads_past_the_cache_start_and_end_at_any_byte});
 }

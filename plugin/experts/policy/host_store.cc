@@ -61,7 +61,7 @@ void HostStore::read_piece(const Layer& layer, int expert, int64_t begin, int64_
     if (!uses_reads_) {
       std::memcpy(to + first - begin, tensor.data + at, bytes);
     } else {
-      tensor.file->read(tensor.offset + at, bytes, to + first - begin);
+      tensor.file->read_past_cache(tensor.offset + at, bytes, to + first - begin);
     }
   }
 }
