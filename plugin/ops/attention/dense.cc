@@ -308,6 +308,9 @@ class StandardAttention : public Kernel {
               right = flag(node, "is_causal") ? 0 : window("right_window_size");
     if (left >= 0) fixed_.scoring.window = left + 1;
     fixed_.scoring.causal = right >= 0, fixed_.scoring.ahead = std::max(right, 0);
+    const bool hides_keys = left >= 0 || right >= 0 || mask == DType::boolean || node.input(6);
+    decline_unless(!node.output(kScoresOutput) || stage_ != cuda::ScoreStage::masked || !hides_keys,
+                   "the score of a hidden key would be -inf, where ONNX Runtime gives the lowest float");
   }
 
   void run(Context& context) override {
