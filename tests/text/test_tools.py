@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from onnxruntime_ep_spillway import Model, SpillwayError, Text, ToolCall
+from onnxruntime_ep_spillway.text.calls import typed_text
 from support.engine import tokens_in
 from support.scripted import (
     CHATML,
@@ -278,10 +279,15 @@ def test_which_calls_come_back(tmp_path, monkeypatch, options, count, text):
     assert (joined(events, Text), events[-1].usage.stop) == (text, "end")
 
 
-def test_a_keyword_of_a_tool_that_cannot_be_enforced_is_logged(tmp_path, caplog):
-    tools = [tool("f", ids={"type": "array", "uniqueItems": True})]
-    family("hermes", tmp_path).open().chat("Q", tools=tools, tool_choice="required")
-    assert "not enforced" in caplog.text and "uniqueItems" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "kind", "keyword"),
+    [("hermes", "array", "uniqueItems"), ("gemma", "array", "uniqueItems"), ("glm", "string", "minLength")],
+)
+def test_a_keyword_of_a_tool_that_cannot_be_enforced_is_logged(name, kind, keyword, tmp_path, caplog):
+    typed_text._warn_of.cache_clear()
+    tools = [tool("f", ids={"type": kind, keyword: 1 if kind == "string" else True})]
+    family(name, tmp_path).open().chat("Q", tools=tools, tool_choice="required")
+    assert "not enforced" in caplog.text and keyword in caplog.text
 
 
 @pytest.mark.parametrize(

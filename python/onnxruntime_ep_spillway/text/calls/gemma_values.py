@@ -8,11 +8,23 @@ from typing import Any
 from ..lark import ANY_TEXT, Lark, either, literal
 from ..tools import Schema
 from .reader import MalformedError, Reader, parse_json
-from .typed_text import PYTHON_WORDS, alternatives_of, choices_of, types_of
+from .typed_text import (
+    PYTHON_WORDS,
+    STRING_KEYWORDS,
+    alternatives_of,
+    choices_of,
+    types_of,
+    warn_of_unenforced,
+)
 
 _QUOTE = '<|"|>'
 _DEEPEST = 100
 _BARE_KEY = "[A-Za-z0-9_.$-]{1,256}"
+_UNENFORCED = (
+    *STRING_KEYWORDS,
+    *("uniqueItems", "prefixItems", "contains", "allOf", "not", "if"),
+    *("minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"),
+)
 _ANY_VALUE: Schema = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 
 
@@ -86,9 +98,11 @@ class ValueGrammar:
 
     def arguments(self) -> str:
         """What stands between the braces."""
+        warn_of_unenforced(self._root, _UNENFORCED)
         members = self._members(self._root)
         while self._waiting:
             schema = self._waiting.pop()
+            warn_of_unenforced(schema, _UNENFORCED)
             self._lark.define(self._names[id(schema)], either(self._options(schema)))
         return members
 

@@ -1,13 +1,18 @@
 """For the syntaxes that write each argument as bare text, whose type only the schema can tell."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..lark import Lark, either, literal
 from ..tools import Schema
 from .reader import MalformedError, Reader, parse_json
 
+_log = logging.getLogger(__name__)
+
+STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -54,6 +59,17 @@ def types_of(schema: Schema) -> set[str]:
     return types | {"null"} if schema.get("nullable") else types
 
 
+@functools.lru_cache(maxsize=64)  # clients send the same tools with every request
+def _warn_of(keyword: str) -> None:
+    _log.warning("A part of a tool's parameters is not enforced in this model's syntax: %s", keyword)
+
+
+def warn_of_unenforced(schema: Schema, keywords: Sequence[str]) -> None:
+    for keyword in keywords:
+        if schema.get(keyword):
+            _warn_of(keyword)
+
+
 def read_text(reader: Reader, closing: str, next_argument: str, call_closing: str) -> str:
     """A `closing` tag is a part of the value unless the call goes on after it.
 
@@ -95,6 +111,8 @@ def _value_grammar(lark: Lark, key: str, parameters: Schema, ending: str) -> str
     alternatives = alternatives_of(schema, parameters)
     strings = [each for each in alternatives if "string" in types_of(each)]
     if not alternatives or not all(map(choices_of, strings)):
+        for each in strings:
+            warn_of_unenforced(each, STRING_KEYWORDS)
         return lark.text_through(ending)
     shared = {name: parameters[name] for name in ("$defs", "definitions") if name in parameters}
     if not strings:
