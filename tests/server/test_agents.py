@@ -1,6 +1,6 @@
 """Real coding agents make an edit that a scripted model dictates. `nox -s agents` runs this file.
 
-The settings are those of docs/server.md. An agent gets none of this process's environment but its PATH.
+The settings are the manual's. An agent gets none of this process's environment but its PATH.
 """
 
 import os
