@@ -45,8 +45,11 @@ def memory(report):
         ({}, "GGGG"),
         ({LIMIT: TWO_LAYERS}, "GGCC"),
         ({LIMIT: 0}, "CCCC"),
-        ({SETTINGS: f"{TWO_LAYERS >> 10},"}, "GGCC"),
-        ({SETTINGS: f"{TWO_LAYERS >> 10},", LIMIT: TWO_LAYERS - 4 * MIB}, "GCCC"),
+        # 1.24.4 itself refuses this setting without the name of a file.
+        pytest.param({SETTINGS: f"{TWO_LAYERS >> 10},"}, "GGCC", marks=since(30)),
+        pytest.param(
+            {SETTINGS: f"{TWO_LAYERS >> 10},", LIMIT: TWO_LAYERS - 4 * MIB}, "GCCC", marks=since(30)
+        ),
         ({LIMIT: TWO_LAYERS, SHAPES: f"t0:[256,{WIDTH}]"}, "GCCC"),
     ],
 )
