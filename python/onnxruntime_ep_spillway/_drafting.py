@@ -145,8 +145,7 @@ def open_engine(
                 if isinstance(model, Header):
                     model = replace(model, context=min(model.context, small.backend.context))
                 if isinstance(small.backend, PagedBackend):
-                    sizes = small.backend.sizes
-                    beside_bytes = sizes.page_bytes() - sizes.page_bytes(sizes.first_pages)
+                    beside_bytes = small.backend.sizes.growth_bytes
 
     speculative = bool(drafter or (isinstance(model, Header) and model.drafter))
     backend = open_backend(model, device, offload, dtype, limits, speculative, beside_bytes=beside_bytes)

@@ -75,10 +75,8 @@ class Model:
         host_cache_bytes: int | None = None,
         kv_cache: str = "auto",
     ) -> None:
-        self.device, limits = (
-            choose_device(device),
-            Limits(sequences, cache_tokens, host_cache_bytes, kv_cache),
-        )
+        self.device = choose_device(device)
+        limits = Limits(sequences, cache_tokens, host_cache_bytes, kv_cache)
         header = read_model(source, context)
         self.name = short_name(header.path)
         self._tokenizer = open_tokenizer(header)

@@ -95,6 +95,11 @@ class Sizes:
         return sum(pool.page_bytes * min(count, most) for pool, count in pairs)
 
     @property
+    def growth_bytes(self) -> int:
+        """Of the pages that take memory only once texts need them."""
+        return self.page_bytes() - self.page_bytes(self.first_pages)
+
+    @property
     def state_bytes(self) -> int:
         return 4 * self.state_floats * self.slots
 
@@ -250,7 +255,7 @@ def lendable_bytes(model: Footprint, sizes: Sizes, room: Room) -> int:
     if sizes.is_resident:  # that is settled, so small errors in the estimates must not change it
         return min(max(room.running_bytes // 4, 1), _USUAL_ACTIVATIONS // 2)
     activations = min(activation_bytes(model, sizes.context), room.free_bytes // 4)
-    return sizes.page_bytes() - sizes.page_bytes(sizes.first_pages) + activations
+    return sizes.growth_bytes + activations
 
 
 def has_room_for_drafter(model: Footprint, offload: OffloadOptions, free_bytes: int) -> bool:
