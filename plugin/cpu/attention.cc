@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "cpu/grouped.h"
 #include "cpu/kernels.h"
+#include "cpu/key_spans.h"
 #include "cpu/rows.h"
 #include "cpu/split.h"
 
@@ -41,6 +42,24 @@ int count_dense_tokens(const Selection& selection, const BatchEntry& entry) {
   return dense;
 }
 
+float* output_of(const Attention& p, const BatchEntry& entry, int token, int head) {
+  return static_cast<float*>(p.output) + p.output_strides(entry.index, head, entry.first_token + token);
+}
+
+// An entry that has tokens, and how its work is divided.
+struct Work {
+  BatchEntry entry;
+  int dense_tokens;
+  KeySpans spans;  // of those
+};
+
+// Some queries of one key-value head, against one span of its keys or against a selection.
+struct Block {
+  const Work* work;
+  int head, first, count, span;
+  const Selection* selection;
+};
+
 // One key-value head of one entry, and the queries that share it, ordered by token and then by head.
 class SharedHead {
  public:
@@ -64,16 +83,17 @@ class SharedHead {
   }
 
   // With a selection, the queries must be of one token.
-  void attend(int64_t first, int count, const Selection* selection, const Kernels& isa) const {
+  void attend(const Block& block, const Kernels& isa) const {
+    const int first = block.first, count = block.count;
+    const Selection* const selection = block.selection;
     const Scoring& scoring = p_.scoring;
     const int group = p_.heads / p_.kv_heads;
     std::vector<HeadCache::Row> selected;
-    if (selection) selected = list_rows(*selection, static_cast<int>(first / group));
+    if (selection) selected = list_rows(*selection, first / group);
     Query queries[kBlockQueries];
     for (int i = 0; i < count; ++i) {
       Query& query = queries[i];
-      const auto token = static_cast<int>((first + i) / group);
-      const auto head = static_cast<int>(head_ * group + (first + i) % group);
+      const int token = (first + i) / group, head = head_ * group + (first + i) % group;
       read_query(token, head, query.values);
       for (int j = 0; j < p_.head_size; ++j) query.values[j] *= scoring.scale;
       const int own_end = std::min(entry_.past + token + 1, entry_.total);
@@ -81,8 +101,9 @@ class SharedHead {
       query.end = scoring.causal ? own_end : entry_.total;
       if (selection) query.begin = 0, query.end = static_cast<int>(selected.size());
       query.sink = !scoring.has_sink ? -INFINITY : scoring.sink ? floats(scoring.sink)[head] : 0;
-      query.output =
-          static_cast<float*>(p_.output) + p_.output_strides(entry_.index, head, entry_.first_token + token);
+      query.output = output_of(p_, entry_, token, head);
+      query.log_sum = nullptr;
+      if (!selection) block.work->spans.confine(query, int64_t{token} * p_.heads + head, block.span);
     }
     HeadCache cache = p_.grouped.bits ? widen({queries, size_t(count)}) : cache_;
     if (selection) cache.selected = selected.data();
@@ -186,6 +207,41 @@ class SharedHead {
   HeadCache cache_;
 };
 
+// A step's keys are divided until the batch has about kWantedBlocks. A prompt has blocks enough.
+Work divide_keys(const Attention& p, const BatchEntry& entry, const Selection& selection) {
+  constexpr int kStepTokens = 8, kWantedBlocks = 64;
+  const int dense = count_dense_tokens(selection, entry);
+  const bool is_step = dense == entry.tokens && dense <= kStepTokens;
+  const int most = is_step ? static_cast<int>(ceil_div(kWantedBlocks, int64_t{p.batch} * p.kv_heads)) : 1;
+  const int begin = std::max(std::min(entry.past + 1, entry.total) - p.scoring.window, 0);
+  return {entry, dense, KeySpans(begin, entry.total, most, int64_t{dense} * p.heads, p.value_size)};
+}
+
+// Each block of queries reads the cache anew, so blocks are as large as still gives each of `threads` one.
+// Returns their work, as `split` counts it.
+int64_t add_blocks(const Attention& p, const Work& work, const Selection& selection, int64_t threads,
+                   std::vector<Block>& blocks) {
+  const BatchEntry& entry = work.entry;
+  const int group = p.heads / p.kv_heads, queries = work.dense_tokens * group, spans = work.spans.count();
+  const auto size = static_cast<int>(
+      std::clamp<int64_t>(ceil_div(queries, ceil_div(threads, p.kv_heads * spans)), 1, kBlockQueries));
+  int64_t cost = 0;
+  for (int head = 0; head < p.kv_heads; ++head) {
+    for (int first = round_up(queries, size) - size; first >= 0; first -= size) {  // the most keys first
+      for (int span = 0; span < spans; ++span)
+        blocks.push_back({&work, head, first, std::min(size, queries - first), span});
+      cost += int64_t{8 + size} * entry.total;
+    }
+    for (int token = work.dense_tokens; token < entry.tokens; ++token) {
+      for (int done = 0; done < group; done += kBlockQueries)
+        blocks.push_back(
+            {&work, head, token * group + done, std::min(kBlockQueries, group - done), 0, &selection});
+      cost += int64_t{8 + group} * (kPageTokens + selection.counts[entry.first_token + token]);
+    }
+  }
+  return cost * p.head_size / 2;
+}
+
 }  // namespace
 
 BatchEntry read_paged_entry(const int32_t* starts, const int32_t* pasts, int tokens, const Pages& pages,
@@ -208,56 +264,38 @@ void attend(const Attention& problem, Parallel& parallel, const Selection& selec
   if (p.value_size == 0) p.value_size = p.head_size;
   for (const int size : {p.head_size, p.value_size})
     require(size % kHeadSizeStep == 0, "the head size is ", size, ", not a multiple of ", kHeadSizeStep);
-  std::vector<BatchEntry> entries;
-  std::vector<int> dense_tokens;  // of each
+  std::vector<Work> works;
   int64_t written = 0;
   for (int index = 0; index < p.batch; ++index) {
     const BatchEntry entry = p.lengths.starts ? read_paged_entry(p.lengths.starts, p.lengths.pasts, p.tokens,
                                                                  p.pages, p.scoring.window, index)
                                               : read_last(p, index);
-    if (entry.tokens > 0)
-      entries.push_back(entry), dense_tokens.push_back(count_dense_tokens(selection, entry));
+    if (entry.tokens > 0) works.push_back(divide_keys(p, entry, selection));
     written += p.pages.table || p.past.keys == p.present.keys ? entry.tokens : p.present.capacity;
   }
-  if (entries.empty()) return;
-  const int64_t heads = std::ssize(entries) * p.kv_heads;
-  for_each_row(parallel, heads, 4 * written / std::ssize(entries) * p.head_size, [&](int64_t i) {
-    SharedHead(p, entries[i / p.kv_heads], static_cast<int>(i % p.kv_heads)).append();
+  if (works.empty()) return;
+  const int64_t entries = std::ssize(works);
+  for_each_row(parallel, entries * p.kv_heads, 4 * written / entries * p.head_size, [&](int64_t i) {
+    SharedHead(p, works[i / p.kv_heads].entry, static_cast<int>(i % p.kv_heads)).append();
   });
 
-  // Each block of queries reads the cache anew, so blocks are as large as still gives every thread one.
-  struct Block {
-    const BatchEntry* entry;
-    int head, first, count;
-    const Selection* selection;
-  };
   std::vector<Block> blocks;
-  int64_t work = 0;
-  const int group = p.heads / p.kv_heads;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const BatchEntry& entry = entries[i];
-    const int queries = dense_tokens[i] * group;
-    const auto size = static_cast<int>(
-        std::clamp<int64_t>(ceil_div(queries, ceil_div(parallel.threads(), heads)), 1, kBlockQueries));
-    for (int head = 0; head < p.kv_heads; ++head) {
-      for (int first = round_up(queries, size) - size; first >= 0; first -= size) {  // the most keys first
-        blocks.push_back({&entry, head, first, std::min(size, queries - first)});
-        work += int64_t{8 + size} * entry.total * p.head_size / 2;
-      }
-      for (int token = dense_tokens[i]; token < entry.tokens; ++token) {
-        for (int done = 0; done < group; done += kBlockQueries)
-          blocks.push_back(
-              {&entry, head, token * group + done, std::min(kBlockQueries, group - done), &selection});
-        work += int64_t{8 + group} * (kPageTokens + selection.counts[entry.first_token + token]) *
-                p.head_size / 2;
-      }
-    }
-  }
+  int64_t cost = 0;
+  for (const Work& work : works)
+    cost += add_blocks(p, work, selection, ceil_div(parallel.threads(), entries), blocks);
   const Kernels& isa = kernels();
-  for_each_row(parallel, std::ssize(blocks), work / std::ssize(blocks), [&](int64_t i) {
-    const Block& block = blocks[i];
-    SharedHead(p, *block.entry, block.head).attend(block.first, block.count, block.selection, isa);
+  for_each_row(parallel, std::ssize(blocks), cost / std::ssize(blocks), [&](int64_t i) {
+    SharedHead(p, blocks[i].work->entry, blocks[i].head).attend(blocks[i], isa);
   });
+
+  for (const Work& work : works) {
+    if (work.spans.count() == 1) continue;
+    for_each_row(parallel, work.dense_tokens * p.heads, 2 * work.spans.count() * p.value_size,
+                 [&](int64_t i) {
+                   const auto token = static_cast<int>(i / p.heads), head = static_cast<int>(i % p.heads);
+                   work.spans.join(i, output_of(p, work.entry, token, head), isa);
+                 });
+  }
 }
 
 }  // namespace spillway::cpu

@@ -71,6 +71,8 @@ struct alignas(64) Query {
   int begin, end;  // the keys that it sees; neither decreases from one query to the next
   float sink;      // one more score in the softmax, with no value; -infinity for none
   float* output;
+  // If not null, this takes the logarithm of the softmax's sum, by which results over other keys are joined.
+  float* log_sum;
 };
 
 // The cache of one key-value head.

@@ -1,6 +1,7 @@
 // The reference kernels, which read every format through its shared definition.
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <numeric>
 #include <span>
 
@@ -121,7 +122,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
       const double sum = std::inner_product(query.values, query.values + cache.size, cache.row(key).key, 0.0);
       return softcap > 0 ? softcap * std::tanh(sum / softcap) : sum;
     };
-    double peak = query.sink, sums[kMaxHeadSize] = {};
+    double peak = std::max(query.sink, -FLT_MAX), sums[kMaxHeadSize] = {};
     for (int key = query.begin; key < query.end; ++key) peak = std::max(peak, score(key));
     double total = std::exp(query.sink - peak);
     for (int64_t key = query.begin; key < query.end; ++key) {
@@ -130,6 +131,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
       for (int i = 0; i < cache.value_size; ++i) sums[i] += weight * cache.row(key).value[i];
     }
     for (int i = 0; i < cache.value_size; ++i) query.output[i] = static_cast<float>(sums[i] / total);
+    if (query.log_sum) *query.log_sum = static_cast<float>(peak + std::log(total));
   }
 }
 

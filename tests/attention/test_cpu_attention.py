@@ -46,6 +46,13 @@ def test_head_and_group_sizes(size, heads, kv_heads):
         )
 
 
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
+def test_a_step_whose_keys_are_divided_among_threads(tokens, feature):
+    """The first queries of the middle sequence see nothing of the last page."""
+    check_shared(Problem(tokens, (1500, 5 * 64 + 3, 70), 1500, dtype=F32, **feature))
+
+
 @every_step
 def test_separate_present(step):
     for problem in (Problem(*step, dtype=F32, pairs=32), Problem(*step[:2], dtype=F32, pairs=32)):

@@ -27,6 +27,10 @@ class Fetcher {
     at_ += 16;
   }
 
+  SPILLWAY_INLINE void finish() {
+    while (at_ < end_) advance();
+  }
+
  private:
   const float *keys_, *values_;
   int64_t at_, end_;
@@ -146,7 +150,9 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
   }
   // Tiles lie on a fixed grid, so that a query's result does not depend on the others of its block.
   const int end = queries[count - 1].end;
-  for (tile.first = queries[0].begin / kTileKeys * kTileKeys; tile.first < end; tile.first += kTileKeys) {
+  tile.first = queries[0].begin / kTileKeys * kTileKeys;
+  Fetcher(cache, tile.first, std::min(kTileKeys, end - tile.first)).finish();
+  for (; tile.first < end; tile.first += kTileKeys) {
     tile.count = std::min(kTileKeys, end - tile.first);
     Fetcher fetcher(cache, tile.first + kTileKeys, std::min(kTileKeys, end - tile.first - kTileKeys));
     tile.fill(cache, fetcher);
@@ -156,6 +162,7 @@ void attend(const Query* queries, int count, const HeadCache& cache, float softc
     const float sum = total(fold(softmax[r].total));
     for (int v = 0; v < vectors; ++v) softmax[r].sums[v] /= sum;
     memcpy(queries[r].output, softmax[r].sums, cache.value_size * sizeof(float));
+    if (queries[r].log_sum) *queries[r].log_sum = softmax[r].peak + logf(sum);
   }
 }
 
