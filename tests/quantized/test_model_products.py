@@ -1,4 +1,4 @@
-"""The products that only a model's graph has: HeadDense, and the routing of Experts."""
+"""The products that only a model's graph has: HeadDense, Router, and the routing of Experts."""
 
 import numpy as np
 import pytest
@@ -42,6 +42,56 @@ def test_a_matrix_for_each_head(name, heads, outputs, columns, more_rows, more_c
     expected = np.einsum("thk,hnk->thn", wide(x[..., :columns]), packed.decode(weights, name)[:, more_rows:])
     # Weights and the output are rounded; on the CPU, activations.
     assert_close(actual, expected.reshape(rows, -1), 2 * ROUNDING[dtype] + INT16_NORMAL * (device == "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", F32), *(pytest.param("gpu", half, marks=pytest.mark.gpu) for half in (F16, BF16))],
+    ids=str,
+)
+@pytest.mark.parametrize("rows", [1, 2, 7, 64, 70])
+@pytest.mark.parametrize(
+    ("name", "experts", "width"), [("F32", 33, 2880), ("BF16", 128, 96), ("Q8_0", 8, 256)]
+)
+def test_a_router_gives_the_sum_its_norm_and_the_scores(name, experts, width, rows, device, dtype):
+    random = np.random.default_rng(0)
+    weights = packed.random_packed(random, name, (experts, width))
+    constants = {
+        "gains": normal((width,), F32, seed=1),
+        "w": weights,
+        "bias": normal((experts,), F32, seed=2),
+    }
+    feeds = {
+        "residual": normal((rows, width), F32, seed=3),
+        "branch": normal((rows, width), dtype, seed=4),
+        "second": normal((rows, width), dtype, seed=5),
+        "gate": normal((rows, 1), F32, seed=6),
+    }
+    outputs = {"norm": (dtype, None), "sum": (F32, None), "scores": (F32, None)}
+    node = helper.make_node(
+        "Router",
+        ["residual", "gains", "branch", "second", "gate", "", "", "w", "bias"],
+        list(outputs),
+        domain="ai.spillway",
+        to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
+        branch_scale=0.5,
+        epsilon=0.01,
+        packed_type=packed.format_id(name),
+        N=experts,
+        K=width,
+    )
+    declared = {key: (value.dtype, [None, value.shape[1]]) for key, value in feeds.items()}
+    norm, total, scores = run(open_session(make_model([node], declared, outputs, constants), device), feeds)
+
+    residual, branch, second, gate = map(wide, feeds.values())
+    expected = residual + (branch + second / (1 + np.exp(-gate))) / 2
+    assert_close(total, expected, ROUNDING[F32])
+    expected *= constants["gains"] / np.sqrt((expected**2).mean(1, keepdims=True) + 0.01)
+    assert_close(norm, expected, ROUNDING[dtype])
+    # The scores of a step come from the norm before it is rounded.
+    is_exact = name != "Q8_0" and (device == "cpu" or rows <= 64)
+    bound = 4 * ROUNDING[F32] if is_exact else 2 * ROUNDING[dtype] + INT16_NORMAL * (device == "cpu")
+    assert_close(scores, expected @ packed.decode(weights, name).T + constants["bias"], bound)
 
 
 def routing_weights(logits, bias, device, **attributes):

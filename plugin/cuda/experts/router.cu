@@ -1,82 +1,109 @@
 #include "cuda/experts/journal.h"
 #include "cuda/experts/router.h"
-#include "cuda/runtime/rows.cuh"
+#include "cuda/norm/residual_sum.cuh"
 
 namespace spillway::cuda {
 namespace {
 
-constexpr int kPiece = 8;  // of a row, that a thread has
-
-// A block scores kExperts experts for kRows rows. Its weights are in registers before the previous kernel
-// ends.
-template <class W, int kExperts, int kRows>
+// A block scores kExperts experts for kRows rows, and a thread has one piece of each. The weights are in
+// registers before the previous kernel ends. Every block forms its rows' sums, and the first also stores
+// them.
+template <class W, class Branch, int kExperts, int kRows>
 __global__ void __launch_bounds__(kMaxRowThreads) router_kernel(const __grid_constant__ RouterScores p) {
   // Each warp's part of each row's products, and last, of its squares.
   __shared__ float parts[kRows][kExperts + 1][kMaxRowThreads / kWarp];
+  const ResidualNorm& norm = p.norm;
   const Bank& bank = p.weights;
   const int column = threadIdx.x * kPiece, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int first_expert = blockIdx.x * kExperts, first_row = blockIdx.y * kRows;
+  const bool has_piece = column < norm.width;
   const auto load = [&]<class E>(const E* matrix, int row) {
-    return column < bank.columns ? Loaded<E, kPiece>(matrix + row * bank.columns + column)
-                                 : Loaded<E, kPiece>{};
+    return has_piece ? Loaded<E, kPiece>(matrix + row * norm.width + column) : Loaded<E, kPiece>{};
   };
 
+  // 1. The weights, times those of the norm.
   float weights[kExperts][kPiece];
-  const auto scales = load(p.norm_weight, 0);
+  const auto gains = load(norm.weight, 0);
   for (int e = 0; e < kExperts; ++e) {
     const auto own =
         load(reinterpret_cast<const W*>(bank.planes[kCodes].data), min(first_expert + e, bank.rows - 1));
-    for (int i = 0; i < kPiece; ++i) weights[e][i] = own[i] * scales[i];
+    for (int i = 0; i < kPiece; ++i) weights[e][i] = own[i] * gains[i];
   }
   const int own_row = threadIdx.x / kExperts,
             own_expert = min(first_expert + threadIdx.x % kExperts, bank.rows - 1);
   const float bias = bank.bias_of(0, own_expert);
   await_previous();
 
-  Loaded<float, kPiece> inputs[kRows];
-  for (int r = 0; r < kRows; ++r) inputs[r] = load(p.residual, min(first_row + r, p.rows - 1));
+  // 2. The sums, and each warp's part of their products.
+  Piece sums[kRows];
+  for (int r = 0; r < kRows; ++r) {
+    const int row = min(first_row + r, norm.rows - 1);
+    sums[r] = has_piece ? ResidualSum<Branch, false>(norm, row, row).at(column) : Piece{};
+  }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
     for (int e = 0; e <= kExperts; ++e) {
-      float sum = 0;
+      float part = 0;
       for (int i = 0; i < kPiece; ++i)
-        sum = fmaf(inputs[r][i], e < kExperts ? weights[e % kExperts][i] : inputs[r][i], sum);
-      sum = warp_sum(sum);
-      if (lane == 0) parts[r][e][warp] = sum;
+        part = fmaf(sums[r].at[i], e < kExperts ? weights[e % kExperts][i] : sums[r].at[i], part);
+      part = warp_sum(part);
+      if (lane == 0) parts[r][e][warp] = part;
     }
   }
   __syncthreads();
 
-  if (own_row >= kRows || first_row + own_row >= p.rows) return;
-  float product = 0, squares = 0;
+  // 3. A thread for each score, and then the norm.
+  const auto total = [&](int r, int e) {
+    float sum = 0;
 #pragma unroll 8
-  for (int i = 0; i < blockDim.x / kWarp; ++i) {
-    product += parts[own_row][own_expert - first_expert][i];
-    squares += parts[own_row][kExperts][i];
+    for (int i = 0; i < blockDim.x / kWarp; ++i) sum += parts[r][e][i];
+    return sum;
+  };
+  const auto factor_of = [&](int r) {
+    return rsqrtf(__fdividef(total(r, kExperts), norm.width) + norm.epsilon);
+  };
+  if (own_row < kRows && first_row + own_row < norm.rows) {
+    p.scores[(first_row + own_row) * bank.rows + own_expert] =
+        fmaf(total(own_row, own_expert - first_expert), factor_of(own_row), bias);
   }
-  p.scores[(first_row + own_row) * bank.rows + own_expert] =
-      fmaf(product, rsqrtf(__fdividef(squares, bank.columns) + p.epsilon), bias);
+  if (blockIdx.x > 0 || !has_piece) return;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    if (first_row + r >= norm.rows) break;
+    const int at = (first_row + r) * norm.width + column;
+    const float factor = factor_of(r);
+    Piece normalized;
+    for (int i = 0; i < kPiece; ++i) normalized.at[i] = sums[r].at[i] * factor * gains[i];
+    norm.type == DType::f16 ? store_rounded(static_cast<__half*>(norm.normalized) + at, normalized)
+                            : store_rounded(static_cast<__nv_bfloat16*>(norm.normalized) + at, normalized);
+    store_vector(norm.sum + at, sums[r]);
+  }
 }
 
 template <int kExperts, int kRows>
 void score_in_tiles(const RouterScores& p, Stream stream) {
-  const Grid grid{dim3(ceil_div(p.weights.rows, kExperts), ceil_div(p.rows, kRows)),
-                  dim3(round_up(p.weights.columns / kPiece, kWarp))};
-  visit_float(float_type(p.weights.format),
-              [&]<class W>(W) { launch(router_kernel<W, kExperts, kRows>, grid, stream, p); });
+  const Grid grid{dim3(ceil_div(p.weights.rows, kExperts), ceil_div(p.norm.rows, kRows)),
+                  dim3(round_up(p.norm.width / kPiece, kWarp))};
+  visit_float(float_type(p.weights.format), [&]<class W>(W) {
+    visit_half(p.norm.branch_type, [&]<class Branch>(Branch) {
+      launch(router_kernel<W, Branch, kExperts, kRows>, grid, stream, p);
+    });
+  });
 }
 
 }  // namespace
 
 bool can_score(const RouterScores& p) {
-  return is_float(float_type(p.weights.format)) && p.rows <= kStepRows &&
-         p.weights.columns <= kMaxRowThreads * kPiece &&
-         vector_aligned(p.weights.planes[kCodes].data, p.residual, p.norm_weight);
+  const ResidualNorm& norm = p.norm;
+  return is_float(float_type(p.weights.format)) && norm.rows <= kStepRows &&
+         norm.width <= kMaxRowThreads * kPiece &&
+         vector_aligned(p.weights.planes[kCodes].data, norm.residual, norm.weight, norm.branch, norm.second,
+                        norm.sum, norm.normalized);
 }
 
 void score(const RouterScores& p, Stream stream) {
-  p.rows <= 2 ? score_in_tiles<1, 1>(p, stream) : score_in_tiles<2, 4>(p, stream);
+  p.norm.rows <= 2 ? score_in_tiles<1, 1>(p, stream) : score_in_tiles<2, 4>(p, stream);
 }
 
 }  // namespace spillway::cuda

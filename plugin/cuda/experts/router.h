@@ -1,19 +1,17 @@
-// A router's scores straight from the float32 residual stream, so that no rounding of its norm swaps two
-// experts.
+// A norm of the residual stream and a router's scores, in one launch. The scores come from the float32 sum,
+// so that no rounding of the norm swaps two experts.
 #pragma once
 
-#include "cuda/runtime/runtime.h"
+#include "cuda/norm/rows.h"
 #include "formats/experts.h"
 
 namespace spillway::cuda {
 
-// scores = RMS norm(residual) * weights^T + bias
+// scores = the norm * weights^T + bias
 struct RouterScores {
+  ResidualNorm norm;  // of one stream, and without `branch_weight`
   Bank weights;
-  const float *residual, *norm_weight;  // [rows, weights.columns] and [weights.columns]
-  float* scores;                        // [rows, weights.rows]
-  int rows;
-  float epsilon;
+  float* scores;  // [norm.rows, weights.rows]
 };
 
 // For the rows of a step, and weights that are not quantized.

@@ -1,77 +1,38 @@
 #include <numbers>
 
 #include "cuda/norm/hyper_connection.h"
-#include "cuda/norm/rows.h"
-#include "cuda/runtime/activation.cuh"
-#include "cuda/runtime/rows.cuh"
+#include "cuda/norm/residual_sum.cuh"
 
 namespace spillway::cuda {
 namespace {
-
-constexpr int kPiece = 8;  // columns that a thread takes at once
 
 // A "row" of the grid is one stream of one row. Each thread keeps its first piece in registers, so most
 // are read once.
 template <class Branch, class T, bool kNormsBranch>
 __global__ void __launch_bounds__(kMaxRowThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNorm p) {
-  using Floats = Vector<float, kPiece>;
   const unsigned item = thread_row(), row = item / p.streams;
-  const int64_t start = int64_t{item} * p.width, shared_start = int64_t{row} * p.width;
-  const int64_t branch_start = p.branch_by_stream ? start : shared_start;
-  const float* const residual = p.residual + (p.residual_by_stream ? start : shared_start);
+  const int64_t start = int64_t{item} * p.width;
   const float* const weight = p.weight + item % p.streams * p.width;
   const unsigned first = threadIdx.x * kPiece, step = blockDim.x * kPiece;
+  Piece sum{}, weights{};
   if (row == 0 && first < p.width) prefetch(weight + first);
   if (kNormsBranch && row == 0 && first < p.width) prefetch(p.branch_weight + first);
   await_previous();
   if (row >= p.rows) return;
 
-  float branch_factor = 0;
-  if constexpr (kNormsBranch) {
-    float squares = 0;
-#pragma unroll 1
-    for (unsigned column = first; column < p.width; column += step) {
-      const Loaded<Branch, kPiece> branch(static_cast<const Branch*>(p.branch) + branch_start + column);
-      for (int i = 0; i < kPiece; ++i) squares += branch[i] * branch[i];
-    }
-    branch_factor = rsqrtf(__fdividef(row_sum<1>(squares), p.width) + p.epsilon);
-  }
-
-  const float gate = p.second_gate ? p.second_gate[row] : INFINITY;
-  const float scale = p.shares ? 2 * precise_sigmoid(p.shares[item]) * p.branch_scale : p.branch_scale;
-  const auto load_sum = [&](unsigned column) {
-    const auto load = [&](const void* data) {
-      return data ? Loaded<Branch, kPiece>(static_cast<const Branch*>(data) + branch_start + column)
-                  : Loaded<Branch, kPiece>{};
-    };
-    const auto branch = load(p.branch), second = load(p.second);
-    Floats sum = load_vector<kPiece>(residual + column);
-    const float share = p.second_gate ? precise_sigmoid(gate) : 1;
-    const Floats gains = kNormsBranch ? load_vector<kPiece>(p.branch_weight + column) : Floats{};
-    for (int i = 0; i < kPiece; ++i) {
-      const float added = kNormsBranch ? branch[i] * branch_factor * gains.at[i] : branch[i];
-      sum.at[i] = sum.at[i] * p.residual_scale + (added + second[i] * share) * scale;
-    }
-    return sum;
-  };
-  const auto squares_of = [](const Floats& values) {
-    float total = 0;
-    for (const float value : values.at) total += value * value;
-    return total;
-  };
-  Floats sum{}, weights{};
-  if (first < p.width) weights = load_vector<kPiece>(weight + first), sum = load_sum(first);
-  float squares = squares_of(sum);
+  const ResidualSum<Branch, kNormsBranch> sums(p, item, row);
+  if (first < p.width) weights = load_vector<kPiece>(weight + first), sum = sums.at(first);
+  float squares = sum_of_squares(sum);
 #pragma unroll 1
   for (unsigned column = first + step; column < p.width; column += step)
-    squares += squares_of(load_sum(column));
+    squares += sum_of_squares(sums.at(column));
   const float factor = rsqrtf(__fdividef(row_sum(squares), p.width) + p.epsilon);
 
 #pragma unroll 1
   for (unsigned column = first; column < p.width; column += step) {
-    if (column != first) weights = load_vector<kPiece>(weight + column), sum = load_sum(column);
-    Floats normalized;
+    if (column != first) weights = load_vector<kPiece>(weight + column), sum = sums.at(column);
+    Piece normalized;
     for (int i = 0; i < kPiece; ++i) normalized.at[i] = sum.at[i] * factor * weights.at[i];
     store_rounded(static_cast<T*>(p.normalized) + start + column, normalized);
     store_vector(p.sum + start + column, sum);

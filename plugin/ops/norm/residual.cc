@@ -1,4 +1,6 @@
 // ai.spillway's ResidualNorm, StreamMix, BlockConv and NormGate. problems/rows.h has their formulas.
+#include "ops/norm/residual.h"
+
 #include "cpu/rows.h"
 #include "cuda/norm/rows.h"
 #include "ops/contract/ragged.h"
@@ -14,64 +16,6 @@ int read_streams(const Node& node) { return ranged_attribute(node, "streams", 1,
 int64_t declared_width(const Value& input) {
   return input.shape && !input.shape->empty() ? input.shape->back() : -1;
 }
-
-// A row's streams lie side by side. The outputs are the norm, of the type `to`, and the sum in float32.
-class ResidualNorm : public Kernel {
- public:
-  enum Input { kResidual, kWeight, kBranch, kSecond, kSecondGate, kBranchWeight, kShares };
-
-  ResidualNorm(const Node& node, const Session& session) : device_(session.device()) {
-    fixed_.type = activation_type(type_attribute(node, "to"), session);
-    require_type(node, DType::f32, {kResidual, kWeight, kSecondGate, kBranchWeight, kShares});
-    fixed_.streams = read_streams(node);
-    const Value& branch = node.input(kBranch);
-    require(branch || !node.input(kBranchWeight), "branch_weight needs a branch");
-    fixed_.branch_type = branch ? activation_type(branch.type, session) : fixed_.type;
-    require_type(node, fixed_.branch_type, {kSecond});
-    fixed_.residual_scale = node.float_attribute("residual_scale").value_or(1);
-    fixed_.branch_scale = node.float_attribute("branch_scale").value_or(1);
-    fixed_.epsilon = node.float_attribute("epsilon").value_or(1e-5f);
-  }
-
-  void run(Context& context) override {
-    problems::ResidualNorm p = fixed_;
-    const Tensor residual = context.input(kResidual);
-    p.rows = rows_in(residual, "residual");
-    const int all = limited(context.input(kWeight).shape.elements(), 1, kWidest, "the width");
-    require(all % (8 * p.streams) == 0, "a stream's width must be a multiple of 8, got ", all, " for ",
-            p.streams);
-    p.width = all / p.streams;
-    p.weight = input_data<float>(context, kWeight, "weight", {all});
-
-    const Tensor branch = context.input(kBranch);
-    p.residual_by_stream = residual.shape[1] == all;
-    p.branch_by_stream = branch.shape == Shape{p.rows, all};
-    const Shape branch_shape{p.rows, p.branch_by_stream ? all : p.width};
-    p.residual =
-        input_data<float>(context, kResidual, "residual", {p.rows, p.residual_by_stream ? all : p.width});
-    p.branch = data_of(branch, "branch", branch_shape);
-    p.second = input_data(context, kSecond, "second", branch_shape);
-    p.second_gate = input_data<float>(context, kSecondGate, "second_gate", {p.rows, 1});
-    p.branch_weight = input_data<float>(context, kBranchWeight, "branch_weight", {p.width});
-    p.shares = input_data<float>(context, kShares, "shares", {p.rows, p.streams});
-    p.normalized = context.output(0, {p.rows, all}).data;
-    p.sum = context.output(1, {p.rows, all}).as<float>();
-    if (device_ == Device::cpu) return cpu::run(p, context.parallel());
-    if constexpr (kWithCuda) cuda::run(p, context.stream());
-  }
-
-  static Value infer_sum(const Node& node) {
-    return rows_of(node, DType::f32, declared_width(node.input(kWeight)));
-  }
-
-  static Value infer_norm(const Node& node) {
-    return {.type = type_attribute(node, "to"), .shape = infer_sum(node).shape};
-  }
-
- private:
-  Device device_;
-  problems::ResidualNorm fixed_{};  // what the attributes settle
-};
 
 class StreamMix : public Kernel {
  public:
@@ -201,8 +145,60 @@ class NormGate : public Kernel {
 
 }  // namespace
 
+ResidualNorm::ResidualNorm(const Node& node, const Session& session) : device_(session.device()) {
+  fixed_.type = activation_type(type_attribute(node, "to"), session);
+  require_type(node, DType::f32, {kResidual, kWeight, kSecondGate, kBranchWeight, kShares});
+  fixed_.streams = read_streams(node);
+  const Value& branch = node.input(kBranch);
+  require(branch || !node.input(kBranchWeight), "branch_weight needs a branch");
+  fixed_.branch_type = branch ? activation_type(branch.type, session) : fixed_.type;
+  require_type(node, fixed_.branch_type, {kSecond});
+  fixed_.residual_scale = node.float_attribute("residual_scale").value_or(1);
+  fixed_.branch_scale = node.float_attribute("branch_scale").value_or(1);
+  fixed_.epsilon = node.float_attribute("epsilon").value_or(1e-5f);
+}
+
+problems::ResidualNorm ResidualNorm::bind(Context& context) const {
+  problems::ResidualNorm p = fixed_;
+  const Tensor residual = context.input(kResidual);
+  p.rows = rows_in(residual, "residual");
+  const int all = limited(context.input(kWeight).shape.elements(), 1, kWidest, "the width");
+  require(all % (8 * p.streams) == 0, "a stream's width must be a multiple of 8, got ", all, " for ",
+          p.streams);
+  p.width = all / p.streams;
+  p.weight = input_data<float>(context, kWeight, "weight", {all});
+
+  const Tensor branch = context.input(kBranch);
+  p.residual_by_stream = residual.shape[1] == all;
+  p.branch_by_stream = branch.shape == Shape{p.rows, all};
+  const Shape branch_shape{p.rows, p.branch_by_stream ? all : p.width};
+  p.residual =
+      input_data<float>(context, kResidual, "residual", {p.rows, p.residual_by_stream ? all : p.width});
+  p.branch = data_of(branch, "branch", branch_shape);
+  p.second = input_data(context, kSecond, "second", branch_shape);
+  p.second_gate = input_data<float>(context, kSecondGate, "second_gate", {p.rows, 1});
+  p.branch_weight = input_data<float>(context, kBranchWeight, "branch_weight", {p.width});
+  p.shares = input_data<float>(context, kShares, "shares", {p.rows, p.streams});
+  p.normalized = context.output(0, {p.rows, all}).data;
+  p.sum = context.output(1, {p.rows, all}).as<float>();
+  return p;
+}
+
+void ResidualNorm::compute(const problems::ResidualNorm& p, Context& context) const {
+  if (device_ == Device::cpu) return cpu::run(p, context.parallel());
+  if constexpr (kWithCuda) cuda::run(p, context.stream());
+}
+
+Value ResidualNorm::infer_sum(const Node& node) {
+  return rows_of(node, DType::f32, declared_width(node.input(kWeight)));
+}
+
+Value ResidualNorm::infer_norm(const Node& node) {
+  return {.type = type_attribute(node, "to"), .shape = infer_sum(node).shape};
+}
+
 void add_residual_operators(std::vector<Operator>& list) {
-  list.push_back(ragged_operator<ResidualNorm>("ResidualNorm", {false, false, true, true, true, true, true},
+  list.push_back(ragged_operator<ResidualNorm>("ResidualNorm", ResidualNorm::optional_inputs(),
                                                ResidualNorm::infer_norm, {ResidualNorm::infer_sum}));
   list.push_back(ragged_operator<StreamMix>("StreamMix", {false, false}, StreamMix::infer));
   list.push_back(ragged_operator<BlockConv>("BlockConv", {false, false, false}, BlockConv::infer));

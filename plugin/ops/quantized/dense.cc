@@ -1,18 +1,17 @@
-// ai.spillway's Dense: Y = A * B^T * factor + bias, with B packed; Router, the same for a router; and
+// ai.spillway's Dense: Y = A * B^T * factor + bias, with B packed; Router, the same of a norm; and
 // HeadDense, with a matrix for each head.
 #include "cpu/packed.h"
 #include "cuda/experts/router.h"
 #include "cuda/product/packed.h"
-#include "ops/contract/ragged.h"
+#include "ops/norm/residual.h"
 #include "ops/quantized/packed_contract.h"
 
 namespace spillway::ops {
 namespace {
 
-// The matrix of input 1, without its data.
-Bank read_weights(const Node& node, const Session& session) {
-  activation_type(node.input(0).type, session);
-  require_bytes(node.input(1), "B");
+// The matrix B, without its data.
+Bank read_weights(const Node& node, int input) {
+  require_bytes(node.input(input), "B");
   Bank weights;
   weights.format = format_from_id(required_int(node, "packed_type"), "packed_type");
   weights.rows = matrix_side(required_int(node, "N"), "N");
@@ -34,7 +33,8 @@ class Dense : public Kernel {
                                              {{"identity", Activation::Kind::identity},
                                               {"relu2", Activation::Kind::relu2},
                                               {"silu", Activation::Kind::silu}})),
-        weights_(read_weights(node, session)) {
+        weights_(read_weights(node, kB)) {
+    activation_type(node.input(kA).type, session);
     require_type(node, DType::f32, {kBias, kFactor});
     require(!float_output_ || activation_ == Activation::Kind::identity,
             "float_output and an activation do not go together");
@@ -50,7 +50,7 @@ class Dense : public Kernel {
   const Bank& weights() const { return weights_; }
   Tactics tactics{};
 
- protected:
+ private:
   DenseProduct bind(Context& context) const {
     DenseProduct p{.weights = weights_, .codes = context.input(kB), .input = context.input(kA)};
     p.rows = limited(rows_in(p.input, "A"), 1, INT32_MAX, "the number of rows");
@@ -67,45 +67,51 @@ class Dense : public Kernel {
   }
 
   const Session& session_;
-
- private:
   bool float_output_, constant_;
   Activation::Kind activation_;
   Bank weights_;  // without data
 };
 
-// A must be the RMS norm of `residual`, with `norm_weight` and the attribute epsilon. Where A has been
-// rounded and the rows are few, the scores come from those, at no cost in time.
-class Router : public Dense {
+// A ResidualNorm of one stream, with a third output: its norm * B^T + bias, in float32. For the rows of a
+// step, that takes no launch of its own, and the norm is not rounded first.
+class Router : public ResidualNorm {
  public:
-  enum { kResidual = kFactor + 1, kNormWeight };
+  enum { kB = kInputs, kBias };
 
   Router(const Node& node, const Session& session)
-      : Dense(node, session), epsilon_(node.float_attribute("epsilon").value_or(1e-5f)) {
-    require_type(node, DType::f32, {kResidual, kNormWeight});
-    require(flag(node, "float_output") && node.input(kB).constant && node.input(kNormWeight).constant &&
-                !node.input(kFactor),
-            "a router needs float_output, a constant B and a constant norm_weight, and takes no factor");
+      : ResidualNorm(node, session), session_(session), weights_(read_weights(node, kB)) {
+    require_type(node, DType::f32, {kBias});
+    require(node.input(kB).constant && node.input(kWeight).constant && !node.input(kBranchWeight),
+            "a router needs a constant B and a constant weight, and takes no branch_weight");
   }
 
   void run(Context& context) override {
-    const DenseProduct product = bind(context);
-    cuda::RouterScores exact{product.weights,
-                             input_data<float>(context, kResidual, "residual", product.input.shape),
-                             input_data<float>(context, kNormWeight, "norm_weight", {weights().columns}),
-                             product.output.as<float>(),
-                             product.rows,
-                             epsilon_};
-    exact.weights.planes[kCodes].data = product.codes.as<uint8_t>();
+    const problems::ResidualNorm norm = bind(context);
+    require(norm.streams == 1 && norm.width == weights_.columns, "a router needs one stream of K columns");
+    DenseProduct product{.weights = weights_,
+                         .codes = context.input(kB),
+                         .input = {norm.normalized, norm.type, {norm.rows, norm.width}},
+                         .output = context.output(2, {norm.rows, weights_.rows}),
+                         .rows = limited(norm.rows, 1, INT32_MAX, "the number of rows"),
+                         .constant = true,
+                         .float_output = true};
+    data_of(product.codes, "B", {weights_.rows, weights_.row_bytes()});
+    product.weights.bias.data = input_data<uint8_t>(context, kBias, "bias", {weights_.rows});
     if constexpr (kWithCuda) {
-      if (session_.device() == Device::gpu && cuda::can_score(exact))
-        return cuda::score(exact, context.stream());
+      cuda::RouterScores fused{norm, product.weights, product.output.as<float>()};
+      fused.weights.planes[kCodes].data = product.codes.as<uint8_t>();
+      if (session_.device() == Device::gpu && cuda::can_score(fused))
+        return cuda::score(fused, context.stream());
     }
+    compute(norm, context);
     run_product(product, session_, context);
   }
 
+  static Value infer_scores(const Node& node) { return rows_of(node, DType::f32, required_int(node, "N")); }
+
  private:
-  float epsilon_;
+  const Session& session_;
+  Bank weights_;  // without data
 };
 
 // A is [rows, heads x any], and Y [rows, heads x N]. The first K columns of each head meet the last N rows of
@@ -115,7 +121,8 @@ class HeadDense : public Kernel {
   enum Input { kA, kB };
 
   HeadDense(const Node& node, const Session& session)
-      : session_(session), heads_(read_heads(node)), weights_(read_weights(node, session)) {
+      : session_(session), heads_(read_heads(node)), weights_(read_weights(node, kB)) {
+    activation_type(node.input(kA).type, session);
     require(node.input(kB).constant, "B must be a constant");
   }
 
@@ -164,7 +171,10 @@ class HeadDense : public Kernel {
 
 void add_dense_product_operators(std::vector<Operator>& list) {
   list.push_back(ragged_operator<Dense>("Dense", {false, false, true, true}, Dense::infer));
-  list.push_back(ragged_operator<Router>("Router", {false, false, true, true, false, false}, Dense::infer));
+  std::vector<bool> optional = ResidualNorm::optional_inputs();
+  optional.insert(optional.end(), {false, true});
+  list.push_back(ragged_operator<Router>("Router", optional, Router::infer_norm,
+                                         {Router::infer_sum, Router::infer_scores}));
   list.push_back(ragged_operator<HeadDense>("HeadDense", {false, false}, HeadDense::infer));
 }
 

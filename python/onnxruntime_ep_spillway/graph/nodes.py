@@ -30,6 +30,14 @@ def onnx_type(dtype: DTypeLike) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
+def _given(inputs: Sequence[str]) -> list[str]:
+    """Without the last ones, if those are left out."""
+    given = list(inputs)
+    while not given[-1]:
+        given.pop()
+    return given
+
+
 def _location(path: Path) -> StringStringEntryProto:
     """A file's name need not be UTF-8. Protobuf refuses to be given such a string, but parses one."""
     name = os.fsencode(path)
@@ -74,15 +82,24 @@ class Nodes:
         self, operator: str, name: str, inputs: Sequence[str], *more_outputs: str, **attributes: Any
     ) -> str:
         """An empty input is left out. An attribute may be a function that reads its value."""
-        given = list(inputs)
-        while not given[-1]:
-            given.pop()
-        self._nodes.append(Node(operator, given, [name, *more_outputs], attributes))
+        self._nodes.append(Node(operator, _given(inputs), [name, *more_outputs], attributes))
         return name
 
     def change(self, name: str, **attributes: Any) -> None:
-        """Of a recent node."""
-        next(node for node in reversed(self._nodes) if node.outputs[0] == name).attributes.update(attributes)
+        self._nodes[self._find(name)].attributes.update(attributes)
+
+    def extend(
+        self, name: str, operator: str, first: int, inputs: Sequence[str], output: str, **attributes: Any
+    ) -> str:
+        """Makes a node one of an operator that also has these inputs, from `first` on, and this output."""
+        index = self._find(name)
+        node = self._nodes[index]
+        joined = _given([*node.inputs, *[""] * (first - len(node.inputs)), *inputs])
+        self._nodes[index] = Node(operator, joined, [*node.outputs, output], node.attributes | attributes)
+        return output
+
+    def _find(self, name: str) -> int:
+        return next(at for at in reversed(range(len(self._nodes))) if self._nodes[at].outputs[0] == name)
 
     def cast(self, name: str, source: str, dtype: DTypeLike) -> str:
         return self.add("Cast", name, [source], to=onnx_type(dtype))

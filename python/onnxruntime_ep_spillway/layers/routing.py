@@ -17,6 +17,7 @@ from .stream import Normalized
 
 SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # GGUF's numbers for them, in `expert_gating_func`
 _MOST_GROUPS = 32
+_NORM_INPUTS = 7  # that a ResidualNorm can have
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ def _add_logits(g: Builder, block: str, x: Normalized, experts: int) -> str:
     name = f"{block}.ffn_gate_inp"
     weight = g.weights.matrix(f"{name}.weight", (experts, x.width))
     bias = g.decoded(g.weights.optional(f"{name}.bias", (experts,)), np.float32)
-    operator, exact = ("Router", [x.residual, x.weight]) if x.residual else ("Dense", [])
-    attributes: dict[str, Any] = {"float_output": 1, "epsilon": x.epsilon, **g.shape_attributes(weight)}
-    return g.add(f"ai.spillway::{operator}", name, [x.name, g.packed(weight), bias, "", *exact], **attributes)
+    inputs, shape = [g.packed(weight), bias], g.shape_attributes(weight)
+    if x.plain_norm:
+        return g.extend(x.plain_norm, "ai.spillway::Router", _NORM_INPUTS, inputs, name, **shape)
+    return g.add("ai.spillway::Dense", name, [x.name, *inputs], float_output=1, **shape)
 
 
 @dataclass(frozen=True)

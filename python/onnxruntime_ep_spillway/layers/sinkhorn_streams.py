@@ -48,7 +48,8 @@ class SinkhornStream(Stream):
             floor=self._floor,
             **self._attributes(),
         )
-        return Normalized(name, self.width, norm=name, residual=total, weight=weight, epsilon=self.epsilon)
+        again = Residual(g, self._keys, Value(total, self.width)).norm(f"{name}.again", weight)
+        return Normalized(name, self.width, norm=name, residual=total, plain_norm=again.name)
 
     def _attributes(self) -> dict[str, float]:
         return {

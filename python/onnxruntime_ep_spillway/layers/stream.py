@@ -17,15 +17,11 @@ from .gates import norm, norm_weights
 
 @dataclass(frozen=True)
 class Normalized(Value):
-    """What a layer takes from the stream.
-
-    Where that is just an RMS norm, it tells what it was made of, for a router that would not have it rounded.
-    """
+    """What a layer takes from the stream."""
 
     norm: str = ""  # the node that gives it its type
-    residual: str = ""
-    weight: str = ""
-    epsilon: float = 0.0
+    residual: str = ""  # what it is the RMS norm of, if it is just that
+    plain_norm: str = ""  # a ResidualNorm that computes it, and that a router can join
 
     def take_as(self, g: Builder, dtype: DTypeLike) -> None:
         """For a layer that works in a type of its own. No other may read this norm."""
@@ -108,9 +104,10 @@ class Residual:
             residual_scale=partial(_times, self._scale, self._factor),
             branch_scale=partial(_times, self._branch_scale, self._factor),
         )
+        is_plain = self.streams == 1 and not self._branch_weight
         self.restart(total)
         return Normalized(
-            name, total.size, norm=name, residual=total.name, weight=weight, epsilon=self.epsilon
+            name, total.size, norm=name, residual=total.name, plain_norm=name if is_plain else ""
         )
 
     def add(self, branch: Value | Sum) -> None:
