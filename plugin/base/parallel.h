@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -33,6 +34,14 @@ class Parallel {
       }
     });
     if (error) std::rethrow_exception(error);
+  }
+
+  // Calls `body(begin, end)` for pieces of so many bytes, each worth a thread's while to copy.
+  template <class Body>
+  void for_each_piece(int64_t bytes, const Body& body) {
+    constexpr int64_t kPiece = 256 << 10;
+    for_each((bytes + kPiece - 1) / kPiece,
+             [&](int64_t i) { body(i * kPiece, std::min((i + 1) * kPiece, bytes)); });
   }
 
  protected:

@@ -1,5 +1,4 @@
 #include "ops/ceilings.h"
-#include "cuda/runtime/card.h"
 
 #include <algorithm>
 #include <chrono>
@@ -11,6 +10,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/os.h"
+#include "cuda/runtime/card.h"
 #include "cuda/runtime/runtime.h"
 
 namespace spillway::ops {

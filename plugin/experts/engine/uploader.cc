@@ -30,7 +30,6 @@ void Uploader::send(int layer, int expert, const uint8_t* copy, uint8_t* slot) {
 }
 
 void Uploader::stage(int layer, int expert, const uint8_t* copy, uint8_t* slot, Parallel* parallel) {
-  constexpr int64_t kPiece = 256 << 10;
   flush();  // so that the link works meanwhile, and nothing is left in the batch if a read fails
   const int64_t bytes = store_.layout(layer).bytes;
   for (int64_t begin = 0; begin < bytes; begin += buffer_bytes_) {
@@ -43,9 +42,8 @@ void Uploader::stage(int layer, int expert, const uint8_t* copy, uint8_t* slot, 
     } else if (!parallel) {
       std::memcpy(buffer.bytes.get(), copy + begin, size);
     } else {
-      parallel->for_each(ceil_div(size, kPiece), [&](int64_t i) {
-        std::memcpy(buffer.bytes.get() + i * kPiece, copy + begin + i * kPiece,
-                    std::min(kPiece, size - i * kPiece));
+      parallel->for_each_piece(size, [&](int64_t first, int64_t end) {
+        std::memcpy(buffer.bytes.get() + first, copy + begin + first, end - first);
       });
     }
     cuda::copy(slot + begin, buffer.bytes.get(), size, stream());

@@ -8,11 +8,11 @@
 namespace spillway::offload {
 namespace {
 
-constexpr int64_t kPieceBytes = 256 << 10, kLeastPieceBytes = 64 << 10;  // that one thread copies or reads
-constexpr int kMostLent = 128;                                           // slots of a pool
-constexpr int64_t kMovedBytes = 8 << 20;  // in a review, which holds up the next run
-constexpr float kMargin = 2;              // uses by which an expert must lead to be moved
-constexpr int kQuietReviews = 8;          // of which one is made though nothing was read
+constexpr int64_t kLeastPieceBytes = 64 << 10;  // that one thread reads
+constexpr int kMostLent = 128;                  // slots of a pool
+constexpr int64_t kMovedBytes = 8 << 20;        // in a review, which holds up the next run
+constexpr float kMargin = 2;                    // uses by which an expert must lead to be moved
+constexpr int kQuietReviews = 8;                // of which one is made though nothing was read
 
 // What losing an expert from RAM would cost. One that is on its way to the device is still needed.
 float worth(int entry, const ExpertCache& device) {
@@ -230,8 +230,7 @@ void HostCache::pin_most_used(PoolState& pool, const ExpertCache& device, Parall
     const int displaced = coldest->entry;
     empty(*coldest);
     if (Place* const other = entries_[hottest].place) {
-      parallel.for_each(ceil_div(pool.slot_bytes, kPieceBytes), [&](int64_t i) {
-        const int64_t begin = i * kPieceBytes, end = std::min(begin + kPieceBytes, pool.slot_bytes);
+      parallel.for_each_piece(pool.slot_bytes, [&](int64_t begin, int64_t end) {
         std::swap_ranges(other->bytes + begin, other->bytes + end, coldest->bytes + begin);
       });
       if ((other->entry = displaced) != kNone) entries_[displaced].place = other;

@@ -1,11 +1,11 @@
 #include "cuda/onnx/dense/cudnn.h"
-#include "cuda/runtime/card.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "base/error.h"
 #include "cuda/onnx/dense/cudnn_abi.h"
+#include "cuda/runtime/card.h"
 
 namespace spillway::cuda {
 namespace {
