@@ -140,7 +140,7 @@ void attend_with(Attention p, uint8_t* workspace, Stream stream) {
   } else if constexpr (std::is_same_v<Tiles, WarpTiles<Tiles::kDim>>) {
     run("many_rows", attend_with_warps_kernel<T, Tiles>);
   } else {
-    run("few_rows", decode_kernel<T, Tiles>);
+    run("few_rows", choose_decode_kernel<T, Tiles>(p));
   }
   if (partials.splits > 1) merge_splits(partials, p.type, p.output, count_heads(p), p.value_size, stream);
 }

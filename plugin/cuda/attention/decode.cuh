@@ -6,6 +6,7 @@
 // into those tiles.
 #pragma once
 
+#include "cuda/attention/decode_cases.cuh"
 #include "cuda/attention/key_warps.cuh"
 #include "cuda/attention/share.cuh"
 
@@ -150,11 +151,13 @@ __device__ void prefetch_constants(const Attention& p, const Sequence& sequence)
 }
 
 // With more registers, two blocks would keep the merge from starting early.
-template <class T, class Tiles>
+template <class T, class Tiles, DecodeCase kCase>
 __global__ void __maxnreg__(Tiles::kDim <= 64 ? 128 : 168)
-    decode_kernel(const __grid_constant__ Attention p, const __grid_constant__ Partials partials) {
-  const Share<T, Tiles> early(
-      p);  // unless the lengths are settled they may be stale, which only spoils hints
+    decode_kernel(const __grid_constant__ Attention given, const __grid_constant__ Partials partials) {
+  const Attention settled = kCase == DecodeCase::any ? Attention{} : settled_by<kCase>(given, Tiles::kDim);
+  const Attention& p = kCase == DecodeCase::any ? given : settled;
+  // Unless the lengths are settled they may be stale, which only spoils hints.
+  const Share<T, Tiles> early(p);
   prefetch_constants<T>(p, early.sequence);
   if (!p.lengths.settled || !p.key.data) early.prefetch_keys(2 * Tiles::kKeys);
   if (!p.lengths.settled) await_previous();
@@ -162,6 +165,18 @@ __global__ void __maxnreg__(Tiles::kDim <= 64 ? 128 : 168)
   share.report_misfits();
   if (share.rows <= 0) return await_previous();
   Decode<T, Tiles>(p, share).run(partials);
+}
+
+template <class T, class Tiles>
+auto choose_decode_kernel(const Attention& p) {
+  using enum DecodeCase;
+  if constexpr (Tiles::kDim <= 256) {
+    const DecodeCase found = decode_case(p, Tiles::kDim);
+    if (found == mapped) return decode_kernel<T, Tiles, mapped>;
+    if (found == paged) return decode_kernel<T, Tiles, paged>;
+    if (found == contiguous) return decode_kernel<T, Tiles, contiguous>;
+  }
+  return decode_kernel<T, Tiles, any>;
 }
 
 }  // namespace spillway::cuda

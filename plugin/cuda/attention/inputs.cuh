@@ -17,6 +17,20 @@ struct HeadIndex {
   bool exists;  // if not, it reads as zeros
 };
 
+// Member by member, which keeps a copy of the problem in registers.
+__device__ __forceinline__ Heads heads_of(const Attention& p, Part part) {
+  const auto pick = [&](auto member) {
+    const auto query = member(p.query), key = member(p.key), value = member(p.value);
+    return part == Part::query ? query : part == Part::key ? key : value;
+  };
+  return {pick([](const Heads& heads) { return heads.data; }),
+          {pick([](const Heads& heads) { return heads.strides.entry; }),
+           pick([](const Heads& heads) { return heads.strides.head; }),
+           pick([](const Heads& heads) { return heads.strides.token; })},
+          pick([](const Heads& heads) { return heads.norm_weight; }),
+          pick([](const Heads& heads) { return heads.epsilon; })};
+}
+
 // How many neighbouring lanes share a head.
 template <int kDim>
 inline constexpr int kHeadLanes = std::min(kDim / kChunk, kWarp);
@@ -38,7 +52,7 @@ __device__ __forceinline__ int64_t rotary_row(const Attention& p, const Sequence
 template <class T, int kDim, class Body>
 __device__ void read_head(const Attention& p, const Sequence& sequence, HeadIndex index, Body body) {
   constexpr int kLanes = kHeadLanes<kDim>, kStep = kLanes * kChunk;
-  const Heads& heads = index.part == Part::query ? p.query : index.part == Part::key ? p.key : p.value;
+  const Heads heads = heads_of(p, index.part);
   const T* const head = static_cast<const T*>(heads.data) +
                         heads.strides(sequence.entry, index.head, sequence.first + index.token);
   const auto load = [](bool wanted, const void* data, int64_t offset) {
