@@ -14,6 +14,7 @@ constexpr int kLikelySplits = 2;
 // Neighbouring lanes, 2^`lane_bits` of them, divide the splits of four columns of the output.
 template <class T>
 __global__ void merge_kernel(const Partials partials, T* output, int items, int head_size, int lane_bits) {
+  admit_next();  // a product, whose weights take longer to arrive than this kernel runs
   const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1), item = thread_item() >> lane_bits;
   const int head = item / (head_size / kColumns), first = head * partials.splits + lane;
   const int count = item < items ? ceil_div(partials.splits - lane, lanes) : 0;

@@ -13,30 +13,38 @@ struct Choice {
   float value;
 };
 
-// A lane keeps every 32nd expert's score in registers, as an unsigned key that orders as the scores do.
+// A lane keeps the scores of kKeys neighbouring experts in registers, as unsigned keys that order as they do.
 // NaN comes last, and 0 marks an expert as taken.
 template <int kKeys>
 class Chooser {
  public:
   // Lane i < top_k gets the expert and the weight of the row's i-th route.
   __device__ Choice choose(const ExpertLayer& layer, const ExpertCall& call, int row) {
-    const Routing& routing = layer.routing;
-    const int64_t first = int64_t{row} * layer.experts;
-    load(call, first, layer.experts, routing.sigmoid);
-    if (routing.groups > 1) close_groups(routing, layer.experts / routing.groups);
-    Choice mine{};
-#pragma unroll 1
-    for (int rank = 0; rank < routing.top_k; ++rank) {
-      const Choice best = take_best();
-      if (lane_ == rank) mine = best;
-    }
-    if (routing.sparse_mixer) return mix_sparsely(mine);
+    return weigh(layer, call, row, rank(layer, call, row));
+  }
 
+  // The first half of that, with each route's score in place of its weight.
+  __device__ Choice rank(const ExpertLayer& layer, const ExpertCall& call, int row) {
+    const Routing& routing = layer.routing;
+    load(call, int64_t{row} * layer.experts, layer.experts, routing.sigmoid);
+    if (routing.groups > 1) close_groups(routing, layer.experts / routing.groups);
+    Leader leader{};
+#pragma unroll 4
+    for (int place = 0; place < routing.top_k; ++place) {
+      const Leader best = take_best();
+      if (lane_ == place) leader = best;
+    }
+    return choice_of(leader);
+  }
+
+  __device__ Choice weigh(const ExpertLayer& layer, const ExpertCall& call, int row, Choice mine) const {
+    const Routing& routing = layer.routing;
+    if (routing.sparse_mixer) return mix_sparsely(mine);
     const float highest = __shfl_sync(kAllLanes, mine.value, 0);
     float weight = lane_ < routing.top_k ? expf(mine.value - highest) : 0;
     const void* const mixing = routing.sigmoid ? call.scores : call.mixing;
     if (mixing && lane_ < routing.top_k) {
-      weight = load_float(mixing, call.score_type, first + mine.expert);
+      weight = load_float(mixing, call.score_type, int64_t{row} * layer.experts + mine.expert);
       if (routing.sigmoid) weight = precise_sigmoid(weight);
     }
     float total = weight;
@@ -57,7 +65,7 @@ class Chooser {
                              rule.substitution_weight > 0 && route.value < rule.substitution_weight &&
                              slots[route.expert] < 0;
     for (unsigned lanes = __ballot_sync(kAllLanes, wants_other); lanes != 0; lanes &= lanes - 1) {
-      const int other = take_best().expert;
+      const int other = choice_of(take_best()).expert;
       if (other >= 0 && lane_ == __ffs(lanes) - 1) route.expert = other;
     }
     const bool weak = lane_ > 0 && rule.pruning_weight > 0 && route.value < rule.pruning_weight;
@@ -65,6 +73,12 @@ class Chooser {
   }
 
  private:
+  // The highest key, the lanes that have it, and where the first of those does.
+  struct Leader {
+    uint32_t key, lanes;
+    int index;
+  };
+
   __device__ static uint32_t key_of(float score) {
     const uint32_t bits = __float_as_uint(score + 0.f);  // the sum turns -0 into 0
     return isnan(score) ? 1 : bits >> 31 ? ~bits : bits | 0x80000000;
@@ -84,7 +98,7 @@ class Chooser {
     return {mine.expert, lane_ < 2 ? 1 / (1 + (lane_ == 0 ? of_first : of_second)) : 0};
   }
 
-  __device__ int expert(int i) const { return i * kWarp + lane_; }
+  __device__ int expert(int i) const { return lane_ * kKeys + i; }
 
   __device__ void load(const ExpertCall& call, int64_t first, int experts, bool sigmoid) {
     float scores[kKeys];
@@ -141,19 +155,25 @@ class Chooser {
     for (int i = 0; i < kKeys; ++i) keys_[i] = open >> (expert(i) / size % kWarp) & 1 ? keys_[i] : 0;
   }
 
-  // Takes the expert with the highest key, and gives its score. The expert is -1 if none is left.
-  __device__ Choice take_best() {
+  // Takes the expert with the highest key. Only the first reduction and the vote hold up the next call.
+  __device__ Leader take_best() {
     uint32_t best = 0;
-    int place = 0;
+    int index = 0;
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) best = max(best, keys_[i]);
     const uint32_t top = __reduce_max_sync(kAllLanes, best);
 #pragma unroll
-    for (int i = kKeys - 1; i >= 0; --i) place = keys_[i] == best ? expert(i) : place;
-    const int winner = __reduce_min_sync(kAllLanes, best == top ? place : kNoExpert);
+    for (int i = kKeys - 1; i >= 0; --i) index = keys_[i] == best ? i : index;
+    const unsigned lanes = __ballot_sync(kAllLanes, best == top);
+    const bool wins = best == top && (lanes & ((1u << lane_) - 1)) == 0;
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) keys_[i] = expert(i) == winner ? 0 : keys_[i];
-    return {top ? winner : -1, score_of(top)};
+    for (int i = 0; i < kKeys; ++i) keys_[i] = wins && i == index ? 0 : keys_[i];
+    return {top, lanes, int(__reduce_or_sync(kAllLanes, wins ? index : 0))};
+  }
+
+  // With the score as its value. The expert is -1 if none was left.
+  __device__ static Choice choice_of(Leader leader) {
+    return {leader.key ? (__ffs(leader.lanes) - 1) * kKeys + leader.index : -1, score_of(leader.key)};
   }
 
   const int lane_ = threadIdx.x % kWarp;

@@ -35,11 +35,11 @@ __global__ void __launch_bounds__(kMaxRowThreads) router_kernel(const __grid_con
   await_previous();
 
   // 2. The sums, and each warp's part of their products.
+  const auto sum_of = [&](int row) {
+    return has_piece ? ResidualSum<Branch, false>(norm, row, row).at(column) : Piece{};
+  };
   Piece sums[kRows];
-  for (int r = 0; r < kRows; ++r) {
-    const int row = min(first_row + r, norm.rows - 1);
-    sums[r] = has_piece ? ResidualSum<Branch, false>(norm, row, row).at(column) : Piece{};
-  }
+  for (int r = 0; r < kRows; ++r) sums[r] = sum_of(min(first_row + r, norm.rows - 1));
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
@@ -68,16 +68,16 @@ __global__ void __launch_bounds__(kMaxRowThreads) router_kernel(const __grid_con
         fmaf(total(own_row, own_expert - first_expert), factor_of(own_row), bias);
   }
   if (blockIdx.x > 0 || !has_piece) return;
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    if (first_row + r >= norm.rows) break;
+#pragma unroll 1
+  for (int r = 0; r < kRows && first_row + r < norm.rows; ++r) {
+    const Piece sum = kRows == 1 ? sums[0] : sum_of(first_row + r);  // registers cannot keep more
     const int at = (first_row + r) * norm.width + column;
     const float factor = factor_of(r);
     Piece normalized;
-    for (int i = 0; i < kPiece; ++i) normalized.at[i] = sums[r].at[i] * factor * gains[i];
+    for (int i = 0; i < kPiece; ++i) normalized.at[i] = sum.at[i] * factor * gains[i];
     norm.type == DType::f16 ? store_rounded(static_cast<__half*>(norm.normalized) + at, normalized)
                             : store_rounded(static_cast<__nv_bfloat16*>(norm.normalized) + at, normalized);
-    store_vector(norm.sum + at, sums[r]);
+    store_vector(norm.sum + at, sum);
   }
 }
 

@@ -25,7 +25,7 @@ __device__ void prefetch_scores(const ExpertCall& call, int first, int count) {
   if (at < count && call.choice_bias) prefetch(call.choice_bias + at);
 }
 
-constexpr int kMostRowWarps = 16;
+constexpr int kMostRowWarps = 16, kMostRouteWarps = 8;
 
 // What the threads that route a step share.
 template <int kKeys>
@@ -153,38 +153,49 @@ __device__ void write_route(const PlacedLayer& placed, const Workspace& workspac
   write(*placed.record);
 }
 
-// One block. Its last warp opens the step while each of the others takes rows; then threads take routes.
+// One block. Its first warps take rows, and the others take routes:
+//
+//     row warps      rank the experts  |  weigh the routes
+//     route warps    open the step     |  sort the routes, then write their tasks and the record
 template <int kKeys>
-__global__ void __launch_bounds__((kMostRowWarps + 1) * kWarp)
+__global__ void __launch_bounds__((kMostRowWarps + kMostRouteWarps) * kWarp)
     route_step_kernel(const __grid_constant__ PlacedLayer placed, const __grid_constant__ ExpertCall call,
                       const __grid_constant__ Workspace workspace, const StepShape shape) {
   __shared__ StepTables<kKeys> tables;
   const ExpertLayer& layer = placed.layer;
   const int top_k = layer.routing.top_k, routes = call.rows * top_k;
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, row_warps = blockDim.x / kWarp - 1;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, row_warps = min(call.rows, kMostRowWarps);
+  const bool has_shortcuts = placed.shortcuts.any();  // which depend on the weights, and on what is resident
 
   if (warp < row_warps) prefetch_scores(call, warp * layer.experts, layer.experts);
   await_previous();
   if (warp == row_warps) open_step(placed, routes, shape.decode, tables);
-  if (placed.shortcuts.any()) __syncthreads();  // they depend on what is resident
+  if (has_shortcuts) __syncthreads();
 #pragma unroll 1
-  for (int row = warp; warp < row_warps && row < call.rows; row += row_warps) {
+  for (int first = 0; first < call.rows; first += row_warps) {
+    const int row = first + warp, route = row * top_k + lane;
+    const bool has_row = warp < row_warps && row < call.rows;
     Chooser<kKeys> chooser;
-    const Choice asked = chooser.choose(layer, call, row);
-    const Choice chosen = placed.shortcuts.any() ? chooser.take_shortcuts(placed, asked, tables.slot) : asked;
-    if (const int route = row * top_k + lane; lane < top_k) {
-      tables.asked[route] = asked.expert;
-      tables.chosen[route] = chosen.expert;
-      workspace.weights[route] = chosen.value;
+    Choice choice{};
+    if (has_row) {
+      choice = chooser.rank(layer, call, row);
+      if (lane < top_k) tables.asked[route] = choice.expert;
+      if (has_shortcuts)
+        choice = chooser.take_shortcuts(placed, chooser.weigh(layer, call, row, choice), tables.slot);
+      if (lane < top_k) tables.chosen[route] = choice.expert;
     }
+    __syncthreads();
+    if (has_row && !has_shortcuts) choice = chooser.weigh(layer, call, row, choice);
+    if (has_row && lane < top_k) workspace.weights[route] = choice.value;
   }
-  __syncthreads();
+
+  const int threads = blockDim.x - row_warps * kWarp,
+            own = warp < row_warps ? routes : threadIdx.x - row_warps * kWarp;
 #pragma unroll 1
-  for (int route = threadIdx.x; route < routes; route += blockDim.x)
-    sort_route(placed, shape, route, routes, tables);
-  __syncthreads();
+  for (int route = own; route < routes; route += threads) sort_route(placed, shape, route, routes, tables);
+  threads == kWarp ? __syncwarp() : __syncthreads();
 #pragma unroll 1
-  for (int route = threadIdx.x; route < routes; route += blockDim.x)
+  for (int route = own; route < routes; route += threads)
     write_route(placed, workspace, shape, route, tables);
 }
 
@@ -272,7 +283,8 @@ __global__ void __launch_bounds__(kMaxExperts)
 
 void route_step(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace,
                 StepShape shape, Stream stream) {
-  const Grid grid{dim3(1), dim3((std::min(call.rows, kMostRowWarps) + 1) * kWarp)};
+  const int route_warps = std::min(ceil_div(call.rows * placed.layer.routing.top_k, kWarp), kMostRouteWarps);
+  const Grid grid{dim3(1), dim3((std::min(call.rows, kMostRowWarps) + route_warps) * kWarp)};
   visit_chooser(placed.layer, [&]<int kKeys>() {
     launch(route_step_kernel<kKeys>, grid, stream, placed, call, workspace, shape);
   });

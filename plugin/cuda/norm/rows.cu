@@ -16,6 +16,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const float* const weight = p.weight + item % p.streams * p.width;
   const unsigned first = threadIdx.x * kPiece, step = blockDim.x * kPiece;
   Piece sum{}, weights{};
+  admit_next();  // a product, whose weights take longer to arrive than this kernel runs
   if (row == 0 && first < p.width) prefetch(weight + first);
   if (kNormsBranch && row == 0 && first < p.width) prefetch(p.branch_weight + first);
   await_previous();

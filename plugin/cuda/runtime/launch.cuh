@@ -22,7 +22,8 @@ __device__ __forceinline__ void await_previous() {
 #endif
 }
 
-// Lets the next kernel start before this one has called `await_previous`.
+// Lets the next kernel start before this one has called `await_previous`. That one then cannot count on the
+// end of the one before this.
 __device__ __forceinline__ void admit_next() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
