@@ -26,6 +26,7 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   product/plan.cc
   product/reorder.cu
   product/tuner.cc
+  product/two_formats.cu
   recurrent/causal_conv.cu
   recurrent/chunked.cu
   recurrent/recurrence.cu

@@ -48,6 +48,18 @@ def test_matrices_of_several_formats(formats, sizes, dtype):
         case.check(case.feeds(rows))
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("sizes", [(50, 7, 20), (4096, 256, 256)])
+@pytest.mark.parametrize(
+    "formats", [("Q4_K", "Q4_K", "Q6_K"), ("Q6_K", "Q5_K", "Q5_K"), ("Q6_K", "Q4_K", "Q8_0")], ids="-".join
+)
+def test_the_usual_mixes_share_a_launch_for_one_row(formats, sizes, dtype, capfd):
+    case = Linear(formats, dtype, sizes).open("gpu", severity=VERBOSE)
+    assert "two_formats" in variants(case, 1, capfd)
+    for rows in [1, 2]:
+        case.check(case.feeds(rows))
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("part1", "N is 77, but the matrices have 76 rows"), ("bias", "bias must have shape")]
 )

@@ -33,6 +33,41 @@ __global__ void quantized_gather_kernel(const QuantizedGather p) {
   if (at < p.output_size) store_float(p.output, p.type, at, p[at]);
 }
 
+Product product_of(const PackedMatMul& problem) {
+  const Bank& weights = problem.weights;
+  const Tactic& tactic = problem.tactic;
+  const auto epilogue = problem.raw_sums      ? Product::Epilogue::raw
+                        : problem.up.rows > 0 ? Product::Epilogue::pair
+                        : problem.stored_up   ? Product::Epilogue::gate_stored
+                                              : Product::Epilogue::activate;
+  Product product{.bank = weights,
+                  .up = problem.up,
+                  .epilogue = epilogue,
+                  .activation = problem.activation,
+                  .rows = problem.rows,
+                  .heads = problem.heads,
+                  .head_bytes = weights.planes[kCodes].expert_bytes,
+                  .warps = tactic.warps,
+                  .stages = tactic.stages,
+                  .input = problem.input,
+                  .input_pitch = problem.input_pitch ? problem.input_pitch : weights.columns,
+                  .stored_up = problem.stored_up,
+                  .output = problem.output,
+                  .output_pitch = problem.output_pitch ? problem.output_pitch : weights.rows,
+                  .type = problem.type,
+                  .round_weights = problem.round_weights,
+                  .pending = problem.beside_previous    ? Product::Pending::nothing
+                             : problem.constant_weights ? Product::Pending::input
+                                                        : Product::Pending::anything};
+  product.few = tactic.kernel == Tactic::Kernel::automatic ? suits_few_rows(product, properties())
+                                                           : tactic.kernel == Tactic::Kernel::few_rows;
+  for (Part part : {kCodes, kScales, kZeros}) {
+    product.places[part] = reinterpret_cast<uintptr_t>(weights.planes[part].data);
+    product.up_places[part] = reinterpret_cast<uintptr_t>(problem.up.planes[part].data);
+  }
+  return product;
+}
+
 }  // namespace
 
 void gather(const QuantizedGather& problem, Stream stream) {
@@ -61,37 +96,10 @@ void multiply(Product product, Stream stream) {
 }
 
 void matmul(const PackedMatMul& problem, Stream stream) {
-  const Bank& weights = problem.weights;
-  const Tactic& tactic = problem.tactic;
-  const auto epilogue = problem.raw_sums      ? Product::Epilogue::raw
-                        : problem.up.rows > 0 ? Product::Epilogue::pair
-                        : problem.stored_up   ? Product::Epilogue::gate_stored
-                                              : Product::Epilogue::activate;
   const bool plain = problem.input_pitch == 0 && problem.up.rows == 0 && !problem.stored_up;
-  if (tactic.kernel == Tactic::Kernel::automatic && plain && is_narrow(problem))
+  if (problem.tactic.kernel == Tactic::Kernel::automatic && plain && is_narrow(problem))
     return multiply_narrow(problem, stream);
-  Product product{.bank = weights,
-                  .up = problem.up,
-                  .epilogue = epilogue,
-                  .activation = problem.activation,
-                  .rows = problem.rows,
-                  .heads = problem.heads,
-                  .head_bytes = weights.planes[kCodes].expert_bytes,
-                  .warps = tactic.warps,
-                  .stages = tactic.stages,
-                  .input_pitch = problem.input_pitch ? problem.input_pitch : weights.columns,
-                  .output_pitch = problem.output_pitch ? problem.output_pitch : weights.rows,
-                  .type = problem.type,
-                  .round_weights = problem.round_weights,
-                  .pending = problem.beside_previous    ? Product::Pending::nothing
-                             : problem.constant_weights ? Product::Pending::input
-                                                        : Product::Pending::anything};
-  product.few = tactic.kernel == Tactic::Kernel::automatic ? suits_few_rows(product, properties())
-                                                           : tactic.kernel == Tactic::Kernel::few_rows;
-  for (Part part : {kCodes, kScales, kZeros}) {
-    product.places[part] = reinterpret_cast<uintptr_t>(weights.planes[part].data);
-    product.up_places[part] = reinterpret_cast<uintptr_t>(problem.up.planes[part].data);
-  }
+  Product product = product_of(problem);
   const int most = kMostRoutesALaunch / problem.heads;
   for (int64_t row = 0; row < problem.rows; row += most) {
     const int64_t route = row * problem.heads;
@@ -100,8 +108,20 @@ void matmul(const PackedMatMul& problem, Stream stream) {
         static_cast<const uint8_t*>(problem.input) + route * product.input_pitch * size_of(problem.type);
     product.output = static_cast<uint8_t*>(problem.output) +
                      route * product.output_pitch * size_of(problem.raw_sums ? DType::f32 : problem.type);
-    if (problem.stored_up) product.stored_up = problem.stored_up + route * weights.rows;
+    if (problem.stored_up) product.stored_up = problem.stored_up + route * problem.weights.rows;
     multiply(product, stream);
+  }
+}
+
+void matmul_side_by_side(std::span<const PackedMatMul> problems, Stream stream) {
+  size_t done = 0;
+  if (problems.size() > 1) {
+    const Product first = product_of(problems[0]), second = product_of(problems[1]);
+    if (multiply_together(first, second, stream) || multiply_together(second, first, stream)) done = 2;
+  }
+  for (PackedMatMul problem : problems.subspan(done)) {
+    problem.beside_previous = done++ > 0;
+    matmul(problem, stream);
   }
 }
 

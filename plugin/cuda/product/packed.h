@@ -1,6 +1,8 @@
 // Operators on one packed matrix in device memory. Activations are float16, bfloat16 or float32.
 #pragma once
 
+#include <span>
+
 #include "base/tactic.h"
 #include "cuda/runtime/runtime.h"
 #include "formats/experts.h"
@@ -48,5 +50,7 @@ struct PackedMatMul {
 };
 
 void matmul(const PackedMatMul& problem, Stream stream);
+// Plain products of one input.
+void matmul_side_by_side(std::span<const PackedMatMul> problems, Stream stream);
 
 }  // namespace spillway::cuda

@@ -46,8 +46,8 @@ int shared_bytes(const Ring& ring, int stages) {
 
 int stages_within(int bytes, const Ring& ring) { return (bytes - shared_bytes(ring, 0)) / ring.stage_bytes; }
 
-ProductPlan plan_few_rows(Product p, const Properties& gpu) {
-  const int64_t blocks = usual_tiles(p);
+// For a launch that usually has so many blocks.
+ProductPlan plan_few_rows(Product p, int64_t blocks, const Properties& gpu) {
   // With many blocks for each multiprocessor, a warp takes a long stretch, so that fewer pay for starting.
   if (p.tasks && p.rows > 1 && blocks > 16 * gpu.multiprocessors)
     p.warps = std::clamp(p.bank.columns / 1024, 1, 4);
@@ -141,7 +141,23 @@ bool suits_few_rows(const Product& p, const Properties& gpu) {
 ProductPlan plan_product(const Product& p, const Properties& gpu) {
   if (!p.few) return plan_many_rows(p, gpu);
   const std::optional<ProductPlan> shared = plan_shared_inputs(p, gpu);
-  return shared ? *shared : plan_few_rows(p, gpu);
+  return shared ? *shared : plan_few_rows(p, usual_tiles(p), gpu);
+}
+
+std::optional<std::pair<ProductPlan, ProductPlan>> plan_together(Product first, Product second,
+                                                                 const Properties& gpu) {
+  for (const Product* p : {&first, &second}) {
+    if (!has_one_route(*p) || !p->few || p->warps || p->stages || p->pending == Product::Pending::anything)
+      return {};
+  }
+  // Both are shaped as the one with more weights would be alone, were it as large as both.
+  const int64_t blocks = usual_tiles(first) + usual_tiles(second);
+  const ProductPlan lead = plan_few_rows(first.bank.rows > second.bank.rows ? first : second, blocks, gpu);
+  first.warps = second.warps = lead.warps;
+  first.stages = second.stages = lead.ring.stages;
+  const std::pair plans{plan_few_rows(first, blocks, gpu), plan_few_rows(second, blocks, gpu)};
+  if (plans.first.warps != plans.second.warps) return {};
+  return plans;
 }
 
 }  // namespace spillway::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 
 #include "cuda/product/product.h"
 
@@ -77,6 +78,13 @@ struct ProductPlan {
 bool suits_few_rows(const Product& product, const Properties& gpu);
 
 ProductPlan plan_product(const Product& product, const Properties& gpu);
+
+// For two dense products of one input row, whose blocks share a launch. None where they cannot.
+std::optional<std::pair<ProductPlan, ProductPlan>> plan_together(Product first, Product second,
+                                                                 const Properties& gpu);
+
+// Launches nothing, and says so, if there is no kernel for these two.
+bool multiply_together(const Product& fine, const Product& coarse, Stream stream);
 
 // Defined in one unit a format.
 template <class F>

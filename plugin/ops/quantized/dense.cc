@@ -97,6 +97,7 @@ class Router : public ResidualNorm {
                          .float_output = true};
     data_of(product.codes, "B", {weights_.rows, weights_.row_bytes()});
     product.weights.bias.data = input_data<uint8_t>(context, kBias, "bias", {weights_.rows});
+    if (product.output.shape.elements() <= kFewScores) product.tactic.kernel = Tactic::Kernel::few_rows;
     if constexpr (kWithCuda) {
       cuda::RouterScores fused{norm, product.weights, product.output.as<float>()};
       fused.weights.planes[kCodes].data = product.codes.as<uint8_t>();
@@ -110,6 +111,8 @@ class Router : public ResidualNorm {
   static Value infer_scores(const Node& node) { return rows_of(node, DType::f32, required_int(node, "N")); }
 
  private:
+  static constexpr int kFewScores = 1 << 16;  // which would give a kernel for many rows only a few blocks
+
   const Session& session_;
   Bank weights_;  // without data
 };

@@ -84,6 +84,7 @@ class Linear final : public Kernel {
     const Tensor output = context.output(0, shape);
     if (rows == 0) return;
     const uint8_t* const aligned = aligned_on_gpu(input, context);
+    std::vector<cuda::PackedMatMul> products;
     for (const Part& part : parts_) {
       cuda::PackedMatMul product{.weights = part.weights,
                                  .input = aligned,
@@ -93,11 +94,11 @@ class Linear final : public Kernel {
                                  .round_weights = rounds_weights_,
                                  .constant_weights = true,
                                  .tactic = tactic_for(part.tactics, rows),
-                                 .output_pitch = width_,
-                                 .beside_previous = part.first_row > 0};
+                                 .output_pitch = width_};
       if (bias) product.weights.bias.data = bias.as<uint8_t>() + part.first_row * size_of(bias.type);
-      cuda::matmul(product, context.stream());
+      products.push_back(product);
     }
+    cuda::matmul_side_by_side(products, context.stream());
   }
 
  private:
