@@ -134,7 +134,9 @@ void attend_with(Attention p, uint8_t* workspace, Stream stream) {
   if constexpr (std::is_same_v<Tiles, WideWarpgroupTiles<Tiles::kDim == kMaxLatentSize>>) {
     run("wide_warpgroups", wide_warpgroups_kernel<T, Tiles>);
   } else if constexpr (std::is_same_v<Tiles, LatentWarpTiles>) {
-    run("latent_warps", latent_warps_kernel<T>);
+    using enum DecodeCase;
+    run("latent_warps",
+        decode_case(p) == mapped ? latent_warps_kernel<T, mapped> : latent_warps_kernel<T, any>);
   } else if constexpr (std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>>) {
     run("warpgroups", attend_with_warpgroups_kernel<T, Tiles>);
   } else if constexpr (std::is_same_v<Tiles, WarpTiles<Tiles::kDim>>) {

@@ -42,8 +42,10 @@ __device__ __forceinline__ uint8_t* cache_address(const Attention& p, bool value
 }
 
 __device__ __forceinline__ float scale_of(const Attention& p, bool values, int kv_head, int column) {
-  const Quantization::Scales& scales = values ? p.quantization.values : p.quantization.keys;
-  return scales.data[scales.by_channel ? kv_head * p.head_size + column : 0];
+  const auto [of_keys, keys_by_channel] = p.quantization.keys;
+  const auto [of_values, values_by_channel] = p.quantization.values;
+  const bool by_channel = values ? values_by_channel : keys_by_channel;
+  return (values ? of_values : of_keys)[by_channel ? kv_head * p.head_size + column : 0];
 }
 
 // Stores a chunk of a new key or value.

@@ -154,7 +154,8 @@ __device__ void prefetch_constants(const Attention& p, const Sequence& sequence)
 template <class T, class Tiles, DecodeCase kCase>
 __global__ void __maxnreg__(Tiles::kDim <= 64 ? 128 : 168)
     decode_kernel(const __grid_constant__ Attention given, const __grid_constant__ Partials partials) {
-  const Attention settled = kCase == DecodeCase::any ? Attention{} : settled_by<kCase>(given, Tiles::kDim);
+  Attention settled = kCase == DecodeCase::any ? Attention{} : settled_by<kCase>(given);
+  settled.head_size = settled.value_size = Tiles::kDim;
   const Attention& p = kCase == DecodeCase::any ? given : settled;
   // Unless the lengths are settled they may be stale, which only spoils hints.
   const Share<T, Tiles> early(p);
@@ -167,14 +168,17 @@ __global__ void __maxnreg__(Tiles::kDim <= 64 ? 128 : 168)
   Decode<T, Tiles>(p, share).run(partials);
 }
 
+// The kernels for a case take only heads that fill their tiles.
 template <class T, class Tiles>
 auto choose_decode_kernel(const Attention& p) {
   using enum DecodeCase;
   if constexpr (Tiles::kDim <= 256) {
-    const DecodeCase found = decode_case(p, Tiles::kDim);
+    const DecodeCase found = p.head_size == Tiles::kDim && p.value_size == Tiles::kDim ? decode_case(p) : any;
     if (found == mapped) return decode_kernel<T, Tiles, mapped>;
+    if (found == grouped) return decode_kernel<T, Tiles, grouped>;
     if (found == paged) return decode_kernel<T, Tiles, paged>;
     if (found == contiguous) return decode_kernel<T, Tiles, contiguous>;
+    if (found == int8) return decode_kernel<T, Tiles, int8>;
   }
   return decode_kernel<T, Tiles, any>;
 }

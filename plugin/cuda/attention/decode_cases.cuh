@@ -1,6 +1,5 @@
-// The usual cases of decoding. Each has a plain cache, heads that fill the tiles, and neither cap nor bias. A
-// kernel for one has a third of the general one's instructions, and fetching those is much of a launch's
-// time.
+// The usual cases of decoding, none of which has a cap or a bias. A kernel for one has a third of the general
+// kernel's instructions, and fetching those is much of a launch's time.
 #pragma once
 
 #include <bit>
@@ -9,38 +8,53 @@
 
 namespace spillway::cuda {
 
-// Those of a model's graph, of PagedAttention and of GroupQueryAttention; and all others.
-enum class DecodeCase { mapped, paged, contiguous, any };
+enum class DecodeCase {
+  mapped,      // a model's graph
+  grouped,     // the same with a quantized cache
+  paged,       // PagedAttention
+  contiguous,  // GroupQueryAttention
+  int8,        // the same with such a cache
+  any,
+};
 
-inline DecodeCase decode_case(const Attention& p, int dim) {
+inline DecodeCase decode_case(const Attention& p) {
   using enum DecodeCase;
   const Lengths& lengths = p.lengths;
-  const bool is_plain = p.quantization.type == CacheType::plain && !p.grouped.bits;
-  const bool fills_tiles = p.head_size == dim && p.value_size == dim;
-  if (!is_plain || !fills_tiles || p.scoring.bias.data || p.scoring.softcap > 0) return any;
-  if (!p.pages.table)
-    return lengths.last && !lengths.starts && !lengths.sliding && !lengths.settled ? contiguous : any;
-  if (lengths.last || !lengths.starts) return any;
-  if (!p.pages.mapped) return lengths.settled ? any : paged;
-  return lengths.settled && !p.pages.slots && (p.rotary.by_token || p.rotary.pairs == 0) ? mapped : any;
+  const bool is_plain = p.quantization.type == CacheType::plain;
+  if (p.scoring.bias.data || p.scoring.softcap > 0) return any;
+  if (!p.pages.table) {
+    if (!lengths.last || lengths.starts || lengths.sliding || lengths.settled) return any;
+    return is_plain ? contiguous : p.quantization.type == CacheType::int8 ? int8 : any;
+  }
+  if (!is_plain || lengths.last || !lengths.starts || lengths.settled != p.pages.mapped) return any;
+  if (!p.pages.mapped) return paged;
+  if (p.pages.slots || (p.rotary.pairs > 0 && !p.rotary.by_token)) return any;
+  return p.grouped.bits ? grouped : mapped;
 }
 
 // The same problem, in which the compiler can see what its case implies.
 template <DecodeCase kCase>
-__device__ __forceinline__ Attention settled_by(Attention p, int dim) {
-  p.quantization = {}, p.grouped = {}, p.scoring.bias = {}, p.scoring.softcap = 0;
-  p.head_size = p.value_size = dim;
-  if constexpr (kCase == DecodeCase::contiguous) {
+__device__ __forceinline__ Attention settled_by(Attention p) {
+  using enum DecodeCase;
+  p.scoring.bias = {}, p.scoring.softcap = 0;
+  p.quantization.type = kCase == int8 ? CacheType::int8 : CacheType::plain;
+  p.quantization.bits = kCase == int8 ? 8 : 16;
+  if constexpr (kCase == grouped) {
+    __builtin_assume(p.grouped.bits != 0);
+  } else {
+    p.grouped = {};
+  }
+  if constexpr (kCase == contiguous || kCase == int8) {
     p.pages = {};
     p.lengths = {.last = p.lengths.last, .valid = p.lengths.valid};
     __builtin_assume(p.lengths.last != nullptr);
   } else {
-    p.pages.mapped = kCase == DecodeCase::mapped;
+    p.pages.mapped = kCase != paged;
     p.lengths = {.starts = p.lengths.starts, .pasts = p.lengths.pasts, .settled = p.pages.mapped};
     __builtin_assume(p.pages.table != nullptr);
     __builtin_assume(p.lengths.starts != nullptr);
   }
-  if constexpr (kCase == DecodeCase::mapped) {
+  if constexpr (kCase == mapped || kCase == grouped) {
     p.pages.slots = nullptr, p.pages.size = kPageTokens, p.rotary.by_token = true;
     p.pages.multiplier = 1, p.pages.shift = std::countr_zero(unsigned{kPageTokens});
   }

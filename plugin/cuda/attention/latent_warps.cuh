@@ -9,6 +9,7 @@
 // through shared memory, and then all four hold the same softmax.
 #pragma once
 
+#include "cuda/attention/decode_cases.cuh"
 #include "cuda/attention/latent_inputs.cuh"
 
 namespace spillway::cuda {
@@ -28,9 +29,11 @@ struct LatentWarpTiles {
   static_assert(kRows <= kKeys && kSharedBytes <= 99 << 10);
 };
 
-template <class T>
+template <class T, DecodeCase kCase>
 __global__ void __launch_bounds__(LatentWarpTiles::kThreads)
-    latent_warps_kernel(const __grid_constant__ Attention p, const __grid_constant__ Partials partials) {
+    latent_warps_kernel(const __grid_constant__ Attention given, const __grid_constant__ Partials partials) {
+  const Attention settled = kCase == DecodeCase::any ? Attention{} : settled_by<kCase>(given);
+  const Attention& p = kCase == DecodeCase::any ? given : settled;
   using Tiles = LatentWarpTiles;
   constexpr int kKeys = Tiles::kKeys, kSteps = Tiles::kKeyColumns / 16;
   extern __shared__ uint4 shared[];

@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_gate_kernel(const __grid_
   const T* const input = static_cast<const T*>(p.input.data) + p.input(row, group);
   const T* const gate = static_cast<const T*>(p.gate.data) + p.gate(row, group);
   const float* const weight = p.weight + group * p.weight_step;
+  admit_next();
   if (row == 0 && p.weight && first < p.size) prefetch(weight + first);
   await_previous();
   // Groups may share a warp, whose lanes must all take part in the sum.
