@@ -6,6 +6,7 @@
 #include "cuda/runtime/devices.h"
 #include "cuda/runtime/sparse_memory.h"
 #include "ort/entry_point.h"
+#include "ort/run_inputs.h"
 #include "spillway.h"
 
 using namespace spillway;
@@ -18,6 +19,12 @@ struct Buffer {
   std::optional<cuda::SparseMemory> on_device;
 };
 
+struct RunInputs {
+  void* to = nullptr;
+  std::string bytes;
+};
+thread_local RunInputs run_inputs;
+
 template <class Body>
 Text finish_on_gpu(int device, const Body& body) {
   return message_on_failure([&] {
@@ -28,6 +35,11 @@ Text finish_on_gpu(int device, const Body& body) {
 }
 
 }  // namespace
+
+void spillway::ort::send_run_inputs(cuda::Stream stream) {
+  if (void* const to = std::exchange(run_inputs.to, nullptr))
+    cuda::copy(to, run_inputs.bytes.data(), std::ssize(run_inputs.bytes), stream);
+}
 
 extern "C" {
 
@@ -90,6 +102,11 @@ SPILLWAY_EXPORT Text spillway_private_copy(int32_t device, void* to, int64_t to_
     walk.wrap(rows, {from_pitch, to_pitch});
     cuda::copy_strided(to, from, 1, walk, stream);
   });
+}
+
+// The calling thread's next run on a GPU begins with this copy. A null `to` takes that back.
+SPILLWAY_EXPORT Text spillway_private_write_before_run(void* to, const char* from, int64_t bytes) {
+  return message_on_failure([&] { run_inputs.bytes.assign(from, bytes), run_inputs.to = to; });
 }
 
 SPILLWAY_EXPORT Text spillway_private_clear(int32_t device, void* address, int64_t bytes) {

@@ -11,6 +11,7 @@
 #include "ort/loader.h"
 #include "ort/profiler.h"
 #include "ort/provider.h"
+#include "ort/run_inputs.h"
 
 namespace spillway::ort {
 namespace {
@@ -164,6 +165,7 @@ class GpuProvider final : public Provider {
     ++progress_;
     take_copy_failure();
     finish_initialization();
+    send_run_inputs(stream_.get());
     session_->begin_run(stream_.get(), entries);
     run_ = std::make_unique<Run>(std::this_thread::get_id(), id);
     try {
@@ -251,6 +253,7 @@ class GpuProvider final : public Provider {
     await_turn(lock);
     const auto captured = find_graph(id);
     require(captured != nullptr, "CUDA graph ", id, " was released");
+    send_run_inputs(stream_.get());
     session_->begin_run(stream_.get(), take_run_entries(nullptr));
     try {
       launch(*captured);

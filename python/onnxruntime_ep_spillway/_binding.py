@@ -199,6 +199,18 @@ def copy(device: int, to: int, to_pitch: int, source: int, source_pitch: int, si
         raise SpillwayError(message.decode(errors="replace"))
 
 
+@functools.cache
+def _writer() -> Callable[..., bytes | None]:
+    function = ctypes.PyDLL(find_library()).spillway_private_write_before_run
+    function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64), ctypes.c_char_p
+    return function
+
+
+def write_before_run(to: int | None, data: bytes) -> None:
+    if message := _writer()(to, data, len(data)):
+        raise SpillwayError(message.decode(errors="replace"))
+
+
 # The draw of a token. plugin/cpu/race.h describes these. Arrays are given as their bytes.
 
 

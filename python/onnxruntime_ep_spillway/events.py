@@ -80,12 +80,14 @@ class Done:
 
 Event = Progress | Reasoning | Text | ToolCall | Logprob | Done
 
+USUAL_INTERVAL = 0.01
+
 
 class Events:
     """The events of one reply. It starts to run when the first is asked for.
 
-    A reader that has caught up sleeps for `interval` seconds before it waits for the next token. With many
-    readers, that keeps them from taking the interpreter's lock from the engine at every token.
+    A reader that has caught up sleeps for `interval` seconds before it waits for the next token. That spares
+    the engine waking it, and lending it the interpreter's lock, between two steps.
     """
 
     def __init__(
@@ -95,7 +97,7 @@ class Events:
         set_interval: Callable[[float], None],
     ) -> None:
         self._events, self._cancel, self._set_interval = events, cancel, set_interval
-        self._cancelled, self._interval = False, 0.0
+        self._cancelled, self._interval = False, USUAL_INTERVAL
 
     @property
     def interval(self) -> float:

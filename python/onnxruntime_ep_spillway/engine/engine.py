@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
@@ -188,8 +187,7 @@ class Engine:
             if len(request.tokens) >= request.allowed - 1:
                 self._worker.wake()
             yield answer
-            if request.interval and request.outbox.empty():
-                time.sleep(request.interval)
+            request.rest_after(answer)
 
     def logits(self, tokens: list[int], rows: int = 1) -> NDArray[np.float32]:
         """[rows, vocabulary]: what follows each of the last `rows` tokens."""

@@ -4,11 +4,12 @@ It answers through each request's outbox, and ends with None or an error.
 """
 
 import queue
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..events import Progress
+from ..events import USUAL_INTERVAL, Progress
 from .batch import Piece, Results, Scores
 from .sampling import Constraint, Likelihood, Sampler, likelihood
 
@@ -128,11 +129,16 @@ class Generation(Request):
             self.outbox.put(Progress(0, self.prompt))
         self.wanted_from = len(tokens) - 1
         self.allowed = end  # it pauses when the text is so long; its client may change this
-        self.interval = 0.0  # seconds that its client sleeps when it has caught up
+        self.interval = USUAL_INTERVAL  # seconds that its client sleeps when it has caught up
 
     @property
     def paused(self) -> bool:
         return len(self.tokens) >= self.allowed
+
+    def rest_after(self, answer: object) -> None:
+        """On its client's thread."""
+        if isinstance(answer, Drawn) and not answer.stop and self.outbox.empty():
+            time.sleep(self.interval)
 
     def _draw(self, scores: Scores) -> int:
         constraint, position = self._constraint, len(self.tokens)

@@ -1,6 +1,7 @@
 """Runs a ragged batch through a graph. It holds no sequence: the pieces say where theirs are."""
 
 import weakref
+from array import array
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
@@ -108,7 +109,6 @@ class Runner:
         if is_step and tokens > sequences:  # drafts come in many combinations, which then share few graphs
             sequences = min(1 << (sequences - 1).bit_length(), self._most_sequences)
         inputs = _pack(pieces, sequences)
-        self._small_inputs.write(np.fromiter(chain.from_iterable(inputs.values()), _INT32))
         for row, piece in enumerate(pieces):
             if "replays" in self._graph.inputs:  # this run applies them
                 piece.place.replays = 0
@@ -132,7 +132,8 @@ class Runner:
                 )
             call = self._prepare(inputs, outputs, UNCAPTURED, new_turn, has_prompt)
         assert call
-        self.session.run(call)
+        packed = array("i", chain.from_iterable(inputs.values())).tobytes()
+        self.session.run(call, self._small_inputs.address, packed)
         return outputs.renew(is_new_step and self.session.captures)
 
     def _show(self, row: int, place: PagedPlace) -> None:

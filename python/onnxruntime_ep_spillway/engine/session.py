@@ -1,5 +1,6 @@
 """Opens and runs an ONNX Runtime session for the engine."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 
+from .. import _binding
 from ..errors import SpillwayError
 from ..graph.nodes import onnx_type
 from ..options import OffloadOptions
@@ -118,10 +120,17 @@ class Session:
         options.log_severity_level = 4  # a failure is raised, and need not be logged too
         return Call(binding, options)
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call, address: int | None = None, inputs: bytes = b"") -> None:
+        """First the `inputs` are written to this address of the device."""
+        if self.device.kind == "gpu":
+            _binding.write_before_run(address, inputs)
+        elif address:
+            ctypes.memmove(address, inputs, len(inputs))
         try:
             self._session.run_with_iobinding(call.binding, call.options)
         except Exception as error:
+            if self.device.kind == "gpu":  # it may have failed before the copy
+                _binding.write_before_run(None, b"")
             raise failure("a run", error) from error
 
     @contextmanager

@@ -138,6 +138,7 @@ def _recite(engine: Engine, texts: Sequence[list[int]], prompt: int) -> tuple[li
         drawn: Drawn | None
         while drawn := engine.receive(request):
             times.add(drawn.time)
+            request.rest_after(drawn)
     return prefills, np.diff(sorted(times)).tolist()
 
 
