@@ -58,7 +58,8 @@ def test_the_rows_add_up(large):
     assert rows["dense weights"] == pytest.approx((everything - experts) / MIB, rel=0.005)
     assert rows["cached experts"] + rows["offloaded experts"] == pytest.approx(experts / MIB, abs=0.2)
     assert (rows["in RAM"], rows["on disk alone"]) == (pytest.approx(experts / MIB, abs=0.1), 0)
-    assert rows["left over"] < 40
+    # One row's experts, the tables and the rounding to pages; and less than one more expert.
+    assert 0 <= rows["left over"] - 8 * 2.92 - 7.75 < 3
     assert "a rough guess" in text
 
 

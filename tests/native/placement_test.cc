@@ -80,7 +80,7 @@ void a_plan_passes_no_budget_and_wastes_no_slot() {
 void no_slot_is_read_while_it_is_replaced() {
   std::mt19937_64 random(2);
   int swaps = 0;
-  for (int round = 0; round < 60; ++round) {
+  for (int round = 0; round < 120; ++round) {
     Case test(random);
     test.options.device_expert_share = double(random() % 70) / 100 + 0.3;
     if (test.bytes < 30 * kMiB) continue;
@@ -99,6 +99,7 @@ void no_slot_is_read_while_it_is_replaced() {
       cache.finish_swap(swap);
     };
 
+    const bool lends = round % 2;  // up to step 250, after which vacant slots take some steps to fill
     for (int step = 0; step < 400; ++step) {
       for (int i = 0; i < 8; ++i) cache.use(int((random() % 10 + step / 50 * 7) % cache.size()));
       if (const int entry = int(random() % cache.size());
@@ -112,7 +113,7 @@ void no_slot_is_read_while_it_is_replaced() {
         random() % 20 ? finish(swap) : cache.cancel_swap(swap);
         return true;
       });
-      if (step % 23 == 0 && step < 250) {  // the cache lends memory, or gets it back
+      if (lends && step % 23 == 0 && step < 250) {  // the cache lends memory, or gets it back
         for (const ExpertCache::Swap& swap : std::exchange(copying, {})) finish(swap);
         for (int sized = 0; sized < std::ssize(plan.classes); ++sized) {
           const int most = plan.classes[sized].slots, slots = step > 220 ? most : int(random() % (most + 1));
@@ -144,7 +145,7 @@ void no_slot_is_read_while_it_is_replaced() {
         require(held[layer] <= test.most_slots(layer), "a layer passes its override");
       }
       for (const SizeClass& sized : plan.classes) slots += sized.slots;
-      require(total == slots || step < 300, "a slot was lost");
+      require(total == slots || (lends && step < 300), "a slot was lost");
     }
   }
   require(swaps > 300, "only ", swaps, " swaps were tried");
