@@ -1,5 +1,11 @@
-// A team of threads shares one result, reading along its terms, or several results, reading across them. A
-// long reduction with few results is split among blocks, and a second launch combines their parts.
+// Every Reduce operator, ArgMax and ArgMin. A *team* is the threads that share some results. It reads in the
+// direction in which memory is contiguous:
+//
+//     along:   terms are neighbours        across:   results are neighbours
+//              result 0 | t0 t1 t2 t0 ...            term 0 | t0 u0 v0 ...     t, u and v are teams; each
+//              result 1 | u0 u1 u2 u0 ...            term 1 | t1 u1 v1 ...     letter is one vector load
+//
+// A long reduction with few results is split among blocks, and a second launch combines their parts.
 #include <climits>
 #include <utility>
 
@@ -46,6 +52,10 @@ __device__ C negated(C value, const Pass& p) {
   }
 }
 
+// The three kinds of partial result. Each can be `none`, be made `of` one term, and `merge` with another.
+// C is the type that is computed in.
+
+// A sum, a product or a maximum. A minimum is the maximum of the negated terms.
 template <class C>
 struct Fold {
   C value;
@@ -62,6 +72,7 @@ struct Fold {
   __device__ C result() const { return value; }
 };
 
+// For log-sum-exp, as in an online softmax.
 template <class C>
 struct Exponentials {
   C largest, sum;  // of exp(term - largest)
@@ -76,6 +87,7 @@ struct Exponentials {
   __device__ C result() const { return largest + log(sum); }
 };
 
+// For ArgMax and ArgMin. NaN counts as the largest.
 template <class C>
 struct Best {
   C value;
@@ -151,6 +163,7 @@ __global__ void __launch_bounds__(kAcross ? Team::kThreads : kMaxTeam)
   for (State& state : states) state = State::none(p);
   await_previous();
 
+  // 1. Each member folds its own terms.
 #pragma unroll 1
   for (int term = p.team.member() * kTerms; term < span; term += p.team.size() * kTerms) {
     const auto* input = static_cast<const char*>(p.input);
@@ -181,6 +194,7 @@ __global__ void __launch_bounds__(kAcross ? Team::kThreads : kMaxTeam)
     }
   }
 
+  // 2. The team merges those, and its first member writes.
   C values[kResults];
 #pragma unroll
   for (int i = 0; i < kResults; ++i) {
@@ -207,7 +221,8 @@ __global__ void __launch_bounds__(kAcross ? Team::kThreads : kMaxTeam)
 struct Layout {
   bool across;
   Team team;
-  int64_t lines, span;
+  int64_t lines;  // one for each team: a result, or a vector of them
+  int64_t span;   // as in Pass
   int splits;
 };
 
@@ -279,6 +294,7 @@ void reduce(const Reduction& problem, const Scratch& scratch, Stream stream) {
   const Layout layout = lay_out(whole);
   if (layout.splits == 1) return launch_pass(whole, layout, stream);
 
+  // The first pass leaves [results, splits] unfinished parts, which are the terms of the second.
   const int64_t parts = problem.kept.count * layout.splits;
   Pass first = whole, second = whole;
   second.type = first.output_type = sum_type(problem.type);

@@ -62,15 +62,23 @@ __device__ __forceinline__ Tile transform(const SplitTile (&y)[2], const float (
   return sums[0];
 }
 
-// A group of warps has 16 columns of the state. Each of its keepers holds them for one part of the keys.
-// Its two servers, off the path from chunk to chunk, fetch inputs and write an octet of outputs each.
+// A block has 32 columns of one head's state, in two groups of 16. Its warps are specialized. I/O warps fetch
+// the chunks, and each writes an octet of outputs, off the path from chunk to chunk. State warps each hold a
+// part of S in registers, which they read and update.
+//
+//                                     columns 0 to 15    columns 16 to 31
+//     I/O warps      tokens 0 to 7    warp 0             warp 1
+//                    tokens 8 to 15   warp 2             warp 3
+//     state warps    keys 0 to 31     warp 4             warp 5
+//                    ...
+//                    keys 96 to 127   warp 10            warp 11
 constexpr int kGroups = kSlab / 16;
 constexpr int kParts = 4, kPartKeys = kKeys / kParts;
-constexpr int kServerThreads = kGroups * 2 * kWarp, kThreads = kServerThreads + kGroups * kParts * kWarp;
+constexpr int kIoThreads = kGroups * 2 * kWarp, kThreads = kIoThreads + kGroups * kParts * kWarp;
 constexpr int kStages = 4;
 
 // Each part's share of K S and Q S, by octet.
-struct Terms {
+struct PartialProducts {
   using Shares = Tile[kParts][kWarp];
 
   Shares recalled[2], read[2];
@@ -85,11 +93,11 @@ struct Terms {
   }
 };
 
-// Starts copying from global to shared memory, by all the servers.
+// Starts copying from global to shared memory, by all the I/O warps.
 template <class Object>
 __device__ __forceinline__ void fetch_whole(Object& to, const Object& from) {
   constexpr int kTiles = sizeof(Object) / sizeof(Tile);
-  for (int first = 0; first < kTiles; first += kServerThreads) {
+  for (int first = 0; first < kTiles; first += kIoThreads) {
     const int i = first + threadIdx.x;
     copy_async_if(i < kTiles, reinterpret_cast<Tile*>(&to) + i, reinterpret_cast<const Tile*>(&from) + i);
   }
@@ -132,15 +140,15 @@ struct Stage : KeyDecays<T, kByKey> {
   __device__ void fetch(const Recurrence& p, const Heads& heads, int token, int rows, const Factors* from,
                         const DecayedRows<T>* decayed) {
     if constexpr (kByKey) {
-      copy_tile<kSpan, kServerThreads>(queries(), decayed->queries[0], kKeys, kSpan, kKeys);
-      copy_tile<kSpan, kServerThreads>(keys(), decayed->keys[0], kKeys, kSpan, kKeys);
-      copy_tile<kSpan, kServerThreads>(late_keys(), decayed->late_keys[0], kKeys, kSpan, kKeys);
+      copy_tile<kSpan, kIoThreads>(queries(), decayed->queries[0], kKeys, kSpan, kKeys);
+      copy_tile<kSpan, kIoThreads>(keys(), decayed->keys[0], kKeys, kSpan, kKeys);
+      copy_tile<kSpan, kIoThreads>(late_keys(), decayed->late_keys[0], kKeys, kSpan, kKeys);
       fetch_whole(this->decays, decayed->decays);
     } else {
-      copy_tile<kSpan, kServerThreads>(queries(), row_of<T>(p.query, token, heads.query, p.key_size),
-                                       p.query.stride, rows, p.key_size);
-      copy_tile<kSpan, kServerThreads>(keys(), row_of<T>(p.key, token, heads.key, p.key_size), p.key.stride,
-                                       rows, p.key_size);
+      copy_tile<kSpan, kIoThreads>(queries(), row_of<T>(p.query, token, heads.query, p.key_size),
+                                   p.query.stride, rows, p.key_size);
+      copy_tile<kSpan, kIoThreads>(keys(), row_of<T>(p.key, token, heads.key, p.key_size), p.key.stride, rows,
+                                   p.key_size);
     }
     if (constexpr int kCopies = kSpan * kSlab / kChunk; threadIdx.x < kCopies) {
       const int slab = blockIdx.x * kSlab;
@@ -151,12 +159,12 @@ struct Stage : KeyDecays<T, kByKey> {
   }
 
   // One octet of Y.
-  __device__ Tile residual(const Terms& terms, int group, int octet) {
+  __device__ Tile residual(const PartialProducts& partials, int group, int octet) {
     uint32_t words[4];
     values().load_b(words, 0, 16 * group);
     const float2 top = widen<T>(words[octet]), bottom = widen<T>(words[2 + octet]);
     const float* const recall = factors.recall + 8 * octet + threadIdx.x % 4 * 2;
-    const Tile recalled = Terms::sum(terms.recalled[octet]);
+    const Tile recalled = PartialProducts::sum(partials.recalled[octet]);
     Tile y{top.x, top.y, bottom.x, bottom.y};
     for (int i = 0; i < 4; ++i) y.at[i] -= recall[i % 2] * recalled.at[i];
     return y;
@@ -166,10 +174,10 @@ struct Stage : KeyDecays<T, kByKey> {
 template <class T, bool kByKey>
 struct Walk {
   Stage<T, kByKey> stages[kStages];
-  Terms terms[2][kGroups];  // for chunks in turn, so that each needs one barrier
+  PartialProducts partials[2][kGroups];  // for chunks in turn, so that each needs one barrier
 };
 
-// A keeper's registers.
+// A state warp's registers.
 template <class T, bool kByKey>
 struct StatePart {
   int part;
@@ -194,7 +202,7 @@ struct StatePart {
   }
 
   // Q S only reaches the output, so the high term is enough for it.
-  __device__ void read(Stage<T, kByKey>& stage, Terms& terms) const {
+  __device__ void read(Stage<T, kByKey>& stage, PartialProducts& partials) const {
     Tile recalled[2] = {}, recalled_low[2] = {}, read[2] = {};
 #pragma unroll
     for (int key = 0; key < kPartKeys; key += 16) {
@@ -213,8 +221,8 @@ struct StatePart {
     }
     for (int octet = 0; octet < 2; ++octet) {
       for (int i = 0; i < 4; ++i) recalled[octet].at[i] += recalled_low[octet].at[i];
-      terms.recalled[octet][part][threadIdx.x % kWarp] = recalled[octet];
-      terms.read[octet][part][threadIdx.x % kWarp] = read[octet];
+      partials.recalled[octet][part][threadIdx.x % kWarp] = recalled[octet];
+      partials.read[octet][part][threadIdx.x % kWarp] = read[octet];
     }
   }
 
@@ -249,13 +257,14 @@ __global__ void __launch_bounds__(kThreads) walk_kernel(const Recurrence p, int 
   const Heads heads(p);
   const int warp = threadIdx.x / kWarp, group = warp % kGroups, octet = warp / kGroups;
   const int column = blockIdx.x * kSlab + 16 * group + threadIdx.x % kWarp / 4;
-  const bool serves = threadIdx.x < kServerThreads;
+  const bool is_io = threadIdx.x < kIoThreads;
   StatePart<T, kByKey> state{octet - 2};
   await_previous();
   const TokenRange range = tokens_of(p.sequences, blockIdx.z);
   if (!takes(p, range.length)) return;
   end = min(end, range.length);
 
+  // 1. The I/O warps fill the ring of chunks, while the state warps load S.
   const int64_t first_chunk = int64_t{blockIdx.y} * pieces + first_piece(blockIdx.z, range.start, kSpan);
   factors += first_chunk, decayed += first_chunk;
   const auto fetch = [&](unsigned chunk) {
@@ -265,7 +274,7 @@ __global__ void __launch_bounds__(kThreads) walk_kernel(const Recurrence p, int 
     }
     commit_copies();
   };
-  if (serves) {
+  if (is_io) {
 #pragma unroll 1
     for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
   } else {
@@ -279,16 +288,24 @@ __global__ void __launch_bounds__(kThreads) walk_kernel(const Recurrence p, int 
               blockIdx.y * p.value_size + column;
   for (unsigned chunk = 0; int(chunk * kSpan) < end; ++chunk) {
     Stage<T, kByKey>& stage = shared.stages[chunk % kStages];
-    Terms& terms = shared.terms[chunk % 2][group];
-    serves ? await_copies<kStages - 3>() : state.read(stage, terms);
+    PartialProducts& partials = shared.partials[chunk % 2][group];
+    // 2. Each state warp gives its part of K S and Q S.
+    if (is_io) {
+      await_copies<kStages - 3>();
+    } else {
+      state.read(stage, partials);
+    }
     __syncthreads();  // after which the next chunk has arrived, and the last one's stage is free
-    const SplitTile y[2] = {stage.residual(terms, group, 0), stage.residual(terms, group, 1)};
-    if (!serves) {
+
+    // 3. Every warp forms Y. From it, the state warps update S and the I/O warps write the output.
+    const SplitTile y[2] = {stage.residual(partials, group, 0), stage.residual(partials, group, 1)};
+    if (!is_io) {
       state.update(stage, y);
       continue;
     }
     fetch(chunk + kStages - 1);
-    const Tile mixed = transform(y, stage.factors.mix, octet), read = Terms::sum(terms.read[octet]);
+    const Tile mixed = transform(y, stage.factors.mix, octet),
+               read = PartialProducts::sum(partials.read[octet]);
     for (int i = 0; i < 4; ++i) {
       const float result = stage.factors.read[row + i % 2] * read.at[i] + mixed.at[i];
       if (int(chunk * kSpan) + row + i % 2 < end && column + i / 2 * 8 < p.value_size) {
@@ -297,7 +314,7 @@ __global__ void __launch_bounds__(kThreads) walk_kernel(const Recurrence p, int 
     }
     output += kSpan * output_stride;
   }
-  if (!serves && heads.owns_state) {
+  if (!is_io && heads.owns_state) {
     state.visit(p, p.present, heads.value, column, [](const auto& own, auto& stored) { stored = own; });
   }
 }

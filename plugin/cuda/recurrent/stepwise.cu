@@ -1,4 +1,8 @@
 // The recurrence token by token, with the state in registers. It serves decode, and whatever has no chunks.
+//
+// For each token:  S = decay S;  delta = beta (value - S' key);  S += key delta';  output = S' query.
+// A block has 32 columns of one head's S, and eight lanes share the keys of a column. Tokens come in rounds
+// of eight: each warp stages one in shared memory, and then all threads apply them in order.
 #include "cuda/recurrent/parts.cuh"
 #include "cuda/runtime/vector.cuh"
 
@@ -148,6 +152,7 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
   const Captured updates(p);
   await_previous();
 
+  // 1. The first round's tokens and the state load together.
   RawToken<T, kQuads> raw;
   if (begin + warp < end) raw.load(p, heads, range.start + begin + warp);
   Column<kQuads> state;
@@ -166,6 +171,7 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
                [](const auto& own, auto& stored) { stored = own; });
   };
 
+  // 2. A warp stages a token: it normalizes the query and the key, and activates the gates.
   const auto stage = [&](int position) {
     auto& staged = shared.tokens[warp];
     const auto element = [&](Quad(&vector)[kQuads][kLanes], int i) -> float& {
@@ -225,6 +231,7 @@ __global__ void __launch_bounds__(kThreads) stepwise_kernel(const Recurrence p, 
     __syncthreads();
     if (const int next = first + kRound + warp; next < end) raw.load(p, heads, range.start + next);
 
+    // 3. The rule above, for each token of the round, while the next round loads.
 #pragma unroll 1
     for (int position = first; position < min(first + kRound, end); ++position, output += output_stride) {
       const auto& token = shared.tokens[position - first];

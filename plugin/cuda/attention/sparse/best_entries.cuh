@@ -1,7 +1,11 @@
 // A block finds one query's best entries, exactly and in order, and writes its selection.
 //
-// The best k entries lie in the k groups with the best maxima, and few other entries reach the least of
-// those. So a long row costs a pass over its maxima and one over those groups.
+// This is a radix select over histograms, after a filter. The best k entries lie in the k groups with the
+// best maxima, and few other entries reach the least of those. So a long row takes three steps:
+//
+//     1. among the groups' maxima, select a little more than the best k
+//     2. among the scores of those groups, select a little more than the best k
+//     3. sort those by a bucket sort, and keep k
 #pragma once
 
 #include "cuda/attention/sparse/indexer_work.cuh"
@@ -79,7 +83,7 @@ class BestEntries {
 
   static __device__ int index_of(Key key) { return ~uint32_t(key); }
 
-  // The best first, and one for each thread.
+  // A histogram of keys, with the best bin first and one bin for each thread.
   static __device__ int* bins() {
     __shared__ int counts[kScanThreads];
     return counts;
@@ -95,6 +99,7 @@ class BestEntries {
     }
   }
 
+  // Counts the keys that reach `bound`, and lists up to `most` of them.
   static __device__ __forceinline__ Found collect(const Source& source, Key bound, int most, Key* list) {
     __shared__ int count;
     __shared__ uint32_t least, largest;

@@ -1,4 +1,14 @@
 // The indexer's first kernel: it checks each request, pools its new entries, and prepares the queries.
+//
+// An *entry* stands for `ratio` neighbouring tokens: it is the mean of their keys, normalized and rotated.
+// Tokens that do not fill one yet are *pending*, and are kept for the next step. With a ratio of 4:
+//
+//     rows        p p p n n n n n n n      p: pending before the step; n: new
+//     entries     |-----| |-----|          these two close in this step
+//     pending                     n n
+//
+// A gated entry (CSA) is a softmax-weighted mean that also takes in the rows of the entry before it. Those
+// therefore stay pending too, and are the *overlap*.
 #pragma once
 
 #include <cfloat>
@@ -38,11 +48,14 @@ class Request {
   // The request's blocks, of which this is the `worker`-th, divide the work.
   __device__ void pool(void* shared, int worker, int workers) const {
     const int thread = worker * Team::kThreads + threadIdx.x, threads = workers * Team::kThreads;
+    // 1. What each new token may see.
     for (int token = thread; token < tokens_; token += threads) work_.views[first_ + token] = view(token);
     if (p.pools_all && accepted()) append_keys(thread, threads);
+    // 2. The entries that close, a team of lanes for each.
     Team team(shared, p.head_size);
     for (int entry = thread / Team::kLanes; entry < closed_; entry += threads / Team::kLanes)
       close(team, entry);
+    // 3. A record of the step, from which a rejected draft's accepted tokens can be applied.
     if (worker == 0 && p.capture.output) capture_keys();
   }
 
@@ -62,11 +75,13 @@ class Request {
   __device__ bool accepted() const { return status_ == SelectionStatus::ok; }
   __device__ int width() const { return p.head_size << p.gated; }
 
+  // Clamps a length from the device. The first that is out of range rejects the request.
   __device__ int within(int value, int least, int most) {
     if (accepted() && (value < least || value > most)) status_ = SelectionStatus::invalid, culprit_ = value;
     return max(least, min(value, most));
   }
 
+  // Of a batch whose requests all have the same lengths.
   __device__ void read_alike() {
     tokens_ = p.tokens / p.batch, first_ = index_ * tokens_;
     const int held = p.held_on_device ? *p.held_on_device : p.held;
@@ -109,6 +124,7 @@ class Request {
            (int64_t{index_} * p.pending.past_rows + row) * width();
   }
 
+  // The key, or the gates, of a pending or a new token.
   __device__ const T* row(int number, bool gates = false) const {
     if (number < pending_) return pending_row(number, gates);
     return static_cast<const T*>(gates ? p.gate : p.key) + int64_t{first_ + number - pending_} * p.key_stride;
@@ -169,6 +185,7 @@ class Request {
     return sum;
   }
 
+  // Pools the step's `entry`-th new entry, and stores it.
   __device__ void close(Team& team, int entry) const {
     const int first = overlap_ + entry * p.ratio;
     const int64_t position = p.mask ? nth_row(first) : int64_t{entries_ + entry} * p.ratio;

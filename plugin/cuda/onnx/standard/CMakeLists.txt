@@ -5,4 +5,5 @@ target_sources(onnxruntime_ep_spillway PRIVATE
   random.cu
   scan.cu
   sort.cu
+  suppress.cu
 )

@@ -3,6 +3,7 @@
 
 #include "cuda/onnx/standard/scan.h"
 #include "cuda/onnx/standard/sort.h"
+#include "cuda/onnx/standard/suppress.h"
 #include "cuda/onnx/top_k.h"
 #include "ops/onnx/standard/contract.h"
 #include "ops/onnx/standard/list.h"
