@@ -76,7 +76,8 @@ def _gpu_rows(session: Session, machine: Machine) -> list[str]:
         "",
         "Taken when needed, from what is left over" + (" and then from the experts" * forecast.lends),
     ]
-    capacity = f"{sizes.tokens:,} tokens, for up to {sizes.sequences} sequences"
+    sequences = "one sequence" if sizes.sequences == 1 else f"up to {sizes.sequences} sequences"
+    capacity = f"{sizes.tokens:,} tokens, for {sequences}"
     rows.append(_row("KV cache", sizes.page_bytes(), f"at most: {capacity}"))
     activations = model.token_bytes * min(sizes.context, CHUNK["gpu"])
     rows.append(_row("a prompt", activations + forecast.working_bytes, "activations and working memory"))
