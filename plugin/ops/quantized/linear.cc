@@ -61,7 +61,8 @@ class Linear final : public Kernel {
     const auto stream = cuda::create_stream();
     for (Launch& launch : read_launches(node)) {
       Bank& weights = launch.weights;
-      auto codes = cuda::allocate_within(session.budget(), weights.rows * weights.row_bytes(), "weights");
+      const int64_t bytes = round_up(weights.rows * weights.row_bytes(), cuda::kPackedAlignment);
+      auto codes = cuda::allocate_within(session.budget(), bytes, "weights");
       uint8_t* to = codes.get();
       for (const int index : launch.inputs) {
         const Value& part = node.input(index);
