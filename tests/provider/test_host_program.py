@@ -27,7 +27,7 @@ from support.tiny_models import tiny
 pytestmark = pytest.mark.gpu
 
 X = np.arange(1000, dtype=F32)
-NON_BLOCKING = 1
+NON_BLOCKING, CAPTURING = 1, 1
 
 
 def test_synchronize_inputs_waits_for_every_stream():
@@ -47,37 +47,57 @@ def test_synchronize_inputs_waits_for_every_stream():
 
 
 @contextlib.contextmanager
-def another_thread_synchronizing():
-    done, library = threading.Event(), ctypes.CDLL("libcuda.so.1")
+def another_thread_repeating(action):
+    done = threading.Event()
 
-    def disturb():
+    def repeat():
         driver.call("cuStreamSynchronize", 0)  # makes the context current
         while not done.is_set():
-            library.cuCtxSynchronize()  # CUDA refuses this during a capture, and breaks the capture
+            action()
 
-    thread = threading.Thread(target=disturb)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    with ThreadPoolExecutor(1) as pool:
+        repeating = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+        repeating.result()
+
+
+def wait_for_the_device():
+    """CUDA refuses this during a capture, and breaks the capture."""
+    ctypes.CDLL("libcuda.so.1").cuCtxSynchronize()
+
+
+def counter(operator):
+    """Adds 1 to its input, in so many nodes that its capture takes a while."""
+    names = ["x", *map(str, range(2000)), "y"]
+    nodes = [helper.make_node(operator, [a, "other"], [b]) for a, b in itertools.pairwise(names[:-1])]
+    nodes.append(helper.make_node("Add", [names[-2], "one"], ["y"]))
+    other = np.eye(16, dtype=F32) if operator == "MatMul" else np.zeros(16, F32)
+    sides = [{name: (F32, [16, 16])} for name in "xy"]
+    return make_model(nodes, *sides, {"other": other, "one": np.ones(1, F32)})
+
+
+def counting(model, **options):
+    session = open_session(model, "gpu", provider_options={"enable_cuda_graph": "1", **options}, severity=1)
+    state = driver.Buffer(np.zeros((16, 16), F32))
+    return session, state, driver.bind(session, {"x": state}, {"y": state})
 
 
 @since(26)
 @pytest.mark.parametrize("operator", ["Add", "MatMul"])
 def test_a_broken_capture_still_runs_once_and_is_tried_again(operator, capfd):
-    names = ["x", *map(str, range(200)), "y"]
-    nodes = [helper.make_node(operator, [a, "other"], [b]) for a, b in itertools.pairwise(names[:-1])]
-    nodes.append(helper.make_node("Add", [names[-2], "one"], ["y"]))
-    other = np.eye(16, dtype=F32) if operator == "MatMul" else np.zeros(16, F32)
-    sides = [{name: (F32, [16, 16])} for name in "xy"]
-    model = make_model(nodes, *sides, {"other": other, "one": np.ones(1, F32)})
-    with another_thread_synchronizing():
-        for _ in range(200):  # on a GPU that others use too, that thread often sleeps through a capture
-            session = open_session(model, "gpu", provider_options={"enable_cuda_graph": "1"}, severity=1)
-            state = driver.Buffer(np.zeros((16, 16), F32))
-            binding = driver.bind(session, {"x": state}, {"y": state})
+    model, stream = counter(operator), driver.create("cuStreamCreate", NON_BLOCKING)
+
+    def break_a_capture():
+        driver.call("cuStreamIsCapturing", stream, ctypes.byref(status := ctypes.c_int()))
+        if status.value == CAPTURING:
+            wait_for_the_device()
+
+    with another_thread_repeating(break_a_capture):
+        for _ in range(50):  # on a busy machine, that thread can sleep through a capture
+            session, state, binding = counting(model, user_compute_stream=str(stream))
             for _ in range(10):
                 session.run_with_iobinding(binding)
             if "broke the capture" in capfd.readouterr().err:
@@ -90,13 +110,28 @@ def test_a_broken_capture_still_runs_once_and_is_tried_again(operator, capfd):
     assert (state.read() == 50).all()
 
 
+@since(26)
+def test_synchronizing_the_inputs_of_another_session_breaks_no_capture(capfd):
+    model, bystander = counter("Add"), open_session(chain("Add"), "gpu")
+    waiting = driver.bind(bystander, {"x": (x := driver.Buffer(X))}, {"y": x})
+    with another_thread_repeating(waiting.synchronize_inputs):
+        for _ in range(3):
+            session, state, binding = counting(model)
+            for _ in range(3):
+                session.run_with_iobinding(binding)
+            assert (state.read() == 3).all()
+    log = capfd.readouterr().err
+    assert "Replaying" in log
+    assert "broke the capture" not in log
+
+
 @pytest.mark.parametrize("budget", [None, "25%"])
 @pytest.mark.parametrize("name", ["mixtral", "qwen35moe"])
 def test_a_first_reply_beside_a_thread_that_synchronizes(name, budget):
     offload = OffloadOptions(device_expert_bytes=budget, cpu_execution="disabled")
     quiet, disturbed = (Model(tiny(name).gguf, device="gpu", offload=offload) for _ in range(2))
     expected = "".join(quiet.generate("the dam", temperature=0, max_tokens=20))
-    with another_thread_synchronizing():
+    with another_thread_repeating(wait_for_the_device):
         assert "".join(disturbed.generate("the dam", temperature=0, max_tokens=20)) == expected
 
 

@@ -32,8 +32,12 @@ class Capture {
   std::optional<Graph> finish();
 
  private:
-  Stream stream_;  // null once finished
+  Owned<void> counted_;  // holds `synchronize_device` back
+  Stream stream_;        // null once finished
 };
+
+// Waits for every stream of the current device, once no capture is open.
+void synchronize_device();
 
 // Times the work that `launch` puts on an idle stream, and gives the best of some rounds. It is replayed as
 // a graph where it can be, which leaves the host's time out.

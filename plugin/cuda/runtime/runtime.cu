@@ -2,7 +2,6 @@
 
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "base/error.h"
 #include "cuda/runtime/card.h"
@@ -114,20 +113,6 @@ Owned<CUstream_st> create_stream() {
 }
 
 void synchronize(Stream stream) { check(cudaStreamSynchronize(stream), "work on the GPU"); }
-
-// CUDA refuses this while any stream of the device is being captured, which is soon over.
-void synchronize_device() {
-  constexpr int kMostMilliseconds = 10'000;
-  cudaError_t status = cudaDeviceSynchronize();
-  for (int waited = 0; waited < kMostMilliseconds; ++waited) {
-    if (status != cudaErrorStreamCaptureUnsupported && status != cudaErrorStreamCaptureInvalidated) break;
-    cudaGetLastError();
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    status = cudaDeviceSynchronize();
-  }
-  require(status != cudaErrorStreamCaptureInvalidated, "a capture of a CUDA graph does not end");
-  check(status, "work on the GPU");
-}
 
 bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusInvalidated;

@@ -73,7 +73,6 @@ Owned<uint8_t> allocate_pinned(int64_t bytes, const char* purpose);
 
 Owned<CUstream_st> create_stream();  // does not synchronize with the default stream
 void synchronize(Stream stream);
-void synchronize_device();  // every stream of the current one
 bool is_capturing(Stream stream);
 
 // Between any two kinds of memory, in stream order.
