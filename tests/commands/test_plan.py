@@ -148,25 +148,29 @@ def test_speeds_follow_the_rates(large):
 
 
 @pytest.mark.parametrize(
-    ("name", "resident", "prompt", "hit_rate", "offloaded"),
+    ("name", "rates", "resident", "prompt", "hit_rate", "offloaded"),
     [
-        ("qwen3", 446, 45_800, 0.575, 131),
-        ("gemma4", 397, 43_300, 0.649, 157),
-        ("glm-flash", 332, 29_800, 0.607, 134),
-        ("nemotron", 509, 44_600, 0.569, 136),
-        ("qwen3.5", 418, None, 0.671, 207),
-        ("gpt-oss", 499, None, 0.668, 153),
+        ("qwen3", (2979, 47, 119), 507, 45_000, 0.575, 119),
+        ("qwen3.5", (4173, 53, 142), 486, None, 0.672, 217),
+        ("gpt-oss", (4173, 53, 142), 585, None, 0.675, 150),
+        ("gemma4", (2979, 42, 135), 397, 43_300, 0.649, 157),
+        ("glm-flash", (2979, 42, 135), 332, 29_800, 0.607, 134),
+        ("nemotron", (2979, 42, 135), 509, 44_600, 0.569, 136),
     ],
 )
-def test_the_estimates_are_near_the_published_figures(name, resident, prompt, hit_rate, offloaded, tmp_path):
+def test_the_estimates_are_near_the_published_figures(
+    name, rates, resident, prompt, hit_rate, offloaded, tmp_path
+):
     """Those of docs/performance.md, resident and in 4 GiB, with the rates of the machine that gave them."""
-    flags = [hollow(name, tmp_path), "--gpu-memory", "80GiB", "--upload-rate", 42, "--combined-rate", 135]
+    flags = [hollow(name, tmp_path), "--gpu-memory", "80GiB"]
+    for kind, rate in zip(("device", "upload", "combined"), rates, strict=True):
+        flags += [f"--{kind}-rate", rate]
     rows = plan(*flags)[0]
     assert rows["decode"] == pytest.approx(resident, rel=0.2)
     assert not prompt or rows["prefill"] == pytest.approx(prompt, rel=0.2)
     rows = plan(*flags, "--device-expert-bytes", "4GiB", "--hit-rate", hit_rate)[0]
     assert rows["decode"] == pytest.approx(offloaded, rel=0.2)
-    assert name != "qwen3" or rows["prefill"] == pytest.approx(17_400, rel=0.2)
+    assert name != "qwen3" or rows["prefill"] == pytest.approx(17_000, rel=0.2)
 
 
 @pytest.mark.parametrize(("resident", "hit_rate"), [(0.25, 0.74), (0.5, 0.94)])

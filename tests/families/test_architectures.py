@@ -169,7 +169,7 @@ def test_the_comparison_sees_a_dropped_setting(name, key, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "nodes"), [("qwen3moe", 7), ("granitemoe", 7), ("qwen3", 8), ("qwen35moe", 11)]
+    ("name", "nodes"), [("qwen3moe", 6), ("granitemoe", 6), ("qwen3", 8), ("qwen35moe", 10)]
 )
 def test_gpu_graphs_have_few_nodes_and_hold_no_matrix(name, nodes):
     model = read_header(tiny(name).gguf).build(Target(True, F16, F16)).graph().model

@@ -15,8 +15,9 @@ from onnxruntime_ep_spillway._opening import convert, find, find_gguf
 from onnxruntime_ep_spillway.engine.session import choose_dtypes
 from onnxruntime_ep_spillway.graph.builder import Builder
 from onnxruntime_ep_spillway.graph.interface import Target
+from onnxruntime_ep_spillway.graph.values import Value
 from onnxruntime_ep_spillway.layers.experts import Experts
-from onnxruntime_ep_spillway.layers.stream import Normalized
+from onnxruntime_ep_spillway.layers.stream import Residual
 from onnxruntime_ep_spillway.provider import choose_device
 from onnxruntime_ep_spillway.sources.checks import Fields
 from onnxruntime_ep_spillway.sources.gguf_file import read_gguf
@@ -124,12 +125,8 @@ def test_a_real_layer_matches_the_formula(source, device, budget):
     parts = ("norm", "gate_inp", "gate_exps", "up_exps", "down_exps")
     weights = {part: file.tensors[f"blk.0.ffn_{part}.weight"].decode() for part in parts}
     g = Builder(file.tensors, Target(device == "gpu", dtype, dtype))
-    x = Normalized(
-        g.input("x", dtype, "rows", 1024),
-        1024,
-        residual=g.input("residual", F32, "rows", 1024),
-        weight=g.vector("blk.0.ffn_norm.weight", 1024),
-    )
+    start = Value(g.input("residual", F32, "rows", 1024), 1024)
+    x = Residual(g, Fields({"attention.layer_norm_rms_epsilon": 1e-6}), start).norm("blk.0.ffn_norm")
     sizes = Fields({"expert_count": 32, "expert_used_count": 8, "feed_forward_length": 512})
     outputs = {Experts(g, sizes)("blk.0", x).name: (dtype, None), "blk.0.ffn_gate_inp": (F32, None)}
     model, folder, _ = g.serialize(g.needed_for(outputs), outputs)
@@ -142,8 +139,8 @@ def test_a_real_layer_matches_the_formula(source, device, budget):
 
     for rows in (1, 5, 200, 1):
         residual = np.random.default_rng(rows).normal(size=(rows, 1024)).astype(F32)
-        exact = residual / np.sqrt((residual**2).mean(axis=1, keepdims=True)) * weights["norm"]
-        actual, scores = run(session, {"x": exact.astype(dtype), "residual": residual})
+        exact = residual / np.sqrt((residual**2).mean(axis=1, keepdims=True) + 1e-6) * weights["norm"]
+        actual, scores = run(session, {"residual": residual})
         assert_close(scores, exact @ weights["gate_inp"].T, 0.01 if rows > 64 else 1e-5)
         # Routed by the scores as they are, which settle near ties.
         values = exact.astype(dtype).astype(np.float64)

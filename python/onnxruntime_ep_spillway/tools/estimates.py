@@ -11,7 +11,7 @@ from .machines import Rates
 _DEVICE_EFFICIENCY, _MISS_EFFICIENCY, _DISK_EFFICIENCY = 0.8, 0.72, 0.8
 _CPU_IN_PROMPTS = 0.2  # of what the combined rate has beyond the upload
 # Fixed costs of a step, of each node of its graph, and further of each expert layer, resident or offloaded.
-_STEP_SECONDS, _NODE_SECONDS, _RESIDENT_SECONDS, _OFFLOADED_SECONDS = 120e-6, 3e-6, 8e-6, 20e-6
+_STEP_SECONDS, _NODE_SECONDS, _RESIDENT_SECONDS, _OFFLOADED_SECONDS = 70e-6, 3e-6, 8e-6, 25e-6
 
 
 class Traffic(NamedTuple):
