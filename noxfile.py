@@ -14,9 +14,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 NATIVE_SOURCES = ("*.h", "*.cc", "*.cu", "*.cuh")
 RUNTIMES = {
     "1.24.4": "onnxruntime==1.24.4",
-    "1.30": "onnxruntime==1.30.*",
-    "1.31": "onnxruntime==1.31.*",
-    "1.32": "onnxruntime==1.32.*",
+    **{f"1.{minor}": f"onnxruntime==1.{minor}.*" for minor in range(25, 33)},
     "1.32-gpu": "onnxruntime-gpu==1.32.*",
 }
 
@@ -169,12 +167,10 @@ def installs(session: nox.Session, source: str) -> None:
         location = next(Path("dist").glob(f"*-{PROJECT['project']['version']}.tar.gz")).absolute().as_uri()
     else:
         location = "git+" + Path.cwd().as_uri().replace("//", "//localhost", 1)  # older pips want a host
+    first_use = Path("ci/first_use.py").absolute()
     session.chdir("/")
     session.install(f"{PROJECT['project']['name']}[cpu] @ {location}", *session.posargs)
-    question = ["--prompt", "What is the capital of France?", "--temperature", "0", "--max-tokens", "16"]
-    answer = output(session, "spillway", "run", "ibm-granite/granite-3.1-1b-a400m-instruct", *question)
-    if "Paris" not in answer:
-        session.error(f"the model answered {answer!r}")
+    session.run("python", first_use)
 
 
 @nox.session(default=False, tags=RELEASE)
