@@ -170,7 +170,7 @@ struct Provider::FusionAdapter : OrtNodeComputeInfo {
 };
 
 Provider::Provider(const Api& runtime, ops::Device device, const Settings& settings)
-    : OrtEp{kNewestVersion},
+    : OrtEp{runtime.version()},  // 1.26 refuses a version above its own
       api(runtime),
       session_(std::make_unique<ops::Session>(device, settings.options, settings.log, settings.budget)),
       refusal_(settings.refusal),
