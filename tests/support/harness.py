@@ -56,6 +56,16 @@ def open_session(
     return ort.InferenceSession(source, options, enable_fallback=0)
 
 
+def open_plain_session(model):
+    """Without Spillway. An older runtime may have an operator's schema, but no kernel for the CPU."""
+    try:
+        return ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    except ort.capi.onnxruntime_pybind11_state.NotImplemented:
+        if MINOR_VERSION < 32:
+            pytest.skip(f"ONNX Runtime 1.{MINOR_VERSION} has no kernel of its own for this")
+        raise
+
+
 def to_value(array):
     """Wraps a host array, bfloat16 included."""
     array = np.require(array, requirements="C")

@@ -3,12 +3,11 @@
 import dataclasses
 
 import numpy as np
-import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from support import driver
 from support.golden import load_golden, run_on_buffers
-from support.harness import assert_close, open_session, run
+from support.harness import assert_close, open_plain_session, open_session, run
 from support.single_node import ROUNDING, node_model
 
 
@@ -49,7 +48,7 @@ class Call:
     def check_formula(self):
         """Against ONNX Runtime's CPU kernel."""
         model, feeds = self.model()
-        session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+        session = open_plain_session(model)
         for actual, expected in zip(run(session, feeds), self.expected(), strict=True):
             assert_specified(actual, expected, 1e-5)
 

@@ -3,22 +3,11 @@
 import dataclasses
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 from support import driver
-from support.harness import BF16, F16, F32, MINOR_VERSION, assert_close, open_session, run
+from support.harness import BF16, F16, F32, assert_close, open_plain_session, open_session, run
 from support.single_node import FLOATS, ROUNDING, node_model, normal
-
-
-def _plain_session(model, operator):
-    """Without Spillway. An older runtime may have an operator's schema, but no kernel for the CPU."""
-    try:
-        return ort.InferenceSession(model.SerializeToString())
-    except ort.capi.onnxruntime_pybind11_state.NotImplemented:
-        if MINOR_VERSION < 32:
-            pytest.skip(f"ONNX Runtime 1.{MINOR_VERSION} has no kernel for {operator}")
-        raise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +23,7 @@ class Target:
             inputs = inputs[:-1]
         model, feeds = node_model(operator, inputs, *arguments, **keywords)
         if self.place == "runtime":
-            return run(_plain_session(model, operator), feeds)
+            return run(open_plain_session(model), feeds)
         session = open_session(model, "gpu")
         results = run(session, feeds)
         if self.place == "gpu":
