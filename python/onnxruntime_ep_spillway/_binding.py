@@ -89,11 +89,15 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(find_library())
 
 
+def _raise_if_failed(message: bytes | None) -> None:
+    if message:
+        raise SpillwayError(message.decode(errors="replace"))
+
+
 def _call(name: str, *arguments: object) -> None:
     function = getattr(_library(), name)
     function.restype = ctypes.c_char_p
-    if message := function(*arguments):
-        raise SpillwayError(message.decode(errors="replace"))
+    _raise_if_failed(function(*arguments))
 
 
 def _fill(name: str, subject: object, result: ctypes.Structure) -> None:
@@ -195,8 +199,7 @@ def _copier(keeps_lock: bool) -> Callable[..., bytes | None]:
 
 def copy(device: int, to: int, to_pitch: int, source: int, source_pitch: int, size: int, rows: int) -> None:
     """A small copy keeps Python's lock, since getting that back from another thread would take longer."""
-    if message := _copier(size * rows < 2**16)(device, to, to_pitch, source, source_pitch, size, rows):
-        raise SpillwayError(message.decode(errors="replace"))
+    _raise_if_failed(_copier(size * rows < 2**16)(device, to, to_pitch, source, source_pitch, size, rows))
 
 
 @functools.cache
@@ -207,8 +210,7 @@ def _writer() -> Callable[..., bytes | None]:
 
 
 def write_before_run(to: int | None, data: bytes) -> None:
-    if message := _writer()(to, data, len(data)):
-        raise SpillwayError(message.decode(errors="replace"))
+    _raise_if_failed(_writer()(to, data, len(data)))
 
 
 # The draw of a token. plugin/cpu/race.h describes these. Arrays are given as their bytes.

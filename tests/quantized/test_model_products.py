@@ -9,6 +9,12 @@ from support.harness import BF16, DEVICES, F16, F32, assert_close, make_model, o
 from support.packed_cases import INT16_NORMAL
 from support.single_node import ROUNDING, normal, wide
 
+every_device_and_type = pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", F32), *(pytest.param("gpu", half, marks=pytest.mark.gpu) for half in (F16, BF16))],
+    ids=str,
+)
+
 
 def run_one(operator, feeds, constants, inputs, device, **attributes):
     node = helper.make_node(operator, inputs, ["y"], domain="ai.spillway", **attributes)
@@ -17,11 +23,7 @@ def run_one(operator, feeds, constants, inputs, device, **attributes):
     return run(open_session(model, device), feeds)[0]
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [("cpu", F32), *(pytest.param("gpu", half, marks=pytest.mark.gpu) for half in (F16, BF16))],
-    ids=str,
-)
+@every_device_and_type
 @pytest.mark.parametrize("rows", [1, 2, 7, 19, 150])
 @pytest.mark.parametrize(
     ("name", "heads", "outputs", "columns", "more_rows", "more_columns"),
@@ -44,11 +46,7 @@ def test_a_matrix_for_each_head(name, heads, outputs, columns, more_rows, more_c
     assert_close(actual, expected.reshape(rows, -1), 2 * ROUNDING[dtype] + INT16_NORMAL * (device == "cpu"))
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [("cpu", F32), *(pytest.param("gpu", half, marks=pytest.mark.gpu) for half in (F16, BF16))],
-    ids=str,
-)
+@every_device_and_type
 @pytest.mark.parametrize("rows", [1, 2, 7, 64, 70])
 @pytest.mark.parametrize(
     ("name", "experts", "width"), [("F32", 33, 2880), ("BF16", 128, 96), ("Q8_0", 8, 256)]
