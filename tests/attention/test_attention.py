@@ -125,6 +125,29 @@ def test_the_formula_is_onnxruntimes(step, feature):
 
 
 @gpu
+@pytest.mark.skipif(ort.__version__ < "1.32", reason="older CPU kernels lack some of these features")
+@pytest.mark.parametrize("stage", [1, 2], ids=["scores", "weights"])
+@pytest.mark.parametrize("step", [(1, (9, 70), 80), (33, (100,), 100)], ids=["decode", "chunk"])
+@pytest.mark.parametrize("name", ["packed", "softcap", "window", "sink", "smooth", "norm-rotary"])
+def test_the_score_output_is_onnxruntimes(name, step, stage):
+    problem = Problem(*step, **(FEATURES | NORMS)[name])
+    problem.attributes = problem.attributes | {"qk_output": stage}
+    x = problem.inputs()
+    model, feeds = problem.model(x)
+    *usual, scores = run(open_session(model, "gpu"), feeds)
+    verify(problem, x, *usual)
+    if problem.norm:  # which the runtime's CPU kernel lacks
+        places = np.arange(problem.totals[-1] - problem.tokens, problem.totals[-1])
+        values = np.repeat(problem.formula(x, -1)[2], problem.heads // problem.kv_heads, 0)
+        seen = np.arange(problem.totals[-1]) <= places[:, None]
+        weights = wide(scores[-1]) if stage == 2 else np.exp(wide(scores[-1])) * seen
+        output = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+        return assert_close(usual[0][-1], output.reshape(problem.tokens, -1), 8 * ROUNDING[F16])
+    in_float = {k: np.nan_to_num(v).astype(F32) if v.dtype == F16 else v for k, v in x.items()}
+    assert_close(scores, run_on_cpu(*replace(problem, dtype=F32).model(in_float))[3], 4 * ROUNDING[F16])
+
+
+@gpu
 @every_step
 @pytest.mark.parametrize("feature", (FEATURES | BIASES | NORMS).values(), ids=FEATURES | BIASES | NORMS)
 def test_features(step, feature):
@@ -305,7 +328,7 @@ def test_bad_inputs_are_errors(tokens):
 @pytest.mark.parametrize(
     ("fields", "more_inputs", "reason"),
     [
-        ({"attributes": {"qk_output": 1}}, {}, "qk_output"),
+        ({"cache": "int8", "attributes": {"qk_output": 1}}, {}, "qk_output"),
         ({"size": 520}, {}, "head size"),
         ({"size": 24, "cache": "int8"}, {}, "multiple of 16"),
         ({"dtype": F32}, {}, "float32"),

@@ -333,6 +333,21 @@ def test_scores_of_several_tiles(mode):
 
 
 @pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("hidden_by", ["causality", "a mask"])
+def test_the_scores_of_hidden_keys_are_onnxruntimes(hidden_by, dtype, rng):
+    inputs = [normal((BATCH, HEADS, 70, SIZE), dtype, seed) for seed in range(3)]
+    inputs += [rng.random((70, 70)) < 0.7] if hidden_by == "a mask" else []
+    attributes = {"is_causal": int(hidden_by == "causality"), "qk_matmul_output_mode": 2}
+    model, feeds = node_model("Attention", inputs, [dtype] * 4, 23, declare_shapes=True, **attributes)
+    plain = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    ours, theirs = run(open_session(model, "gpu"), feeds)[3], plain.run(None, feeds)[3]
+    hidden = theirs < -1000
+    assert hidden.any()
+    np.testing.assert_array_equal(ours[hidden], theirs[hidden])
+    assert_close(ours[~hidden], theirs[~hidden], 4e-3)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
 @pytest.mark.parametrize(("tokens", "beams"), [(1, 0), (3, 0), (1, 2)])
 def test_a_shared_buffer_and_beams(tokens, beams, dtype, rng):
     """They give what a past of just the right tokens does. The rest of the buffer is never read."""

@@ -23,10 +23,12 @@ DECLINED = [
     "test_batchnorm_.*_training_mode",
     "test_scan_sum",  # of opset 8
     "test_attention_local_window_gqa_rank4_mask",  # its softmax is in FP64
-    "test_attention_4d_with_past_and_present_qk_matmul_bias_.d_mask_causal",  # scores of hidden keys
 ]
 # Cases on which ONNX Runtime departs from ONNX's reference. A drop-in follows the runtime: see test_drop_in.
-AS_THE_RUNTIME = "test_resize_downsample_scales_(linear|cubic)_align_corners"
+AS_THE_RUNTIME = (
+    "test_resize_downsample_scales_(linear|cubic)_align_corners"
+    "|test_attention_4d_with_past_and_present_qk_matmul_bias_.d_mask_causal"  # the scores of hidden keys
+)
 
 
 def has_other_types(model):

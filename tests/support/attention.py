@@ -114,13 +114,14 @@ class Problem:
             inputs.pop()
         fixed = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "do_rotary": int(self.pairs > 0)}
         operator = "com.microsoft::GroupQueryAttention"
+        scores = [self.dtype] if self.attributes.get("qk_output") else []
         fixed |= self.quantization() | (
             {"kv_cache_bit_width": 4 if self.cache == "int4" else 8} if self.cache else {}
         )
         return node_model(
             operator,
             inputs,
-            [self.dtype, *[CACHES.get(self.cache, self.dtype)] * 2],
+            [self.dtype, *[CACHES.get(self.cache, self.dtype)] * 2, *scores],
             **fixed,
             **self.attributes,
             **keywords,

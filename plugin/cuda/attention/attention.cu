@@ -85,16 +85,21 @@ dim3 attend_blocks(const Attention& p) {
               std::clamp<int64_t>(std::min(wanted, useful), 1, kMaxSplits), grid_entries(p));
 }
 
+template <class T, int kDim>
+void place_heads(const Attention& p, int kv_heads, int queries, Stream stream) {
+  const int heads = round_up(2 * kv_heads + queries, kWarp / kHeadLanes<kDim>);
+  Grid grid = thread_per_item(int64_t{p.tokens} * heads * kHeadLanes<kDim>);
+  grid.blocks.y = grid_entries(p);
+  launch(place_kernel<T, kDim>, grid, stream, p, kv_heads, queries, heads);
+}
+
 // Queries that change wait in the output. A block reads its own before it, or the merge, overwrites them.
 template <class T, class Tiles>
 void place_tokens(Attention& p, Stream stream) {
   const bool changes = p.rotary.pairs > 0 || p.query.norm_weight || p.quantization.type != CacheType::plain;
   const int queries = changes && !std::is_same_v<Tiles, DecodeTiles<Tiles::kDim>> ? p.heads : 0;
   const int kv_heads = p.key.data && (!has_few_rows(p) || p.pages.slots) ? p.kv_heads : 0;
-  const int heads = round_up(2 * kv_heads + queries, kWarp / kHeadLanes<Tiles::kDim>);
-  Grid grid = thread_per_item(int64_t{p.tokens} * heads * kHeadLanes<Tiles::kDim>);
-  grid.blocks.y = grid_entries(p);
-  launch(place_kernel<T, Tiles::kDim>, grid, stream, p, kv_heads, queries, heads);
+  place_heads<T, Tiles::kDim>(p, kv_heads, queries, stream);
   if (queries > 0) p.query = {p.output, p.output_strides};
   if (kv_heads > 0) p.key.data = nullptr;
 }
@@ -195,6 +200,14 @@ void attend(const Attention& problem, void* workspace, Stream stream) {
     visit_tiles(p, [&]<class Tiles>(Tiles) { attend_with<T, Tiles>(p, rest, stream); });
   });
   if (p.lengths.sliding) slide_cache(p, problem.present, stream);
+}
+
+Heads prepare_queries(Attention p, void* memory, Stream stream) {
+  p.output = memory;
+  visit_half(p.type, [&]<class T>(T) {
+    visit_separate_tiles(p, [&]<class Tiles>(Tiles) { place_heads<T, Tiles::kDim>(p, 0, p.heads, stream); });
+  });
+  return {memory, p.output_strides};
 }
 
 }  // namespace spillway::cuda

@@ -11,4 +11,7 @@ namespace spillway::cuda {
 int64_t workspace_bytes(const Attention& problem);
 void attend(const Attention& problem, void* workspace, Stream stream);
 
+// Writes the queries, normalized and rotated, to `memory` of the output's size.
+Heads prepare_queries(Attention problem, void* memory, Stream stream);
+
 }  // namespace spillway::cuda

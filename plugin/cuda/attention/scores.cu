@@ -1,5 +1,7 @@
 // A block multiplies 64 queries of one head by 64 keys, in float32, through tiles of 16 columns in shared
 // memory. Each thread has 4 x 4 of the scores, 16 apart.
+#include <cfloat>
+
 #include "cuda/attention/scores.h"
 #include "cuda/attention/sequence.cuh"
 #include "cuda/runtime/vector.cuh"
@@ -9,24 +11,33 @@ namespace {
 
 constexpr int kTile = 64, kSide = 16, kEach = kTile / kSide, kDepth = 16;
 
-__device__ float finish_score(const Attention& p, const Sequence& sequence, ScoreStage stage, int head,
-                              int token, int key, float sum) {
-  const Scoring& scoring = p.scoring;
-  float score = sum * scoring.scale;
-  if (stage >= ScoreStage::capped && scoring.softcap > 0)
-    score = scoring.softcap * tanhf(score / scoring.softcap);
-  if (stage < ScoreStage::masked) return score;
-  const KeyRange seen = sequence.visible(scoring, token);
-  const Bias& bias = scoring.bias;
-  if (key < seen.begin || key >= seen.end || (bias.data && key >= bias.width)) return -INFINITY;
-  return bias.data ? score + load_float(bias.data, p.type, bias.strides(sequence.entry, head, token) + key)
-                   : score;
+// What ONNX Runtime's CPU kernels give.
+__device__ float hidden_score(const ScoreOutput& output, DType type) {
+  if (output.stage == ScoreStage::weights) return -INFINITY;
+  if (output.hides_with_zero) return 0;
+  return type == DType::f16 ? -65504 : type == DType::bf16 ? -0x1.fep127f : -FLT_MAX;
 }
 
-__global__ void scores_kernel(const __grid_constant__ Attention p, ScoreStage stage, void* output,
+__device__ float finish_score(const Attention& p, const Sequence& sequence, const ScoreOutput& output,
+                              int head, int token, int key, float sum) {
+  const Scoring& scoring = p.scoring;
+  float score = sum * scoring.scale;
+  if (output.stage >= ScoreStage::capped && scoring.softcap > 0)
+    score = scoring.softcap * tanhf(score / scoring.softcap);
+  if (output.stage < ScoreStage::masked) return score;
+  const KeyRange seen = sequence.visible(scoring, token);
+  const Bias& bias = scoring.bias;
+  if (key < seen.begin || key >= seen.end || (bias.data && key >= bias.width))
+    return hidden_score(output, p.type);
+  if (!bias.data) return score;
+  const float added = load_float(bias.data, p.type, bias.strides(sequence.entry, head, token) + key);
+  return output.bias_is_mask && added == -INFINITY ? hidden_score(output, p.type) : score + added;
+}
+
+__global__ void scores_kernel(const __grid_constant__ Attention p, const ScoreOutput output, void* scores,
                               DType type) {
   __shared__ float queries[kDepth][kTile + 1], keys[kDepth][kTile + 1];
-  const int width = p.present.capacity, key_tiles = ceil_div(width, kTile);
+  const int width = output.width, key_tiles = ceil_div(width, kTile);
   const int first_key = blockIdx.x % key_tiles * kTile, first_token = blockIdx.x / key_tiles * kTile;
   const int head = blockIdx.y, entry = blockIdx.z, kv_head = head / (p.heads / p.kv_heads);
   const int x = threadIdx.x, y = threadIdx.y;
@@ -59,38 +70,43 @@ __global__ void scores_kernel(const __grid_constant__ Attention p, ScoreStage st
     const int token = first_token + y + i / kEach * kSide, key = first_key + x + i % kEach * kSide;
     if (token >= p.tokens || key >= width) continue;
     const int64_t at = ((int64_t{entry} * p.heads + head) * p.tokens + token) * width + key;
-    store_float(output, type, at,
-                finish_score(p, sequence, stage, head, token, key, sums[i / kEach][i % kEach]));
+    store_float(scores, type, at,
+                finish_score(p, sequence, output, head, token, key, sums[i / kEach][i % kEach]));
   }
 }
 
 // A warp a row. One that sees no key gets zeros.
-__global__ void weights_kernel(const float* scores, void* output, DType type, int64_t rows, int width) {
-  const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarp, start = row * width;
-  const int lane = threadIdx.x % kWarp;
+__global__ void weights_kernel(const __grid_constant__ Attention p, const ScoreOutput output,
+                               const float* scores, int64_t rows) {
+  const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarp, start = row * output.width;
+  const int lane = threadIdx.x % kWarp, head = row / p.tokens % p.heads;
   await_previous();
   if (row >= rows) return;
-  float peak = -INFINITY, sum = 0;
-  for (int key = lane; key < width; key += kWarp) peak = fmaxf(peak, scores[start + key]);
+  const float sink = !p.scoring.has_sink ? -INFINITY
+                     : p.scoring.sink    ? load_float(p.scoring.sink, p.type, head)
+                                         : 0;
+  float peak = sink, sum = 0;
+  for (int key = lane; key < output.width; key += kWarp) peak = fmaxf(peak, scores[start + key]);
   peak = warp_max(peak);
-  for (int key = lane; key < width; key += kWarp) sum += expf(scores[start + key] - peak);
-  sum = warp_sum(sum);
-  for (int key = lane; key < width; key += kWarp)
-    store_float(output, type, start + key, peak == -INFINITY ? 0 : expf(scores[start + key] - peak) / sum);
+  for (int key = lane; key < output.width; key += kWarp) sum += expf(scores[start + key] - peak);
+  sum = warp_sum(sum) + expf(sink - peak);
+  for (int key = lane; key < output.width; key += kWarp)
+    store_float(output.data, p.type, start + key,
+                peak == -INFINITY ? 0 : expf(scores[start + key] - peak) / sum);
 }
 
 }  // namespace
 
-void write_scores(const Attention& p, ScoreStage stage, void* output, float* workspace, Stream stream) {
-  const int width = p.present.capacity;
-  const bool weighs = stage == ScoreStage::weights;
+void write_scores(const Attention& p, const ScoreOutput& output, const Scratch& scratch, Stream stream) {
   const int tiles =
-      narrow<int>(int64_t{ceil_div(p.tokens, kTile)} * ceil_div(width, kTile), "the number of scores");
-  launch(scores_kernel, {dim3(tiles, p.heads, p.batch), dim3(kSide, kSide)}, stream, p, stage,
-         weighs ? workspace : output, weighs ? DType::f32 : p.type);
-  if (!weighs) return;
+      narrow<int>(int64_t{ceil_div(p.tokens, kTile)} * ceil_div(output.width, kTile), "the number of scores");
+  const Grid grid{dim3(tiles, p.heads, p.batch), dim3(kSide, kSide)};
+  if (output.stage != ScoreStage::weights)
+    return launch(scores_kernel, grid, stream, p, output, output.data, p.type);
   const int64_t rows = int64_t{p.batch} * p.heads * p.tokens;
-  launch(weights_kernel, thread_per_item(rows * kWarp), stream, workspace, output, p.type, rows, width);
+  auto* const scores = static_cast<float*>(scratch(rows * output.width * sizeof(float)));
+  launch(scores_kernel, grid, stream, p, output, scores, DType::f32);
+  launch(weights_kernel, thread_per_item(rows * kWarp), stream, p, output, scores, rows);
 }
 
 }  // namespace spillway::cuda

@@ -83,13 +83,12 @@ void bind_any_sources(const Sources& sources, cuda::Attention& p, Context& conte
 
 // `given` is the problem before its sources were bound. The scores come first, as the queries may be waiting
 // in the output.
-void run_with_scores(cuda::Attention p, const cuda::Attention& given, cuda::ScoreStage stage, bool tf32,
+void run_with_scores(cuda::Attention p, const cuda::Attention& given, cuda::ScoreOutput wanted, bool tf32,
                      Context& context) {
   const Tensor scores = context.output(kScoresOutput, {p.batch, p.heads, p.tokens, p.present.capacity});
   if (scores && scores.bytes() > 0 && complete(p, context)) {
-    void* const workspace =
-        stage == cuda::ScoreStage::weights ? context.scratch(4 * scores.shape.elements()) : nullptr;
-    cuda::write_scores(p, stage, scores.data, static_cast<float*>(workspace), context.stream());
+    wanted.data = scores.data, wanted.width = p.present.capacity;
+    cuda::write_scores(p, wanted, std::bind_front(&Context::scratch, &context), context.stream());
   }
   run_attention(p, tf32, context);
   if (has_small_heads(given)) unpad_output(p, given, context);
@@ -117,7 +116,7 @@ class Masked : public Kernel {
     require(!p.scoring.bias.data || p.scoring.bias.width == total, "attention_bias must span ", total,
             " keys, got ", p.scoring.bias.width);
     if (const Tensor mask = context.input(mask_input)) join_mask(read_mask(mask, p), total, p, context);
-    run_with_scores(p, given, cuda::ScoreStage::masked, libraries_.tf32, context);
+    run_with_scores(p, given, {cuda::ScoreStage::masked}, libraries_.tf32, context);
   }
 
   Libraries& libraries_;
@@ -308,9 +307,6 @@ class StandardAttention : public Kernel {
               right = flag(node, "is_causal") ? 0 : window("right_window_size");
     if (left >= 0) fixed_.scoring.window = left + 1;
     fixed_.scoring.causal = right >= 0, fixed_.scoring.ahead = std::max(right, 0);
-    const bool hides_keys = left >= 0 || right >= 0 || mask == DType::boolean || node.input(6);
-    decline_unless(!node.output(kScoresOutput) || stage_ != cuda::ScoreStage::masked || !hides_keys,
-                   "the score of a hidden key would be -inf, where ONNX Runtime gives the lowest float");
   }
 
   void run(Context& context) override {
@@ -340,7 +336,8 @@ class StandardAttention : public Kernel {
     } else {
       p.scoring.bias = given;
     }
-    run_with_scores(p, unpadded, stage_, libraries_.tf32, context);
+    run_with_scores(p, unpadded, {.stage = stage_, .bias_is_mask = mask.type == DType::boolean},
+                    libraries_.tf32, context);
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/attention.h"
+#include "cuda/attention/scores.h"
 #include "ops/attention/contract.h"
 #include "ops/session.h"
 
@@ -29,6 +30,7 @@ enum Input {
   kValid,
   kInputs
 };
+constexpr int kScoresOutput = 3;
 
 class GroupQueryAttention : public Kernel {
  public:
@@ -37,11 +39,10 @@ class GroupQueryAttention : public Kernel {
         rotary_(flag(node, "do_rotary")),
         sliding_(flag(node, "sliding_window_cache")) {
     decline_extensions(
-        node, kInputs, 3,
+        node, kInputs, kScoresOutput + 1,
         {"causal", "do_rotary", "k_norm_epsilon", "k_quant_type", "kv_cache_bit_width", "kv_num_heads",
          "local_window_size", "num_heads", "q_norm_epsilon", "qk_norm_epsilon", "qk_output",
          "rotary_interleaved", "scale", "sliding_window_cache", "smooth_softmax", "softcap", "v_quant_type"});
-    decline_unless(node.int_attribute("qk_output").value_or(0) == 0, "qk_output is not supported");
     decline_unless(node.output(1) && node.output(2), "present_key and present_value are required");
     check_types(node, on_cpu_ ? is_sized : is_half,
                 {kKey, kValue, kCos, kSin, kBias, kSink, kQueryNorm, kKeyNorm});
@@ -71,6 +72,7 @@ class GroupQueryAttention : public Kernel {
       check_head_size(bits == 4 ? 2 * size : size, fixed_);
     if (const int64_t pairs = declared(node, kCos, 1); rotary_ && pairs >= 0) check_pairs(pairs);
     decline_unless(declared(node, kKey, 1) != 0, "a key with no tokens is not supported");
+    read_score_stage(node);
   }
 
   void run(Context& context) override {
@@ -86,12 +88,40 @@ class GroupQueryAttention : public Kernel {
     if (rotary_) bind_rotary(context, p, kCos), bind_positions(context.input(kPositions), p);
     p.scoring.sink = data_of(context.input(kSink), "head_sink", {p.heads});
     p.scoring.bias = bind_bias(context.input(kBias), "attention_bias", p, p.tokens);
-    if (!on_cpu_) return run_attention(p, context);
+    if (!on_cpu_) {
+      run_attention(p, context);
+      if (score_stage_) write_scores(p, context);
+      return;
+    }
     if (p.scoring.scale == 0) p.scoring.scale = 1 / std::sqrt(static_cast<float>(p.head_size));
     cpu::attend(p, context.parallel());
   }
 
  private:
+  void read_score_stage(const Node& node) {
+    const int kind = ranged_attribute(node, "qk_output", 0, 0, 2);
+    require((kind != 0) == bool(node.output(kScoresOutput)), "qk_output and output_qk must come together");
+    if (kind == 0) return;
+    decline_unless(!on_cpu_ && !sliding_ && fixed_.quantization.type == cuda::CacheType::plain,
+                   "qk_output needs the GPU, and a cache that is neither quantized nor sliding");
+    score_stage_ = kind == 1 ? cuda::ScoreStage::masked : cuda::ScoreStage::weights;
+  }
+
+  // After the attention, which has put the new keys in the cache.
+  void write_scores(cuda::Attention p, Context& context) const {
+    if constexpr (kWithCuda) {
+      const int width = *context.input(kTotal).as<int32_t>();
+      const Tensor scores = context.output(kScoresOutput, {p.batch, p.heads, p.tokens, width});
+      const cuda::Scratch scratch = std::bind_front(&Context::scratch, &context);
+      complete(p, context);
+      const int64_t query_bytes = Shape{p.batch, p.tokens, p.heads, p.head_size}.elements() * size_of(p.type);
+      p.query = cuda::prepare_queries(p, scratch(query_bytes), context.stream());
+      cuda::write_scores(
+          p, {.stage = *score_stage_, .hides_with_zero = true, .data = scores.data, .width = width}, scratch,
+          context.stream());
+    }
+  }
+
   // The runtime has a CPU kernel too, so ours takes no node that it might then refuse or read differently.
   void leave_to_the_runtime(const Node& node, int64_t size) const {
     decline_unless(node.input(kQuery).type == DType::f32 && node.output(1).type == DType::f32,
@@ -144,6 +174,7 @@ class GroupQueryAttention : public Kernel {
   }
 
   bool on_cpu_, rotary_, sliding_;
+  std::optional<cuda::ScoreStage> score_stage_;
   cuda::Attention fixed_;  // what the attributes settle
 };
 
