@@ -7,13 +7,16 @@
 
 namespace spillway {
 
-// A fork-join loop: ONNX Runtime's thread pool on the CPU device, our own for the GPU's misses.
+// A fork-join loop, on ONNX Runtime's threads or on our own.
 class Parallel {
  public:
   using Task = void (*)(const void* state, int64_t index);
 
   // How many threads share a loop, the caller included.
   virtual int threads() const = 0;
+
+  // The fewest values whose reading is worth handing to another thread.
+  virtual int64_t least_work() const { return 1 << 16; }
 
   // Calls `body(i)` for each i in [0, count) and returns when all have finished. `body` must not throw.
   template <class Body>

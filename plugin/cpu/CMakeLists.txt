@@ -12,6 +12,7 @@ target_sources(spillway_host PRIVATE
   recurrent.cc
   rows.cc
   scalar.cc
+  shared_pool.cc
   streams.cc
   worker_pool.cc
 )

@@ -12,9 +12,9 @@ namespace spillway::cpu {
 // equally many parts, and several each so that a slow one can be relieved. Small loops stay on the caller.
 template <class Body>
 void split(Parallel& parallel, int64_t work, const Body& body) {
-  constexpr int64_t kLeastWork = 1 << 16, kPartsPerThread = 4;
+  constexpr int64_t kPartsPerThread = 4;
   const int threads = parallel.threads();
-  int64_t parts = std::min(work / kLeastWork, threads * kPartsPerThread);
+  int64_t parts = std::min(work / parallel.least_work(), threads * kPartsPerThread);
   if (parts > threads) parts -= parts % threads;
   if (parts <= 1 || threads == 1) return body(0, 1);
   parallel.for_each(parts, [&](int64_t part) { body(part, parts); });

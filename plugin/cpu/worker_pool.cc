@@ -1,5 +1,7 @@
 #include "cpu/worker_pool.h"
 
+#include "base/common.h"
+
 namespace spillway::cpu {
 namespace {
 
@@ -20,9 +22,9 @@ bool relax(unsigned& turns) {
 
 }  // namespace
 
-WorkerPool::WorkerPool(int threads) : thread_count_(threads) {
+WorkerPool::WorkerPool(int threads) : thread_count_(threads), shares_(threads) {
   try {
-    for (int i = 1; i < threads; ++i) add_poller([this] { return take_work(); });
+    for (int i = 1; i < threads; ++i) add_poller([this, i] { return take_work(i); });
   } catch (...) {
     stop();
     throw;
@@ -61,17 +63,28 @@ void WorkerPool::stop() {
   threads_.clear();
 }
 
-bool WorkerPool::take_work() {
-  int64_t done = 0;
-  while (unclaimed_.load(std::memory_order_relaxed) > 0) {
+// Returns how many indices it ran.
+int WorkerPool::run_share(int owner, bool from_front) {
+  std::atomic<Indices>& share = shares_[owner].left;
+  int done = 0;
+  for (Indices left = share.load(std::memory_order_relaxed); left.begin < left.end;) {
+    Indices rest = left;
+    const int index = from_front ? rest.begin++ : --rest.end;
+    if (!share.compare_exchange_weak(left, rest, std::memory_order_acquire)) continue;
     // A claimed index keeps its loop open, so the loop's description can be read after the claim.
-    const int64_t left = unclaimed_.fetch_sub(1, std::memory_order_acquire);
-    if (left <= 0) break;
-    task_(state_, count_ - left);
+    task_(state_, index);
     ++done;
+    left = rest;
   }
-  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
-  return done > 0;
+  return done;
+}
+
+bool WorkerPool::take_work(int thread) {
+  int done = run_share(thread, true);
+  if (done == 0 && thread != 0) return false;  // an idle worker watches its own share alone
+  for (int i = 1; i < thread_count_; ++i) done += run_share((thread + i) % thread_count_, false);
+  unfinished_.fetch_sub(done, std::memory_order_release);
+  return true;
 }
 
 void WorkerPool::run(int64_t count, Task task, const void* state) {
@@ -80,10 +93,14 @@ void WorkerPool::run(int64_t count, Task task, const void* state) {
     for (int64_t i = 0; i < count; ++i) task(state, i);
     return;
   }
-  task_ = task, state_ = state, count_ = count;
+  task_ = task, state_ = state;
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_.store(count, std::memory_order_release);
-  take_work();
+  const auto start_of = [&](int thread) {
+    return static_cast<int32_t>(ceil_div(count * thread, thread_count_));
+  };
+  for (int thread = 0; thread < thread_count_; ++thread)
+    shares_[thread].left.store({start_of(thread), start_of(thread + 1)}, std::memory_order_release);
+  take_work(0);
   for (unsigned turns = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(turns);
 }
 

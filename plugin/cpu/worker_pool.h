@@ -1,4 +1,8 @@
-// The threads that serve a GPU's missed experts. They spin while a step runs and sleep when idle.
+// Threads for loops that last microseconds. They spin while a step runs and sleep when idle.
+//
+// A loop is shared by work stealing. Each thread is dealt a run of neighbouring indices and takes them from
+// the front, so it reads memory in order and competes with nobody. Then it takes from the back of the
+// others'.
 #pragma once
 
 #include <atomic>
@@ -20,6 +24,7 @@ class WorkerPool final : public Parallel {
   ~WorkerPool();
 
   int threads() const override { return thread_count_; }
+  int64_t least_work() const override { return 1 << 13; }
 
   // Workers spin from `wake` until shortly after `rest`. A loop is right without them, only slower.
   void wake();
@@ -35,21 +40,29 @@ class WorkerPool final : public Parallel {
  private:
   using Clock = std::chrono::steady_clock;
 
+  // The indices that are left of one thread's run.
+  struct alignas(8) Indices {
+    int32_t begin, end;
+  };
+  struct alignas(128) Share {
+    std::atomic<Indices> left{};
+  };
+
   void run(int64_t count, Task task, const void* state) override;
-  bool take_work();
+  int run_share(int owner, bool from_front);
+  bool take_work(int thread);
 
   const int thread_count_;
+  std::vector<Share> shares_;  // the first is the caller's
   std::vector<std::thread> threads_;
 
-  std::mutex loop_mutex_;  // held by the caller whose loop the workers share
+  alignas(128) std::mutex loop_mutex_;  // held by the caller whose loop the workers share
   Task task_ = nullptr;
   const void* state_ = nullptr;
-  int64_t count_ = 0;
-  alignas(128) std::atomic<int64_t> unclaimed_ = 0;
   alignas(128) std::atomic<int64_t> unfinished_ = 0;
 
+  alignas(128) std::atomic<bool> stopping_ = false;
   alignas(128) std::atomic<Clock::time_point> awake_until_{};
-  std::atomic<bool> stopping_ = false;
   std::mutex sleep_mutex_;
   std::condition_variable alarm_;
 };

@@ -1,9 +1,11 @@
-// The CPU device. Kernels run on the runtime's thread pool, and several runs may overlap.
+// The CPU device. Kernels run on the runtime's threads, or with `cpu_threads` on ours. Several runs may
+// overlap.
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <thread>
 
+#include "cpu/shared_pool.h"
 #include "ort/provider.h"
 
 namespace spillway::ort {
@@ -29,10 +31,11 @@ int count_threads(Parallel& pool) {
 
 class CpuContext final : public KernelContext, private Parallel {
  public:
-  CpuContext(const Call& call, Memory& memory, std::atomic<int>& threads)
-      : KernelContext(call, memory), threads_(threads) {}
+  CpuContext(const Call& call, Memory& memory, std::atomic<int>& threads, Parallel* own_pool)
+      : KernelContext(call, memory), threads_(threads), own_pool_(own_pool) {}
 
   Parallel& parallel() override {
+    if (own_pool_) return *own_pool_;
     if (threads_ == 0) threads_ = count_threads(*this);
     return *this;
   }
@@ -49,6 +52,7 @@ class CpuContext final : public KernelContext, private Parallel {
   }
 
   std::atomic<int>& threads_;
+  Parallel* const own_pool_;
 };
 
 class CpuProvider final : public Provider {
@@ -57,6 +61,8 @@ class CpuProvider final : public Provider {
       : Provider(runtime, device, settings) {
     connect<&CpuProvider::finish_initialization>(OnSessionInitializationEnd);
     connect<&CpuProvider::start_run>(OnRunStart);
+    if (device == ops::Device::cpu && settings.options.cpu_threads > 0)
+      own_pool_ = cpu::SharedPool::of(settings.options.cpu_threads);
   }
 
  private:
@@ -72,13 +78,14 @@ class CpuProvider final : public Provider {
   }
 
   void execute(ops::Kernel& kernel, const Call& call) override {
-    CpuContext context(call, scratch_, threads_);
+    CpuContext context(call, scratch_, threads_, own_pool_.get());
     kernel.run(context);
   }
 
   std::mutex mutex_;
   Arena scratch_{allocate_host_chunk};
-  std::atomic<int> threads_ = 0;  // 0 until counted
+  std::atomic<int> threads_ = 0;  // the runtime's; 0 until counted
+  std::shared_ptr<cpu::SharedPool> own_pool_;
 };
 
 // Programs set the mode whichever device they get, and `async_max_tokens` also decides what counts as a hit.
@@ -91,7 +98,7 @@ bool needs_gpu(const std::string& key) {
                     key.starts_with("session.external_data_loader.") ||
                     (key.starts_with("ep.cuda.") && !key.ends_with("_unrounded_gemv"));
   return ours || (key.starts_with("session.moe.offload.") && !key.ends_with(".mode") &&
-                  !key.ends_with(".async_max_tokens"));
+                  !key.ends_with(".async_max_tokens") && !key.ends_with(".cpu_threads"));
 }
 
 }  // namespace

@@ -82,7 +82,7 @@ class ExportedBackend:
             )
         self._outputs = Outputs(device, self._budget, MOST_TENTATIVE, export.vocabulary)
         self._steps: dict[int, Call] = {}
-        self.session = Session(graph.model, graph.folder, device, offload)
+        self.session = Session(graph.model, graph.folder, device, offload, exported=True)
         self.step_rows = min(
             max(int(offload.extra.get(KEY + "async_max_tokens") or MOST_TENTATIVE), 1), MOST_TENTATIVE
         )

@@ -19,7 +19,7 @@ from ..graph.nodes import onnx_type
 from ..options import OffloadOptions
 from ..provider import Device
 from ..sources.checks import require
-from .cores import are_crowded
+from .cores import are_crowded, default_threads
 
 DTYPES: dict[str, dict[str, type[np.generic]]] = {
     "gpu": {"bf16": ml_dtypes.bfloat16, "fp16": np.float16},
@@ -47,6 +47,15 @@ def failure(doing: str, error: Exception) -> SpillwayError:
     return SpillwayError(f"{doing} failed: {cause or 'out of memory'}")
 
 
+def _choose_pool(options: Any, threads: int, exported: bool) -> int:
+    """The CPU device's threads are the runtime's, or the plugin's quicker ones. Returns how many those are."""
+    crowded = are_crowded(threads)
+    if crowded:  # a spinning thread would take a working one's turn
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.intra_op_num_threads = threads if crowded or exported else 1
+    return 0 if crowded or exported else threads
+
+
 class Bound(NamedTuple):
     """A tensor in the memory of the session's device."""
 
@@ -63,7 +72,10 @@ class Call(NamedTuple):
 
 
 class Session:
-    def __init__(self, model: bytes, folder: Path, device: Device, offload: OffloadOptions) -> None:
+    def __init__(
+        self, model: bytes, folder: Path, device: Device, offload: OffloadOptions, exported: bool = False
+    ) -> None:
+        """In an `exported` graph, the runtime's own kernels may have much of the work."""
         self.device, self.options, on_gpu = device, ort.SessionOptions(), device.kind == "gpu"
         options = self.options
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -74,11 +86,8 @@ class Session:
             options.enable_mem_pattern = False  # it would add a block for every prompt length
             options.intra_op_num_threads = 1
         else:
-            core_limit = int(device.ep_device.ep_metadata.get("core_limit", 0))  # 0 for all
-            options.intra_op_num_threads = offload.cpu_threads or core_limit
-            if are_crowded(options.intra_op_num_threads):  # a spinning thread would take a working one's turn
-                options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            offload = replace(offload, cpu_threads=0)  # the plugin would warn that it has no use for them
+            threads = offload.cpu_threads or default_threads(device)
+            offload = replace(offload, cpu_threads=_choose_pool(options, threads, exported))
         self.captures = on_gpu and _CAN_CAPTURE
         self.attachment = offload.apply(options, device, {"enable_cuda_graph": "1"} if self.captures else {})
         if not on_gpu:  # named, so that the runtime does not warn of the nodes that it runs itself
