@@ -19,22 +19,22 @@ def anonymous_bytes():
 
 
 @pytest.mark.gpu
-def test_many_steps_with_a_tiny_cache_and_shifting_routes(stack, stack_path, rng):
+@pytest.mark.parametrize("cpu_execution", ["enabled", "disabled"])
+def test_many_steps_with_a_tiny_cache_and_shifting_routes(stack, stack_path, rng, cpu_execution):
+    """The same inputs come round again and again, and meet another cache each time."""
     # Any growth of the sessions' device memory fails a run.
     limit = {"gpu_device_mem_limit": 32 << 20, "device_working_bytes": 8 << 20}
     resident = Runner(stack, stack_path, graphs=True, **limit)
-    link_alone = Runner(stack, stack_path, 0.1, True, cpu_execution="disabled", **limit)
-    hybrid = Runner(stack, stack_path, 0.1, True, cpu_execution="enabled", cpu_threads=3, **limit)
+    offloaded = Runner(stack, stack_path, 0.1, True, cpu_execution=cpu_execution, cpu_threads=3, **limit)
+    inputs = [stack.feeds(rng, 1 + step % 2, [step // 70 % 16, step // 110 % 16]) for step in range(2000)]
+    results = [resident(feeds) for feeds in inputs]
     for step in range(int(os.environ.get("SPILLWAY_TEST_STEPS", 20000))):
-        if step == 2000:
+        if step == len(inputs):
             settled = anonymous_bytes()
-        feeds = stack.feeds(rng, 1 + step % 2, [step // 70 % 16, step // 110 % 16])
-        expected = resident(feeds)
-        assert np.array_equal(link_alone(feeds), expected)
-        assert_close(hybrid(feeds), expected, OFFLOAD_BOUND)
+        at = step % len(inputs)
+        assert_close(offloaded(inputs[at]), results[at], OFFLOAD_BOUND if cpu_execution == "enabled" else 0)
     assert anonymous_bytes() - settled < 2 << 20
-    for runner in (link_alone, hybrid):
-        assert runner.statistics().promotions > 500
+    assert offloaded.statistics().promotions > 500
 
 
 @pytest.mark.parametrize(
