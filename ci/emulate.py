@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from toolchains import ROOT, TOOLS, compiler, conda_prefix, pip_for_aarch64
+from toolchains import ROOT, TOOLS, conda_prefix, pip_for_aarch64
 
 TEST_TOOLS = ["hypothesis", "onnx==1.23.*", "pytest", "pytest-timeout"]
 
@@ -22,7 +22,8 @@ def emulated_python(site: Path) -> Path:
     """A script that is its own `sys.executable`, so that child processes are emulated too."""
     qemu = conda_prefix("qemu", "qemu-execve-aarch64>=10") / "bin" / "qemu-execve-aarch64"
     python = conda_prefix("python-aarch64", "python=3.12", platform="linux-aarch64")
-    sysroot = compiler("aarch64").parents[1] / "aarch64-conda-linux-gnu" / "sysroot"
+    libraries = conda_prefix("sysroot-aarch64", "sysroot_linux-aarch64=2.34")  # llguidance needs glibc 2.31
+    sysroot = libraries / "aarch64-conda-linux-gnu" / "sysroot"
     root = site.parents[2]
     (root / "pyvenv.cfg").write_text(f"home = {python / 'bin'}\n")
     script = root / "bin" / "python"

@@ -49,7 +49,7 @@ def compiler(machine: str) -> Path:
 
 def pip_for_aarch64(target: Path, *requirements: str) -> None:
     """Unpacks aarch64 wheels for Python 3.12 into `target`."""
-    platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(28, 16, -1)]
+    platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(31, 16, -1)]
     options = ["--quiet", "--upgrade", "--only-binary=:all:", "--python-version=3.12", f"--target={target}"]
     command = [
         sys.executable,

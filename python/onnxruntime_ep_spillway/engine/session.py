@@ -48,7 +48,7 @@ def failure(doing: str, error: Exception) -> SpillwayError:
 
 
 def _choose_pool(options: Any, threads: int, exported: bool) -> int:
-    """The CPU device's threads are the runtime's, or the plugin's quicker ones. Returns how many those are."""
+    """The CPU device runs on the runtime's threads or the plugin's quicker ones, whose number it returns."""
     crowded = are_crowded(threads)
     if crowded:  # a spinning thread would take a working one's turn
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
