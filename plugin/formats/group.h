@@ -135,6 +135,8 @@ SPILLWAY_SHARED void load_words(const uint8_t* from, uint32_t* to, int shift = 0
 
 template <int kAlignment>
 SPILLWAY_SHARED uint32_t load_word(const uint8_t* from) {
+  if constexpr (kAlignment == 2)
+    return load_bits<uint16_t>(from) | uint32_t{load_bits<uint16_t>(from + 2)} << 16;
   uint32_t word;
   load_words<1, kAlignment>(from, &word);
   return word;

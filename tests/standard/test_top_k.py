@@ -37,6 +37,19 @@ def test_the_best_come_in_order_and_ties_go_to_the_lower_index(dtype, largest, w
     np.testing.assert_array_equal(values, np.take_along_axis(x, expected, -1))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("width", "count"), [(8, 8), (40, 1), (256, 5)])
+def test_very_many_short_rows(dtype, largest, width, count, rng):
+    numbers = np.concatenate([normal(300, F32), [0, -0.0, np.inf, -np.inf, np.nan]]).astype(dtype)
+    x = rng.choice(numbers, (25_001, width))
+    order = np.nan_to_num(wide(x), nan=2e300, posinf=1e300, neginf=-1e300)
+    expected = np.argsort(-order if largest else order, kind="stable")[:, :count]
+    values, indices = top_k(x, count, largest=largest)
+    np.testing.assert_array_equal(indices, expected)
+    np.testing.assert_array_equal(wide(values), wide(np.take_along_axis(x, expected, -1)))
+
+
 def test_nan_is_the_largest():
     x = normal(5000, F32)
     x[[4321, 17]] = np.nan, np.inf

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "cuda/onnx/top_k.h"
-#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/vector.cuh"
 
 namespace spillway::cuda {
 namespace {
@@ -129,6 +129,49 @@ __global__ void short_rows_kernel(const TopK p) {
   store_float(p.values, p.type, at, load_float(p.input, p.type, row * p.width + index));
 }
 
+// Very many short rows keep the device busy with a thread each, which spares the talk between lanes. A thread
+// keeps its best keys in order, and each new one sinks to its place: an insertion sort.
+constexpr int kMostKept = 8;
+
+template <class T>
+__global__ void thread_rows_kernel(const TopK p) {
+  // A half type leaves the lowest byte of the order free for the index.
+  using Short = std::conditional_t<sizeof(T) == 2, uint32_t, Key>;
+  constexpr int kChunk = 16 / sizeof(T);
+  const int64_t row = thread_item();
+  await_previous();
+  if (row >= p.rows) return;
+  const T* const input = static_cast<const T*>(p.input) + row * p.width;
+  Short best[kMostKept] = {};
+#pragma unroll 4
+  for (int first = 0; first < p.width; first += kChunk) {
+    const auto chunk = load_vector<kChunk>(input + first);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const Key whole = key_of(chunk.at[i], p.largest, first + i);
+      Short key = sizeof(T) == 2 ? __byte_perm(whole >> 32, whole, 0x3214) : whole;
+#pragma unroll
+      for (Short& kept : best) {
+        const Short lower = min(kept, key);
+        kept = max(kept, key), key = lower;
+      }
+    }
+  }
+#pragma unroll
+  for (int rank = 0; rank < kMostKept; ++rank) {
+    if (rank == p.count) return;
+    const int index = uint8_t(~best[rank]);
+    p.indices[row * p.count + rank] = index;
+    static_cast<T*>(p.values)[row * p.count + rank] = input[index];
+  }
+}
+
+bool suits_thread_rows(const TopK& p) {
+  return has_short_rows(p.width, p.count) && p.count <= kMostKept &&
+         p.rows >= 4 * kWarp * properties().multiprocessors && p.width * size_of(p.type) % 16 == 0 &&
+         vector_aligned(p.input);
+}
+
 int64_t kept_keys(const TopK& p) { return int64_t{p.rows} * ceil_div(p.width, kSpan) * p.count; }
 
 }  // namespace
@@ -137,6 +180,10 @@ int64_t workspace_bytes(const TopK& p) { return p.width > kSpan ? 2 * kept_keys(
 
 void select(const TopK& p, void* workspace, Stream stream) {
   if (p.count == 0) return;
+  if (suits_thread_rows(p)) {
+    return visit_float(
+        p.type, [&]<class T>(T) { launch(thread_rows_kernel<T>, thread_per_item(p.rows), stream, p); });
+  }
   if (has_short_rows(p.width, p.count)) {
     const Grid grid{dim3(ceil_div(p.rows, kRowsABlock)), dim3(kRowsABlock * kWarp)};
     return launch(p.width <= 4 * kWarp ? short_rows_kernel<4> : short_rows_kernel<8>, grid, stream, p);
