@@ -101,8 +101,9 @@ class TileCopy {
         return;
       }
       from += (found >> 3) * kBytes;
+      const int64_t step = kStep * kBytes * (p.cache_strides(values).token >> 3);
 #pragma unroll
-      for (int i = 0; i < kKeys; i += kStep, from += kStep * kBytes * (p.cache_strides(values).token >> 3))
+      for (int i = 0; i < kKeys; i += kStep, from += step)
         copy_chunk<kBytes>(tile.at(row() + i, column()), from, i < left);
     };
     p.quantization.bits == 16  ? copy.template operator()<16>()
