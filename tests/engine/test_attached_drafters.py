@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from onnxruntime_ep_spillway import OffloadOptions
-from onnxruntime_ep_spillway.engine.pacing import Pacer
 from onnxruntime_ep_spillway.engine.sizes import CHUNK
 from support.drafters import DFlash, predicting, watch_drafts, with_prediction_block
 from support.engine import GREEDY, assert_drawn_from, assert_nothing_lost, open_model, tokens_of
 from support.harness import DEVICES, assert_close
+from support.pacing import dictate_drafts
 from support.tiny_models import random_tokens, tiny
 
 pytestmark = pytest.mark.usefixtures("every_length")
@@ -66,7 +66,7 @@ def test_rejected_drafts_leave_no_trace_in_entries_and_states(name, device, monk
     check_reply(open_model(with_prediction_block(name), device), name)
     late = drafts[-2]
     drafts.clear()
-    monkeypatch.setattr(Pacer, "choose", lambda _, offers, most: [each.tokens for each in offers])
+    dictate_drafts(monkeypatch, lambda offers, most: [each.tokens for each in offers])
     tokens_of(open_model(with_prediction_block(name), device), late.text[:-1], 12)
     assert drafts[0].text == late.text
     assert_close(late.logits[:1], drafts[0].logits[:1], BOUNDS[device])

@@ -89,6 +89,18 @@ def test_it_resumes_when_the_text_becomes_predictable(each):
     assert speedup([0] * 300 + [0.95] * 700, 0.2, each) > 1.25
 
 
+@pytest.mark.parametrize("last_step", [1.5, 500], ids=["failures", "a stall"])
+def test_it_resumes_although_bookkeeping_takes_more_than_the_allowance(last_step):
+    pacer, _ = new_pacing()
+    pacer.settle(0, 1, 1, 1.03)
+    for seconds in (1.5, 1.5, 1.5, last_step):
+        pacer.settle(1, 1, seconds, seconds + 0.15)
+    assert pacer.is_spent()
+    for _ in range(400):
+        pacer.settle(0, 1, 1, 1.03)
+    assert not pacer.is_spent() and pacer.choose([Offer(7)], 7) != [0]
+
+
 @pytest.mark.parametrize(
     ("text", "guesses", "streak"),
     [

@@ -8,7 +8,6 @@ import pytest
 
 from onnxruntime_ep_spillway import OffloadOptions, SpillwayError
 from onnxruntime_ep_spillway.engine import chunking, engine
-from onnxruntime_ep_spillway.engine.pacing import Pacer
 from onnxruntime_ep_spillway.engine.requests import Drawn, Generation
 from onnxruntime_ep_spillway.engine.runner import Runner
 from onnxruntime_ep_spillway.engine.sampling import Sampler, Sampling
@@ -24,6 +23,7 @@ from support.engine import (
     watch_runs,
 )
 from support.harness import DEVICES
+from support.pacing import dictate_drafts
 from support.tiny_models import VOCABULARY, as_tensor, load_gguf, random_tokens, save_gguf, tiny
 
 ONE_THREAD = OffloadOptions(cpu_threads=1)
@@ -76,9 +76,7 @@ def test_random_traffic_in_scarce_memory(name, seed, device, monkeypatch, tmp_pa
     rng = np.random.default_rng(seed)
     monkeypatch.setitem(CHUNK, device, 48)
     monkeypatch.setattr(chunking.ChunkSizer, "size", lambda _: int(rng.choice([1, 7, 48])))
-    monkeypatch.setattr(
-        Pacer, "choose", lambda _, offers, most: [int(rng.integers(each.tokens + 1)) for each in offers]
-    )
+    dictate_drafts(monkeypatch, lambda offers, most: [int(rng.integers(each.tokens + 1)) for each in offers])
     draft = [None, similar(name, tmp_path), None, "ngram"][seed % 4]
     memory = {
         "cache_tokens": [256, 320, 512, 256][seed % 4],

@@ -9,11 +9,12 @@ import pytest
 from onnx import helper
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway.engine.drafters import Lookup
-from onnxruntime_ep_spillway.engine.pacing import Offer, Pacer
+from onnxruntime_ep_spillway.engine.drafters import Lookup, SmallModel
+from onnxruntime_ep_spillway.engine.pacing import Offer
 from support.engine import GREEDY, assert_drawn_from, open_model, similar, tokens_of, watch_runs
 from support.genai_export import edit, export
 from support.harness import DEVICES, F16, F32
+from support.pacing import dictate_drafts
 from support.tiny_models import VOCABULARY, as_tensor, load_gguf, random_tokens, save_gguf, tiny
 from support.tools import KEY, command, small_model
 
@@ -49,6 +50,24 @@ def test_sequences_of_a_batch_each_have_their_draft(name, device, tmp_path, monk
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(lambda n: check_reply(model, name, count=90, prompt=random_tokens(9 + n, n)), range(5)))
     assert any(sum(1 < count <= 8 and position > 20 for position, count in run.pieces) >= 3 for run in runs)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3next"])
+def test_a_draft_model_that_is_left_out_of_steps_guesses_as_before(name, tmp_path, monkeypatch):
+    """Its guesses depend on the text alone, so a wrong token in its cache would show."""
+    draft, guess, guessed = similar(name, tmp_path, 0.35), SmallModel.guess, {}
+
+    def compare_guesses(self, counts):
+        guesses = guess(self, counts)
+        for request, tokens in guesses.items():
+            assert not tokens or guessed.setdefault(len(request.tokens), tokens[0]) == tokens[0]
+        return guesses
+
+    monkeypatch.setattr(SmallModel, "guess", compare_guesses)
+    for count, spent in [(1, [False]), (7, [False, True, True, True, True, True])]:
+        lengths = lambda offers, _, count=count: [min(offers[0].tokens, count)]  # noqa: E731
+        dictate_drafts(monkeypatch, lengths, itertools.cycle(spent).__next__)
+        check_reply(open_model(tiny(name).gguf, "cpu", draft=draft), name, count=150)
 
 
 def test_a_hybrid_model_runs_no_accepted_token_again(monkeypatch):
@@ -117,7 +136,7 @@ def test_both_models_are_in_one_budget_group():
 
 def test_sampling_keeps_the_distribution_of_the_target(tmp_path, monkeypatch):
     """The joint law of three tokens, against transformers. The draft has a law of its own."""
-    monkeypatch.setattr(Pacer, "choose", lambda _, offers, most: [offers[0].tokens])
+    dictate_drafts(monkeypatch, lambda offers, most: [offers[0].tokens])
     model, draws = open_model(tiny("llama").gguf, "cpu", draft=similar("llama", tmp_path, 0.3)), 300
     chances = {(): 1.0}
     for _ in range(3):

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from onnxruntime_ep_spillway import SpillwayError, Text
-from onnxruntime_ep_spillway.engine.pacing import Pacer
+from support.pacing import dictate_drafts
 from support.scripted import NORMAL, Scripted, joined, open_model
 from support.tiny_models import tiny
 
@@ -40,8 +40,8 @@ def answer(model, seed, **settings):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3next"])
 def test_replies_keep_to_the_schema_and_are_the_same_in_a_batch_and_with_drafts(name, monkeypatch):
-    monkeypatch.setattr(
-        Pacer, "choose", lambda _, offers, most: [min(each.tokens, most // len(offers)) for each in offers]
+    dictate_drafts(
+        monkeypatch, lambda offers, most: [min(each.tokens, most // len(offers)) for each in offers]
     )
     path = tiny(name).gguf
     model = open_model(path)

@@ -133,8 +133,10 @@ class SmallModel:
         """The guesses that were right, and that the small model has run, need not run again."""
         right = 0
         for guess, token in zip(draft.guesses, tokens[draft.start :], strict=False):
-            right += guess == token
-            draft.streak = draft.streak + 1 if guess == token else 0
+            if guess != token:
+                draft.streak = 0
+                break
+            right, draft.streak = right + 1, draft.streak + 1
         ran = draft.guesses[:-1]
         if right and ran:
             self.backend.commit(

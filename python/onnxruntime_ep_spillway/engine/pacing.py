@@ -20,6 +20,7 @@ _MOST_GUESSES = 64  # of a step
 # Hopeful first estimates. Measurements fade back to them, so that what once failed is tried again.
 _FIRST_CHANCE, _FIRST_WEIGHT, _FIRST_SLOPE = 0.9, 2.0, 0.3
 _FADING = 0.995
+_STEEPEST_SLOPE = 1.5  # a step whose guesses seem to cost more has stalled for another reason
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ class Pacer:
         self._unchecked, self._plain = 0, 0.0
         self._plain_times: deque[float] = deque(maxlen=5)
 
+    def is_spent(self) -> bool:
+        """No guess can be afforded, so the drafter need not even be asked."""
+        cheapest = max(self._slopes[1], self._latest_slope) / self._sequences
+        return bool(self._plain) and self._credit < cheapest
+
     def choose(self, offers: Sequence[Offer], most: int) -> list[int]:
         """How many guesses each sequence gets, of `most`: the most tokens for the time, at a risk covered."""
         counts = [0] * len(offers)
@@ -116,14 +122,17 @@ class Pacer:
         if guesses == 0:
             self._plain_times.append(step_seconds)
             self._plain, self._unchecked = min(self._plain_times), 0  # so that a gain is never noise
-            self._credit += self._allowance - (seconds - step_seconds) / self._plain
+            # Where steps are quick, the bookkeeping alone would use up the allowance for good.
+            self._credit += max(self._allowance - (seconds - step_seconds) / self._plain, self._allowance / 2)
             self._slopes = [_FIRST_SLOPE + (slope - _FIRST_SLOPE) * _FADING for slope in self._slopes]
         elif self._plain:
             self._unchecked += 1
-            self._credit += tokens / self._sequences * (1 + self._allowance) - seconds / self._plain
-            # Other sizes learn a little too. One stalled step must not rule them all out.
-            measured = min(max((step_seconds / self._plain - 1) * self._sequences / guesses, 0), 1.5)
-            self._latest_slope = measured
+            share = guesses / self._sequences
+            step = min(step_seconds / self._plain, 1 + share * _STEEPEST_SLOPE)
+            drafting = (seconds - step_seconds) / self._plain
+            self._credit += tokens / self._sequences * (1 + self._allowance) - step - drafting
+            # Other sizes learn a little too.
+            measured = self._latest_slope = max((step - 1) / share, 0)
             for size, slope in enumerate(self._slopes):
                 self._slopes[size] += (measured - slope) * (0.3 if size == guesses else 0.1)
 

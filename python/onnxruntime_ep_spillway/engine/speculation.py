@@ -10,6 +10,8 @@ from .drafters import Drafter
 from .pacing import ALLOWANCE, Acceptance, Offer, Pacer
 from .requests import Generation, Request
 
+_NOTHING = Offer(0)
+
 
 def capture_drafts(backend: Backend) -> None:
     """Runs a lone sequence's step of each length, so that no reply waits for its CUDA graph."""
@@ -73,6 +75,9 @@ class Speculator:
                 self.drafter.take_in(request, 0)
             pacer.begin(min(request.end - len(request.tokens) for request in replies))
             self._batch = replies
+        if pacer.is_spent():
+            self._step, self._guessed = [(len(each.tokens), _NOTHING, []) for each in replies], 0
+            return
         offers = [
             self.drafter.offer(each, min(MOST_TENTATIVE, each.end - len(each.tokens)) - 1) for each in replies
         ]
