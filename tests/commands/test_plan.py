@@ -10,7 +10,6 @@ from onnxruntime_ep_spillway import Device, Model, OffloadOptions, SpillwayError
 from onnxruntime_ep_spillway._opening import read_header
 from onnxruntime_ep_spillway.engine.offloading import gpu_options
 from onnxruntime_ep_spillway.sources.gguf_file import read_gguf
-from onnxruntime_ep_spillway.tools.estimates import typical_hit_rate
 from onnxruntime_ep_spillway.tools.machines import Rates, measured_rates
 from onnxruntime_ep_spillway.tools.plan import forecast_session
 from onnxruntime_ep_spillway.tools.traces import write_trace
@@ -60,7 +59,7 @@ def test_the_rows_add_up(large):
     assert (rows["in RAM"], rows["on disk alone"]) == (pytest.approx(experts / MIB, abs=0.1), 0)
     # One row's experts, the tables and the rounding to pages; and less than one more expert.
     assert 0 <= rows["left over"] - 8 * 2.92 - 7.75 < 3
-    assert "a rough guess" in text
+    assert "a cautious guess" in text
 
 
 def test_context_that_is_not_in_use_costs_no_experts(large):
@@ -148,34 +147,27 @@ def test_speeds_follow_the_rates(large):
 
 
 @pytest.mark.parametrize(
-    ("name", "rates", "resident", "prompt", "hit_rate", "offloaded"),
+    ("name", "budget", "decode", "prompt"),
     [
-        ("qwen3", (2979, 47, 119), 507, 45_000, 0.575, 119),
-        ("qwen3.5", (4173, 53, 142), 486, None, 0.672, 217),
-        ("gpt-oss", (4173, 53, 142), 585, None, 0.675, 150),
-        ("gemma4", (2979, 42, 135), 397, 43_300, 0.649, 157),
-        ("glm-flash", (2979, 42, 135), 332, 29_800, 0.607, 134),
-        ("nemotron", (2979, 42, 135), 509, 44_600, 0.569, 136),
+        ("qwen3", "4GiB", (514, 134), (46_000, 19_200)),
+        ("qwen3", "10GiB", (514, 306), (None, None)),
+        ("qwen3.5", "4GiB", (466, 216), (None, None)),
+        ("gpt-oss", "4GiB", (559, 145), (None, None)),
+        ("gemma4", "4GiB", (434, 168), (44_000, None)),
+        ("glm-flash", "4GiB", (358, 118), (30_100, None)),
+        ("nemotron", "4GiB", (536, 120), (45_200, None)),
+        ("flash-next", "41%", (180, 121), (12_000, 8_200)),
+        ("flash-next", "14%", (180, 76), (12_000, 6_960)),
     ],
 )
-def test_the_estimates_are_near_the_published_figures(
-    name, rates, resident, prompt, hit_rate, offloaded, tmp_path
-):
-    """Those of docs/performance.md, resident and in 4 GiB, with the rates of the machine that gave them."""
-    flags = [hollow(name, tmp_path), "--gpu-memory", "80GiB"]
-    for kind, rate in zip(("device", "upload", "combined"), rates, strict=True):
-        flags += [f"--{kind}-rate", rate]
-    rows = plan(*flags)[0]
-    assert rows["decode"] == pytest.approx(resident, rel=0.2)
-    assert not prompt or rows["prefill"] == pytest.approx(prompt, rel=0.2)
-    rows = plan(*flags, "--device-expert-bytes", "4GiB", "--hit-rate", hit_rate)[0]
-    assert rows["decode"] == pytest.approx(offloaded, rel=0.2)
-    assert name != "qwen3" or rows["prefill"] == pytest.approx(17_000, rel=0.2)
-
-
-@pytest.mark.parametrize(("resident", "hit_rate"), [(0.25, 0.74), (0.5, 0.94)])
-def test_the_guessed_hit_rate_follows_recorded_routes(resident, hit_rate):
-    assert typical_hit_rate(resident, 128, 8) == pytest.approx(hit_rate, abs=0.03)
+def test_the_estimates_are_near_the_measured_figures(name, budget, decode, prompt, tmp_path):
+    """Resident and within the budget, on the H200 of docs/performance.md. Prompts have 4,096 tokens."""
+    flags = [hollow(name, tmp_path), "--gpu-memory", "140GiB"]
+    flags += ["--device-rate", 4168, "--upload-rate", 54, "--combined-rate", 124]
+    for i, more in enumerate([[], ["--device-expert-bytes", budget]]):
+        rows = plan(*flags, *more)[0]
+        assert rows["decode"] == pytest.approx(decode[i], rel=0.2)
+        assert not prompt[i] or rows["prefill"] == pytest.approx(prompt[i], rel=0.2)
 
 
 def test_a_trace_gives_the_hit_rate(tmp_path):

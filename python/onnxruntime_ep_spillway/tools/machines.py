@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 _VERSION = 1  # of the file of measured rates
 _MEASURED = {"device": "device_memory", "upload": "upload", "combined": "combined"}
 # What is reached of the published figures.
-_MEMORY_SHARE, _LINK_SHARE, _TENSOR_SHARE, _MOST_TFLOPS = 0.88, 0.78, 0.45, 290
+_MEMORY_SHARE, _LINK_SHARE, _TENSOR_SHARE, _MOST_TFLOPS = 0.88, 0.78, 0.45, 340
 _DESKTOP_RAM_RATE, _DISK_RATE = 55, 3  # two channels of DDR5, and NVMe
 
 

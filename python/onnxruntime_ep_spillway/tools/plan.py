@@ -109,7 +109,7 @@ def _hit_rate(
         return traces.hit_rate(forecast), f"simulated on the trace, with {promotions:.1f} promotions a token"
     if entries[KEY + "placement"].lower() == "static":
         return resident, "the resident share; give --trace or --hit-rate"
-    return typical_hit_rate(resident, c.experts, c.top_k), "a rough guess; give --trace or --hit-rate"
+    return typical_hit_rate(resident, c.experts, c.top_k), "a cautious guess; give --trace or --hit-rate"
 
 
 def _speed_rows(
