@@ -19,7 +19,7 @@ def main():
     figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
     rows = np.arange(len(labels))
     for name, speeds, shift, colour in [
-        ("Spillway, H100 or H200", ours, -0.2, "#1f6fb2"),
+        ("Spillway, H200", ours, -0.2, "#1f6fb2"),
         ("llama.cpp, H200", theirs, 0.2, "#a8a8a8"),
     ]:
         axes.bar_label(
