@@ -1,10 +1,12 @@
 """Option keys, the Python options object, and statistics."""
 
+import gc
 import runpy
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 from onnx import helper
@@ -61,7 +63,7 @@ def test_bad_option_does_not_fall_back_to_another_provider():
     ("key", "is_provider_option"),
     [
         (OFFLOAD + "skip_zero_cold_doorbell", False),
-        (OFFLOAD + "cpu_threads", False),
+        (OFFLOAD + "prefill_wave_experts", False),
         ("ep.cuda.disable_moe_gemv_tc", False),
         ("prefer_nhwc", True),
         ("enable_cuda_graph", True),
@@ -70,6 +72,23 @@ def test_bad_option_does_not_fall_back_to_another_provider():
 def test_inert_key_warns(key, is_provider_option, capfd):
     open_session(MODEL, "cpu", *(({}, {key: "1"}) if is_provider_option else ({key: "1"},)))
     assert f"option {key} has no effect" in capfd.readouterr().err
+
+
+def test_sessions_on_the_cpu_device_share_the_threads_that_they_ask_for(rng, capfd):
+    def open_counting_threads(config):
+        before = psutil.Process().num_threads()
+        return open_session(model, "cpu", config), psutil.Process().num_threads() - before
+
+    model, feeds = packed_product(rng.standard_normal((2048, 32), F32)), {"x": np.tile(X, (9, 1))}
+    open_session(model, "cpu")  # the process's first session starts threads that stay
+    gc.collect()  # or an earlier session's threads might end meanwhile
+    (usual, of_runtime), (first, with_ours), (second, with_shared) = (
+        open_counting_threads(config) for config in ({}, *[{OFFLOAD + "cpu_threads": 7}] * 2)
+    )
+    assert (with_ours - of_runtime, with_shared - of_runtime) == (6, 0)
+    for session in (first, second):
+        assert_array_equal(run(session, feeds)[0], run(usual, feeds)[0])
+    assert "no effect" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("device", DEVICES)
