@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 
 import numpy as np
 import onnxruntime as ort
@@ -28,6 +29,13 @@ def create(name, *arguments):
     result = ctypes.c_uint64()
     call(name, ctypes.byref(result), *arguments)
     return result.value
+
+
+def has_little_shared_memory():
+    """As consumer cards do, and their imitation."""
+    most_for_a_block = 97  # the number of the device's attribute
+    imitated = "small" in os.environ.get("SPILLWAY_IMITATE", "")
+    return imitated or create("cuDeviceGetAttribute", most_for_a_block, 0) < 200 << 10
 
 
 def free_bytes():
