@@ -17,6 +17,8 @@ TOO_NEW = [
     r"Unrecognized attribute: \w+ for operator (\w+)",
     r"schema\(\S*?(\w+):\d+\) has input size \d+ not in range",
     r"(?s)Operator: (\w+).*is marked single but has an empty string",
+    r'In Node, \("\w*", (\w+), .*is marked single but has an empty string',
+    r"Type 'tensor\(float8e4m3fn\)' of input parameter \(\w+\) of operator \((\w+)\)",
 ]
 OUR_SCHEMAS = {
     *("GatherPacked", "MatMulPacked", "MoEPacked", "BlockQuantizedMoE", "Linear", "Dense", "Router"),
