@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support.harness import BF16, F16, F32, assert_close, open_session, run
+from support.harness import BF16, F16, F32, assert_close, open_plain_session, open_session, run
 from support.single_node import ROUNDING, node_model, normal
 
 pytestmark = pytest.mark.gpu
@@ -339,8 +339,7 @@ def test_the_scores_of_hidden_keys_are_onnxruntimes(hidden_by, dtype, rng):
     inputs += [rng.random((70, 70)) < 0.7] if hidden_by == "a mask" else []
     attributes = {"is_causal": int(hidden_by == "causality"), "qk_matmul_output_mode": 2}
     model, feeds = node_model("Attention", inputs, [dtype] * 4, 23, declare_shapes=True, **attributes)
-    plain = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    ours, theirs = run(open_session(model, "gpu"), feeds)[3], plain.run(None, feeds)[3]
+    ours, theirs = (run(each, feeds)[3] for each in (open_session(model, "gpu"), open_plain_session(model)))
     hidden = theirs < -1000
     assert hidden.any()
     np.testing.assert_array_equal(ours[hidden], theirs[hidden])
