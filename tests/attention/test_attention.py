@@ -220,6 +220,13 @@ def test_large(problem):
 
 
 @gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_more_tiles_than_multiprocessors(size):
+    """On Hopper each block then takes several in turn."""
+    check_shared(Problem(130, (130, 131, 256, 257, 300, 640) * 4, 640, heads=12, kv_heads=4, size=size))
+
+
+@gpu
 @pytest.mark.parametrize("tokens", [4, 40])
 def test_a_cache_past_32_bits(tokens):
     if free_bytes() < 16 << 30:

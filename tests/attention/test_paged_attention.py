@@ -149,6 +149,16 @@ def test_unmapped_pages_are_not_seen(step):
     case.check(x)
 
 
+@pytest.mark.parametrize("cache", [None, "int8"])
+def test_more_tiles_than_multiprocessors(cache):
+    """On Hopper each block takes several in turn. Some are empty, and only some lack pages."""
+    step = [(0, 150), (5, 0), (600, 70), (31, 1), (300, 129)] * 6
+    case = Paged(step, heads=Problem(1, (), heads=16, kv_heads=8, size=128, cache=cache))
+    x = case.inputs()
+    x["table"][::4, 7] = -1
+    case.check(x)
+
+
 def test_caches_that_are_not_bound_in_place():
     case = Paged(STEPS["verify"])
     x = case.inputs()

@@ -14,25 +14,38 @@ namespace {
 
 constexpr int kMaxDecodeRows = 32, kMaxPrefillHeadSize = 256;
 
-// Places `kv_heads` of each token's keys and values, and then `queries` of its query heads. A warp has one
-// token.
+// What precedes the attention. A token has `kv_items` for its keys and then its values, and `query_items` for
+// its queries, a few heads each. An item is one head's lanes, and both counts fill whole warps.
+struct Placing {
+  unsigned kv_items, query_items;
+  unsigned* cleared;  // set to 0, unless it is null
+};
+
 template <class T, int kDim>
-__global__ void place_kernel(const __grid_constant__ Attention p, int kv_heads, int queries, unsigned heads) {
-  const unsigned item = thread_item() / kHeadLanes<kDim>;
-  const int token = item / heads, head = item % heads,
-            part = head < kv_heads       ? 0
-                   : head < 2 * kv_heads ? 1
-                                         : 2;
+__global__ void __launch_bounds__(256, kDim > 256 ? 2 : 4)
+    place_kernel(const __grid_constant__ Attention p, const Placing placing) {
+  const unsigned items = max(placing.kv_items + placing.query_items, 1u),
+                 index = thread_item() / kHeadLanes<kDim>;
+  const int token = index / items, item = index % items;
   await_previous();
+  if (placing.cleared && thread_item() == 0) *placing.cleared = 0;
+  if (placing.kv_items + placing.query_items == 0) return;
   const Sequence sequence(
       p, p.lengths.starts ? find_entry(p, [&](int, int start) { return start <= token; }) : blockIdx.y);
   const int own = token - sequence.first;
-  place_head<T, kDim>(
-      p, sequence,
-      {part == 0   ? Part::key
-       : part == 1 ? Part::value
-                   : Part::query,
-       own, head - part * kv_heads, own >= 0 && own < sequence.tokens && head < 2 * kv_heads + queries});
+  const bool exists = own >= 0 && own < sequence.tokens;
+  if (item < placing.kv_items) {
+    const bool is_value = item >= p.kv_heads;
+    return place_head<T, kDim>(p, sequence,
+                               {is_value ? Part::value : Part::key, own, item - is_value * p.kv_heads,
+                                exists && item < 2 * p.kv_heads});
+  }
+  const unsigned group = p.heads / p.kv_heads, per_group = ceil_div(group, unsigned{kQueriesAtOnce});
+  const int kv_head = (item - placing.kv_items) / per_group;
+  const int first = (item - placing.kv_items) % per_group * kQueriesAtOnce;
+  place_queries<T, kDim>(p, sequence,
+                         {Part::query, own, int(kv_head * group + first), exists && kv_head < p.kv_heads},
+                         min(int(group) - first, kQueriesAtOnce));
 }
 
 int grid_entries(const Attention& p) { return p.lengths.starts ? 1 : p.batch; }
@@ -86,22 +99,33 @@ dim3 attend_blocks(const Attention& p) {
 }
 
 template <class T, int kDim>
-void place_heads(const Attention& p, int kv_heads, int queries, Stream stream) {
-  const int heads = round_up(2 * kv_heads + queries, kWarp / kHeadLanes<kDim>);
-  Grid grid = thread_per_item(int64_t{p.tokens} * heads * kHeadLanes<kDim>);
+void place_heads(const Attention& p, bool keys, bool queries, unsigned* cleared, Stream stream) {
+  constexpr int kItemsAWarp = kWarp / kHeadLanes<kDim>;
+  const int per_group = ceil_div(p.heads / p.kv_heads, kQueriesAtOnce);
+  const unsigned kv_items = keys ? round_up(2 * p.kv_heads, kItemsAWarp) : 0;
+  const unsigned query_items = queries ? round_up(per_group * p.kv_heads, kItemsAWarp) : 0;
+  const int64_t threads = int64_t{p.tokens} * (kv_items + query_items) * kHeadLanes<kDim>;
+  Grid grid = thread_per_item(std::max<int64_t>(threads, cleared ? 1 : 0));
   grid.blocks.y = grid_entries(p);
-  launch(place_kernel<T, kDim>, grid, stream, p, kv_heads, queries, heads);
+  launch(place_kernel<T, kDim>, grid, stream, p, Placing{kv_items, query_items, cleared});
 }
 
 // Queries that change wait in the output. A block reads its own before it, or the merge, overwrites them.
 template <class T, class Tiles>
-void place_tokens(Attention& p, Stream stream) {
+void place_tokens(Attention& p, unsigned* cleared, Stream stream) {
   const bool changes = p.rotary.pairs > 0 || p.query.norm_weight || p.quantization.type != CacheType::plain;
-  const int queries = changes && !std::is_same_v<Tiles, DecodeTiles<Tiles::kDim>> ? p.heads : 0;
-  const int kv_heads = p.key.data && (!has_few_rows(p) || p.pages.slots) ? p.kv_heads : 0;
-  place_heads<T, Tiles::kDim>(p, kv_heads, queries, stream);
-  if (queries > 0) p.query = {p.output, p.output_strides};
-  if (kv_heads > 0) p.key.data = nullptr;
+  const bool queries = changes && !std::is_same_v<Tiles, DecodeTiles<Tiles::kDim>>;
+  const bool keys = p.key.data && (!has_few_rows(p) || p.pages.slots);
+  place_heads<T, Tiles::kDim>(p, keys, queries, cleared, stream);
+  if (queries) p.query = {p.output, p.output_strides};
+  if (keys) p.key.data = nullptr;
+}
+
+// Whether there are more shares than blocks at a time, which then count those that they take.
+template <class Tiles>
+bool has_queue(dim3 shares) {
+  return std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>> && shares.y == 1 &&
+         int64_t{shares.x} * shares.z > properties().multiprocessors;
 }
 
 // Latent queries are rotated into the start of the workspace.
@@ -120,21 +144,23 @@ void place_latent_tokens(Attention& p, void* workspace, Stream stream) {
 
 template <class T, class Tiles>
 void attend_with(Attention p, uint8_t* workspace, Stream stream) {
+  const dim3 shares = attend_blocks<Tiles>(p);
+  unsigned* const taken = has_queue<Tiles>(shares) ? reinterpret_cast<unsigned*>(workspace) : nullptr;
   if constexpr (Tiles::kDim == kMaxLatentSize) {
     place_latent_tokens<T>(p, workspace, stream);
   } else {
-    place_tokens<T, Tiles>(p, stream);
+    place_tokens<T, Tiles>(p, taken, stream);
   }
-  const Grid grid{attend_blocks<Tiles>(p), Tiles::kBlockThreads, Tiles::kSharedBytes};
-  Partials partials{.splits = static_cast<int>(grid.blocks.y)};
+  Grid grid{shares, Tiles::kBlockThreads, Tiles::kSharedBytes};
+  Partials partials{.splits = static_cast<int>(shares.y)};
   if (partials.splits > 1) {
     partials.output = reinterpret_cast<float*>(workspace + rotated_bytes(p));
     partials.softmax =
         reinterpret_cast<Softmax*>(partials.output + count_heads(p) * partials.splits * p.value_size);
   }
-  const auto run = [&](const char* name, auto kernel) {
+  const auto run = [&](const char* name, auto kernel, auto... more) {
     note_variant(name);
-    launch(kernel, grid, stream, p, partials);
+    launch(kernel, grid, stream, p, partials, more...);
   };
   if constexpr (std::is_same_v<Tiles, WideWarpgroupTiles<Tiles::kDim == kMaxLatentSize>>) {
     run("wide_warpgroups", wide_warpgroups_kernel<T, Tiles>);
@@ -143,7 +169,9 @@ void attend_with(Attention p, uint8_t* workspace, Stream stream) {
     run("latent_warps",
         decode_case(p) == mapped ? latent_warps_kernel<T, mapped> : latent_warps_kernel<T, any>);
   } else if constexpr (std::is_same_v<Tiles, WarpgroupTiles<Tiles::kDim>>) {
-    run("warpgroups", attend_with_warpgroups_kernel<T, Tiles>);
+    const int count = narrow<int>(int64_t{shares.x} * shares.z, "the number of thread blocks");
+    grid.blocks = dim3(taken ? properties().multiprocessors : count, shares.y);
+    run("warpgroups", attend_with_warpgroups_kernel<T, Tiles>, ShareQueue{shares.x, shares.z, taken});
   } else if constexpr (std::is_same_v<Tiles, WarpTiles<Tiles::kDim>>) {
     run("many_rows", attend_with_warps_kernel<T, Tiles>);
   } else {
@@ -179,10 +207,13 @@ void fill_present(const Attention& p, Stream stream) {
 int64_t workspace_bytes(const Attention& problem) {
   Attention p = problem;
   const int64_t room = make_room(p, nullptr) + rotated_bytes(p);
-  int splits = 1;
-  visit_tiles(p, [&]<class Tiles>(Tiles) { splits = attend_blocks<Tiles>(p).y; });
-  return room +
-         (splits == 1 ? 0 : count_heads(p) * splits * (p.value_size * sizeof(float) + sizeof(Softmax)));
+  int64_t bytes = 0;
+  visit_tiles(p, [&]<class Tiles>(Tiles) {
+    const dim3 shares = attend_blocks<Tiles>(p);
+    if (shares.y > 1) bytes = count_heads(p) * shares.y * (p.value_size * sizeof(float) + sizeof(Softmax));
+    if (has_queue<Tiles>(shares)) bytes = sizeof(unsigned);
+  });
+  return room + bytes;
 }
 
 void attend(const Attention& problem, void* workspace, Stream stream) {
@@ -205,7 +236,8 @@ void attend(const Attention& problem, void* workspace, Stream stream) {
 Heads prepare_queries(Attention p, void* memory, Stream stream) {
   p.output = memory;
   visit_half(p.type, [&]<class T>(T) {
-    visit_separate_tiles(p, [&]<class Tiles>(Tiles) { place_heads<T, Tiles::kDim>(p, 0, p.heads, stream); });
+    visit_separate_tiles(
+        p, [&]<class Tiles>(Tiles) { place_heads<T, Tiles::kDim>(p, false, true, nullptr, stream); });
   });
   return {memory, p.output_strides};
 }

@@ -56,6 +56,41 @@ struct AttentionRows {
     }
   }
 
+  // Calls body(chunk, column) with whole chunks of row(i) times `factor`. The warp makes the call.
+  // A row's four lanes trade their pairs by a transposition in two rounds, so that each has every fourth
+  // chunk.
+  template <class Body>
+  __device__ __forceinline__ void each_chunk(int i, float factor, Body body) const {
+    const unsigned lane = threadIdx.x % 4;
+#pragma unroll
+    for (int first = 0; first < kColumns / 8; first += 4) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const float (&four)[4] = output[i / 2][first + n];
+        pairs[n] = pack<T>(four[i % 2 * 2] * factor, four[i % 2 * 2 + 1] * factor);
+      }
+      const auto trade = [&](int step, uint32_t& low, uint32_t& high) {
+        const uint32_t taken = __shfl_xor_sync(kAllLanes, lane & step ? low : high, step);
+        low = lane & step ? taken : low, high = lane & step ? high : taken;
+      };
+      trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
+      trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
+      body(uint4{pairs[0], pairs[1], pairs[2], pairs[3]}, (first + lane) * 8);
+    }
+  }
+
+  template <class Scale>
+  __device__ __forceinline__ void scale_columns(Scale scale_of_column) {
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) {
+      for (int j = 0; j < 2; ++j) {
+        const float scale = scale_of_column(n * 8 + first_column() + j);
+        for (int i = 0; i < kRows; ++i) output[i / 2][n][i % 2 * 2 + j] *= scale;
+      }
+    }
+  }
+
   __device__ __forceinline__ void clear_scores() {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) each_score(i, [](float& score, int) { score = 0; });

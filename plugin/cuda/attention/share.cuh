@@ -27,24 +27,33 @@ __device__ int find_entry(const Attention& p, Begun begun) {
   return max(__reduce_add_sync(kAllLanes, count) - 1, 0);
 }
 
+// One of the `count` shares of an entry. A packed batch counts as one entry here.
+struct ShareIndex {
+  unsigned index, count, entry;
+};
+
 // `Tiles` gives kDim, kRows, kKeys and kMinSplitTiles. The block's first kThreads threads copy the tiles.
 template <class T, class Tiles>
 class Share {
   const Attention& p;
+  const ShareIndex at_;
   const int group_ = p.heads / p.kv_heads;
-  const int tile_ = (gridDim.x - 1 - blockIdx.x) / p.kv_heads;  // those with the most keys start first
+  const int tile_ = (at_.count - 1 - at_.index) / p.kv_heads;  // those with the most keys start first
 
  public:
   using Copy = TileCopy<T, Tiles::kDim, Tiles::kKeys, Tiles::kThreads>;
 
-  const Sequence sequence{p, !p.lengths.starts ? int(blockIdx.z) : find_entry(p, [&](int entry, int start) {
+  const Sequence sequence{p, !p.lengths.starts ? int(at_.entry) : find_entry(p, [&](int entry, int start) {
                             return first_tile(entry, start, group_, Tiles::kRows) <= tile_;
                           })};
-  const int kv_head = blockIdx.x % p.kv_heads;
+  const int kv_head = at_.index % p.kv_heads;
   int rows;  // none if not positive
   KeyRange keys;
 
-  __device__ explicit Share(const Attention& problem) : p(problem) {
+  // Where each block has one share.
+  __device__ explicit Share(const Attention& problem) : Share(problem, {blockIdx.x, gridDim.x, blockIdx.z}) {}
+
+  __device__ Share(const Attention& problem, ShareIndex at) : p(problem), at_(at) {
     const int own_tile =
         tile_ - (p.lengths.starts ? first_tile(sequence.entry, sequence.first, group_, Tiles::kRows) : 0);
     first_row_ = own_tile * Tiles::kRows;
@@ -60,12 +69,25 @@ class Share {
 
   // A packed batch may have entries that no block finds, so one block looks at all.
   __device__ void report_misfits() const {
-    if (blockIdx.x > 0 || blockIdx.y > 0) return;
+    if (at_.index > 0 || blockIdx.y > 0) return;
     if (!p.lengths.starts) return sequence.report_misfit(p);
     for (int entry = threadIdx.x; entry < p.batch; entry += Tiles::kThreads)
       Sequence(p, entry).report_misfit(p);
   }
 
+  // One look at all the share's pages spares a look for each tile. A warp makes the call.
+  __device__ void survey_pages() {
+    if (!may_lack_pages_ || keys.begin >= keys.end) return;
+    const int32_t* const table = p.pages.table + int64_t{sequence.entry} * p.pages.per_entry;
+    const int last = page_index(p.pages, keys.end - 1);
+    bool lacks = false;
+#pragma unroll 4
+    for (int i = page_index(p.pages, keys.begin) + threadIdx.x % kWarp; i <= last; i += kWarp)
+      lacks |= unsigned(table[i]) >= unsigned(p.pages.count);
+    may_lack_pages_ = __any_sync(kAllLanes, lacks);
+  }
+
+  __device__ int tiles() const { return rows > 0 ? ceil_div(keys.end - keys.begin, Tiles::kKeys) : 0; }
   __device__ int token(int row) const { return unsigned(first_row_ + row) / group_; }
   __device__ int head(int row) const { return kv_head * group_ + unsigned(first_row_ + row) % group_; }
 
@@ -156,37 +178,31 @@ class Share {
         });
       });
     }
-    if (p.pages.table && !p.pages.mapped) mask_unmapped(mine, first_key);
+    if (may_lack_pages_) mask_unmapped(mine, first_key);
     return scale;
   }
 
-  // `mine` hold the output from `warp_column` on.
+  // `mine` hold the output from `warp_column` on. The whole warp makes the call.
   template <class Rows>
   __device__ __forceinline__ void write(Rows& mine, int warp_row, int warp_column,
                                         const Partials& partials) const {
     mine.finish();
     const int columns = p.value_size - warp_column;
+    if (p.quantization.type != CacheType::plain) scale_values(mine, warp_column);
 #pragma unroll
     for (int i = 0; i < Rows::kRows; ++i) {
       const int row = warp_row + mine.row(i);
-      if (row >= rows) continue;
-      if (p.quantization.type != CacheType::plain) {
-        const auto scale = [&](int column) {
-          return column < columns ? scale_of(p, true, kv_head, warp_column + column) : 0;
-        };
-        mine.each_output(i,
-                         [&](float& x, float& y, int column) { x *= scale(column), y *= scale(column + 1); });
-      }
       const int64_t offset = output_offset(row);
       const Softmax state = mine.softmax[i];
       if (partials.splits == 1) {
         T* to = static_cast<T*>(p.output) + offset + warp_column;
         const float factor = state.sum == 0 ? 0 : __fdividef(1, state.sum);
-        mine.each_output(i, [&](float x, float y, int column) {
-          if (column < columns) *reinterpret_cast<uint32_t*>(to + column) = pack<T>(x * factor, y * factor);
+        mine.each_chunk(i, factor, [&](uint4 chunk, int column) {
+          if (row < rows && column < columns) *reinterpret_cast<uint4*>(to + column) = chunk;
         });
         continue;
       }
+      if (row >= rows) continue;
       const int index = partial_index(offset, partials);
       if (warp_column + mine.first_column() == 0) partials.softmax[index] = state;
       if (state.sum == 0) continue;
@@ -217,6 +233,18 @@ class Share {
   }
 
  private:
+  // A quantized cache's values were multiplied without their scales.
+  template <class Rows>
+  __device__ __forceinline__ void scale_values(Rows& mine, int warp_column) const {
+    const auto [scales, by_channel] = p.quantization.values;
+    if (!by_channel) {
+      const float scale = *scales;
+      return mine.scale_columns([&](int) { return scale; });
+    }
+    const float* const own = scales + kv_head * p.head_size + warp_column;
+    mine.scale_columns([&](int column) { return warp_column + column < p.value_size ? own[column] : 0; });
+  }
+
   __device__ int64_t output_offset(int row) const {
     return p.output_strides(sequence.entry, head(row), sequence.first + token(row));
   }
@@ -253,6 +281,7 @@ class Share {
 
   int first_row_;
   KeyRange unmasked_;  // every row sees these
+  bool may_lack_pages_ = p.pages.table && !p.pages.mapped;
 };
 
 }  // namespace spillway::cuda

@@ -1,131 +1,64 @@
 // Prefill with Hopper's warpgroup instructions. One warpgroup copies tiles into a ring, and two others have
 // 64 rows each. Those take turns: while the Tensor Cores work for one, the other turns scores into weights.
+//
+// Blocks are persistent: each takes share after share, and copies the start of one during the end of the
+// last.
 #pragma once
 
-#include "cuda/attention/share.cuh"
-#include "cuda/product/barrier.cuh"
-#include "cuda/runtime/warpgroup_mma.cuh"
+#include "cuda/attention/tile_ring.cuh"
 
 namespace spillway::cuda {
-
-inline constexpr int kWarpgroup = 4 * kWarp;
 
 template <int kHeadDim>
 struct WarpgroupTiles {
   static constexpr int kThreads = kWarpgroup, kBlockThreads = 3 * kWarpgroup, kBlocksPerMultiprocessor = 1;
   static constexpr int kDim = kHeadDim, kRows = 128, kKeys = kDim > 128 ? 64 : 128, kMinSplitTiles = 1;
-  static constexpr int kSlots = kDim > 128 ? 4 : 6;
-  static constexpr int kSharedBytes = kSwizzleAlignment + (kRows + kSlots * kKeys) * kDim * sizeof(__half);
+  static constexpr int kQuerySlots = kDim > 128 ? 1 : 2, kSlots = kDim > 128 ? 4 : 5;
+  static constexpr int kSharedBytes =
+      kSwizzleAlignment + (kQuerySlots * kRows + kSlots * kKeys) * kDim * sizeof(__half);
 };
 
-// A matrix as slabs of 64 columns, each an operand of `warpgroup_mma`.
-template <class T, int kRows>
-struct SlabTile {
-  static constexpr int kSlabBytes = kRows * kSwizzledRowBytes;
+// The shares of a launch, numbered so that those with the most keys come first. A block starts with the one
+// of its own number.
+struct ShareQueue {
+  unsigned per_entry, entries;
+  unsigned* taken;  // counts the further ones from 0; null if each share has a block
 
-  uint8_t* data;
-
-  __device__ T* at(unsigned row, unsigned column) const {
-    return reinterpret_cast<T*>(data + column / 64 * kSlabBytes + swizzled(row, column % 64 / kChunk));
+  __device__ bool has(unsigned number) const { return number < per_entry * entries; }
+  __device__ ShareIndex operator[](unsigned number) const {
+    return {number / entries, per_entry, number % entries};
   }
-  __device__ uint32_t chunk(int row, int slab) const {
-    return (shared_address(data) + slab * kSlabBytes + row * kSwizzledRowBytes) / 16;
-  }
+  __device__ unsigned take() const { return gridDim.x + (taken ? atomicAdd(taken, 1) : 0); }
 };
 
-// Tiles of keys or values, numbered as items. The queries arrive with item 0.
-template <class T, class Tiles>
-class TileRing {
- public:
-  __device__ TileRing() {
-    if (threadIdx.x < kSlots) barriers()[threadIdx.x].prepare(4), barriers()[kSlots + threadIdx.x].prepare(8);
-    __syncthreads();
-  }
+// Tells the multiplying warpgroups which share is next. They release it when they are done with its queries.
+template <int kSlots>
+struct ShareHandover : Handover<kSlots> {
+  unsigned numbers[2 * kSlots];  // one is written before there is room for its share
 
-  __device__ SlabTile<T, Tiles::kRows> queries() const { return {memory_}; }
-  __device__ SlabTile<T, Tiles::kKeys> operator[](unsigned item) const {
-    return {memory_ + (Tiles::kRows + item % kSlots * Tiles::kKeys) * Tiles::kDim * int{sizeof(T)}};
-  }
-
-  // The copying warpgroup's loop. `fetch` starts an item's copies, and `finish` follows them. An item is
-  // published once the next is on its way.
-  template <class Fetch, class Finish>
-  __device__ __forceinline__ void fill(int items, Fetch fetch, Finish finish) const {
-#pragma unroll 1
-    for (int item = 0; item <= items; ++item) {
-      if (item < items) {
-        await_room(item);
-        fetch(item);
-      }
-      commit_copies();
-      if (item == 0) continue;
-      await_copies<1>();
-      finish(item - 1);
-      show_to_warpgroup_mma();
-      publish(item - 1);
-    }
-  }
-
-  // A whole warp makes these calls.
-  __device__ void await(unsigned item) const { barriers()[item % kSlots].wait(item / kSlots); }
-  __device__ void release(unsigned item) const { arrive(barriers()[kSlots + item % kSlots]); }
-
- private:
-  static constexpr unsigned kSlots = Tiles::kSlots;
-
-  __device__ void await_room(unsigned item) const {
-    barriers()[kSlots + item % kSlots].wait(item / kSlots + 1);
-  }
-  __device__ void publish(unsigned item) const { arrive(barriers()[item % kSlots]); }
-  __device__ static Barrier* barriers() {
-    __shared__ Barrier all[2 * kSlots];
-    return all;
-  }
-  __device__ static void arrive(Barrier& barrier) {
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0)
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
-  }
-  __device__ static uint8_t* aligned_memory() {
-    extern __shared__ uint4 shared[];
-    return reinterpret_cast<uint8_t*>(shared) + -shared_address(shared) % kSwizzleAlignment;
-  }
-
-  uint8_t* const memory_ = aligned_memory();
+  __device__ unsigned& number(unsigned share) { return numbers[share % (2 * kSlots)]; }
 };
-
-// A block starts with 168 registers a thread. The copying warpgroup leaves some of its own to the other two.
-__device__ __forceinline__ void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 72;"); }
-__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 216;"); }
-
-// Item 2i is the i-th tile of keys, and item 2i + 1 its values.
-template <class T, class Tiles>
-__device__ __forceinline__ void copy_tiles(const Attention& p, const Share<T, Tiles>& share,
-                                           const TileRing<T, Tiles>& ring, int items) {
-  if (items == 0) return;
-  share.fetch_queries(ring.queries());
-  ring.fill(
-      items, [&](int item) { share.fetch(ring[item], share.keys.begin + item / 2 * Tiles::kKeys, item % 2); },
-      [&](int item) { Share<T, Tiles>::Copy::widen(p, ring[item]); });
-}
 
 template <class T, class Tiles>
 __device__ __forceinline__ void attend_to_tiles(const Share<T, Tiles>& share, const TileRing<T, Tiles>& ring,
-                                                int tiles, int warp_row, const Partials& partials) {
+                                                Progress done, int tiles, int warp_row,
+                                                const Partials& partials) {
   constexpr int kKeys = Tiles::kKeys, kDim = Tiles::kDim;
   const int group = warp_row / 64;
   AttentionRows<T, kDim, 1, kKeys, kDim> rows;
   uint32_t weights[kKeys / 16][1][4];
   share.start(rows, warp_row);
 
+  const auto keys_of = [&](int tile) { return done.items + 2 * tile; };
+  const auto values_of = [&](int tile) { return keys_of(tile) + 1; };
   const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
   const auto pass_turn = [&] { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
   const auto score = [&](int tile) {
     pin(rows.scores[0]);
 #pragma unroll
     for (int slab = 0; slab < kDim / 64; ++slab)
-      warpgroup_mma<T, kKeys>(rows.scores[0], ring.queries().chunk(group * 64, slab),
-                              ring[2 * tile].chunk(0, slab));
+      warpgroup_mma<T, kKeys>(rows.scores[0], ring.queries(done.shares).chunk(group * 64, slab),
+                              ring[keys_of(tile)].chunk(0, slab));
   };
   const auto accumulate = [&](int tile) {
     pin(rows.output[0]);
@@ -133,14 +66,14 @@ __device__ __forceinline__ void attend_to_tiles(const Share<T, Tiles>& share, co
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16)
       warpgroup_mma_by_rows<T, kDim, SlabTile<T, kKeys>::kSlabBytes>(rows.output[0], weights[key / 16][0],
-                                                                     ring[2 * tile + 1].chunk(key, 0));
+                                                                     ring[values_of(tile)].chunk(key, 0));
     end_warpgroup_batch();
   };
   const auto weigh = [&](int tile) {
     finish_warpgroup_mma(rows.scores[0]);
     pin(rows.output[0]);
-    ring.release(2 * tile);
-    if (tile > 0) ring.release(2 * tile - 1);
+    ring.release(keys_of(tile));
+    if (tile > 0) ring.release(values_of(tile - 1));
     rows.weigh(share.adjust(rows, warp_row, share.keys.begin + tile * kKeys));
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) rows.pack_weights(key, weights[key / 16]);
@@ -150,12 +83,12 @@ __device__ __forceinline__ void attend_to_tiles(const Share<T, Tiles>& share, co
   if (tiles > 0) {
     if (group == 1 && tiles > 1) pass_turn();
     rows.clear_scores();
-    ring.await(0);
+    ring.await(keys_of(0));
     score(0);
     weigh(0);
 #pragma unroll 1
     for (int tile = 1; tile < tiles; ++tile) {
-      ring.await(2 * tile - 1), ring.await(2 * tile);
+      ring.await(values_of(tile - 1)), ring.await(keys_of(tile));
       await_turn();
       accumulate(tile - 1);
       score(tile);
@@ -163,37 +96,70 @@ __device__ __forceinline__ void attend_to_tiles(const Share<T, Tiles>& share, co
       weigh(tile);
       if (__any_sync(kAllLanes, rows.decays[0] * rows.decays[1] != 1)) rows.decay();
     }
-    ring.await(2 * tiles - 1);
+    ring.await(values_of(tiles - 1));
     accumulate(tiles - 1);
     finish_warpgroup_mma(rows.output[0]);
+    ring.release(values_of(tiles - 1));
   }
   share.write(rows, warp_row, 0, partials);
 }
 
 template <class T, class Tiles>
-__device__ __forceinline__ void attend_by_warpgroups(const Attention& p, const Partials& partials) {
-  const TileRing<T, Tiles> ring;
-  const int warp_row = (__shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4) * 16;
-  await_previous();
-  const Share<T, Tiles> share(p);
-  share.report_misfits();
-  if (share.rows <= 0) return;
-  const int tiles = ceil_div(share.keys.end - share.keys.begin, Tiles::kKeys);
-  if (warp_row < 0) {
-    give_up_registers();
-    copy_tiles(p, share, ring, 2 * tiles);
-  } else {
-    take_registers();
-    attend_to_tiles(share, ring, tiles, warp_row, partials);
+__device__ __forceinline__ void copy_shares(const Attention& p, const ShareQueue& queue,
+                                            ShareHandover<Tiles::kQuerySlots>& handover,
+                                            const TileRing<T, Tiles>& ring) {
+  for (Progress done;; ++done.shares) {
+    if (threadIdx.x == 0) handover.number(done.shares) = done.shares == 0 ? blockIdx.x : queue.take();
+    asm volatile("bar.sync 3, 128;" ::: "memory");
+    const unsigned number = handover.number(done.shares);
+    handover.await_room(done.shares);
+    handover.publish(done.shares);
+    if (!queue.has(number)) return;
+    const Share<T, Tiles> share(p, queue[number]);
+    share.report_misfits();
+    copy_tiles(p, share, ring, done);
+    done.items += 2 * share.tiles();
+  }
+}
+
+template <class T, class Tiles>
+__device__ __forceinline__ void attend_to_shares(const Attention& p, const ShareQueue& queue,
+                                                 ShareHandover<Tiles::kQuerySlots>& handover,
+                                                 const TileRing<T, Tiles>& ring, int warp_row,
+                                                 const Partials& partials) {
+  for (Progress done;; ++done.shares) {
+    handover.await(done.shares);
+    // The shuffles tell the compiler that all lanes agree.
+    const unsigned number = __shfl_sync(kAllLanes, handover.number(done.shares), 0);
+    if (!queue.has(number)) return;
+    Share<T, Tiles> share(p, queue[number]);
+    const int tiles = __shfl_sync(kAllLanes, share.tiles(), 0);
+    if (share.rows > 0) {
+      share.survey_pages();
+      attend_to_tiles(share, ring, done, tiles, warp_row, partials);
+    }
+    done.items += 2 * tiles;
+    handover.release(done.shares);
   }
 }
 
 template <class T, class Tiles>
 __global__ void __launch_bounds__(Tiles::kBlockThreads, 1)
     attend_with_warpgroups_kernel(const __grid_constant__ Attention p,
-                                  const __grid_constant__ Partials partials) {
+                                  const __grid_constant__ Partials partials, const ShareQueue queue) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  attend_by_warpgroups<T, Tiles>(p, partials);
+  __shared__ ShareHandover<Tiles::kQuerySlots> handover;
+  handover.prepare();
+  const TileRing<T, Tiles> ring;  // which waits for the whole block
+  const int warp_row = (__shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - 4) * 16;
+  await_previous();
+  if (warp_row < 0) {
+    give_up_registers();
+    copy_shares(p, queue, handover, ring);
+  } else {
+    take_registers();
+    attend_to_shares(p, queue, handover, ring, warp_row, partials);
+  }
 #endif
 }
 

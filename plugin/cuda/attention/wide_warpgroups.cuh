@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/attention/latent_inputs.cuh"
-#include "cuda/attention/warpgroups.cuh"
+#include "cuda/attention/tile_ring.cuh"
 
 namespace spillway::cuda {
 
@@ -13,7 +13,7 @@ struct WideWarpgroupTiles {
   static constexpr int kThreads = kWarpgroup, kBlockThreads = 3 * kWarpgroup, kBlocksPerMultiprocessor = 1;
   static constexpr int kDim = kIsLatent ? kMaxLatentSize : kMaxHeadSize, kRows = 64, kKeys = 32,
                        kMinSplitTiles = 2;
-  static constexpr int kValueColumns = kMaxHeadSize / 2, kSlots = 4;
+  static constexpr int kValueColumns = kMaxHeadSize / 2, kQuerySlots = 1, kSlots = 4;
   static constexpr int kItems = kIsLatent ? 1 : 2;  // of the ring for each tile: its keys, and any values
   static constexpr int kSharedBytes = kSwizzleAlignment + (kRows + kSlots * kKeys) * kDim * sizeof(__half);
 };
@@ -34,7 +34,7 @@ __device__ __forceinline__ void attend_to_wide_tiles(const Share<T, Tiles>& shar
     pin(rows.scores[0]);
 #pragma unroll
     for (int slab = 0; slab < Tiles::kDim / 64; ++slab)
-      warpgroup_mma<T, kKeys>(rows.scores[0], ring.queries().chunk(0, slab), ring[keys].chunk(0, slab));
+      warpgroup_mma<T, kKeys>(rows.scores[0], ring.queries(0).chunk(0, slab), ring[keys].chunk(0, slab));
     finish_warpgroup_mma(rows.scores[0]);
     if constexpr (Tiles::kItems > 1) ring.release(keys);
 
@@ -68,19 +68,20 @@ __global__ void __launch_bounds__(Tiles::kBlockThreads, 1)
   const Share<T, Tiles> share(p);
   share.report_misfits();
   if (share.rows <= 0) return;
-  const int tiles = ceil_div(share.keys.end - share.keys.begin, Tiles::kKeys);
+  const int tiles = share.tiles();
   if (warp >= 0) {
     take_registers();
     attend_to_wide_tiles(share, ring, tiles, warp, partials);
   } else if constexpr (Tiles::kItems > 1) {
     give_up_registers();
-    copy_tiles(p, share, ring, 2 * tiles);
+    copy_tiles(p, share, ring, {});
   } else {
     give_up_registers();
     const LatentCopy<T, Tiles> copy(p, share);
-    if (tiles > 0) copy.queries(ring.queries());
+    if (tiles > 0) copy.queries(ring.queries(0));
     ring.fill(
-        tiles, [&](int tile) { copy.keys(ring[tile], share.keys.begin + tile * Tiles::kKeys); }, [](int) {});
+        0, tiles, [&](int tile) { copy.keys(ring[tile], share.keys.begin + tile * Tiles::kKeys); },
+        [](int) {});
   }
 #endif
 }
