@@ -87,6 +87,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+template <class K>
+__device__ __forceinline__ void put_in_order(K& higher, K& lower) {
+  const K least = min(higher, lower);
+  higher = max(higher, lower), lower = least;
+}
+
 // For short rows a warp takes a row. Each lane sorts its own keys, and the best of the lanes' first is taken
 // again and again.
 constexpr int kRowsABlock = 8;
@@ -107,10 +113,7 @@ __global__ void short_rows_kernel(const TopK p) {
 #pragma unroll
   for (int end = 1; end < kKeys; ++end) {
 #pragma unroll
-    for (int i = end; i > 0; --i) {
-      const Key lower = min(keys[i - 1], keys[i]);
-      keys[i - 1] = max(keys[i - 1], keys[i]), keys[i] = lower;
-    }
+    for (int i = end; i > 0; --i) put_in_order(keys[i - 1], keys[i]);
   }
   uint32_t mine = 0;  // the lower half of the key of this lane's rank
 #pragma unroll 1
@@ -130,46 +133,77 @@ __global__ void short_rows_kernel(const TopK p) {
 }
 
 // Very many short rows keep the device busy with a thread each, which spares the talk between lanes. A thread
-// keeps its best keys in order, and each new one sinks to its place: an insertion sort.
-constexpr int kMostKept = 8;
+// keeps its best eight keys in order. It sorts each further eight, and merges them in, by sorting networks.
+constexpr int kKept = 8, kRowThreads = 128;
+
+// Batcher's odd-even merge sort.
+template <class K>
+__device__ __forceinline__ void sort_eight(K (&keys)[kKept]) {
+  constexpr int kPairs[][2] = {{0, 1}, {2, 3}, {0, 2}, {1, 3}, {1, 2}, {4, 5}, {6, 7}, {4, 6}, {5, 7}, {5, 6},
+                               {0, 4}, {1, 5}, {2, 6}, {3, 7}, {2, 4}, {3, 5}, {1, 2}, {3, 4}, {5, 6}};
+#pragma unroll
+  for (const auto& pair : kPairs) put_in_order(keys[pair[0]], keys[pair[1]]);
+}
+
+// A bitonic merge of two sorted lists, of which `best` keeps the better half.
+template <class K>
+__device__ __forceinline__ void merge_eight(K (&best)[kKept], const K (&others)[kKept]) {
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) best[i] = max(best[i], others[kKept - 1 - i]);
+#pragma unroll
+  for (int step = kKept / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      if ((i & step) == 0) put_in_order(best[i], best[i + step]);
+    }
+  }
+}
 
 template <class T>
 __global__ void thread_rows_kernel(const TopK p) {
   // A half type leaves the lowest byte of the order free for the index.
   using Short = std::conditional_t<sizeof(T) == 2, uint32_t, Key>;
-  constexpr int kChunk = 16 / sizeof(T);
-  const int64_t row = thread_item();
+  __shared__ uint8_t chosen[kRowThreads][kKept];
+  const int64_t first_row = int64_t{blockIdx.x} * kRowThreads;
+  const int rows = min(p.rows - first_row, int64_t{kRowThreads});
+  const T* const input = static_cast<const T*>(p.input) + first_row * p.width;
   await_previous();
-  if (row >= p.rows) return;
-  const T* const input = static_cast<const T*>(p.input) + row * p.width;
-  Short best[kMostKept] = {};
+
+  const T* const own = input + min(int(threadIdx.x), rows - 1) * p.width;
+  Short best[kKept] = {};
 #pragma unroll 4
-  for (int first = 0; first < p.width; first += kChunk) {
-    const auto chunk = load_vector<kChunk>(input + first);
+  for (int first = 0; first < p.width; first += kKept) {
+    const auto chunk = load_vector<kKept>(own + first);
+    Short keys[kKept];
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
+    for (int i = 0; i < kKept; ++i) {
       const Key whole = key_of(chunk.at[i], p.largest, first + i);
-      Short key = sizeof(T) == 2 ? __byte_perm(whole >> 32, whole, 0x3214) : whole;
-#pragma unroll
-      for (Short& kept : best) {
-        const Short lower = min(kept, key);
-        kept = max(kept, key), key = lower;
-      }
+      keys[i] = sizeof(T) == 2 ? __byte_perm(whole >> 32, whole, 0x3214) : whole;
     }
+    sort_eight(keys);
+    merge_eight(best, keys);
   }
+
+  // The block writes its results together, so that neighbouring lanes write neighbouring places.
 #pragma unroll
-  for (int rank = 0; rank < kMostKept; ++rank) {
-    if (rank == p.count) return;
-    const int index = uint8_t(~best[rank]);
-    p.indices[row * p.count + rank] = index;
-    static_cast<T*>(p.values)[row * p.count + rank] = input[index];
+  for (int rank = 0; rank < kKept; ++rank) chosen[threadIdx.x][rank] = ~best[rank];
+  __syncthreads();
+#pragma unroll
+  for (int turn = 0; turn < kKept; ++turn) {
+    const int row = (turn * kRowThreads + threadIdx.x) / kKept, rank = threadIdx.x % kKept;
+    const int index = chosen[row][rank];
+    const T value = __ldg(input + min(row, rows - 1) * p.width + index);
+    if (row >= rows || rank >= p.count) continue;
+    const int64_t at = (first_row + row) * p.count + rank;
+    p.indices[at] = index;
+    static_cast<T*>(p.values)[at] = value;
   }
 }
 
 bool suits_thread_rows(const TopK& p) {
-  return has_short_rows(p.width, p.count) && p.count <= kMostKept &&
-         p.rows >= 4 * kWarp * properties().multiprocessors && p.width * size_of(p.type) % 16 == 0 &&
-         vector_aligned(p.input);
+  return has_short_rows(p.width, p.count) && p.count <= kKept &&
+         p.rows >= 4 * kWarp * properties().multiprocessors && p.width % kKept == 0 &&
+         reinterpret_cast<uintptr_t>(p.input) % (kKept * size_of(p.type)) == 0;
 }
 
 int64_t kept_keys(const TopK& p) { return int64_t{p.rows} * ceil_div(p.width, kSpan) * p.count; }
@@ -181,8 +215,8 @@ int64_t workspace_bytes(const TopK& p) { return p.width > kSpan ? 2 * kept_keys(
 void select(const TopK& p, void* workspace, Stream stream) {
   if (p.count == 0) return;
   if (suits_thread_rows(p)) {
-    return visit_float(
-        p.type, [&]<class T>(T) { launch(thread_rows_kernel<T>, thread_per_item(p.rows), stream, p); });
+    const Grid grid{dim3(ceil_div(p.rows, kRowThreads)), dim3(kRowThreads)};
+    return visit_float(p.type, [&]<class T>(T) { launch(thread_rows_kernel<T>, grid, stream, p); });
   }
   if (has_short_rows(p.width, p.count)) {
     const Grid grid{dim3(ceil_div(p.rows, kRowsABlock)), dim3(kRowsABlock * kWarp)};
