@@ -1,5 +1,5 @@
-// Threads of our own for the CPU device. A loop starts and ends on them several times as fast as on ONNX
-// Runtime's, and a token has hundreds of loops.
+// Threads of our own for the CPU device. A token has hundreds of short loops, and takes less time on these
+// than on ONNX Runtime's.
 #pragma once
 
 #include <memory>

@@ -159,8 +159,7 @@ const Option kOptions[] = {
      }},
     {{OFFLOAD "cpu_threads", "0 to 1024", "0",
       "Threads that serve misses; 0 chooses from the usable cores. On the CPU device, threads of our own for "
-      "our "
-      "kernels; 0 uses the runtime's."},
+      "our kernels; 0 uses the runtime's."},
      [](Options& o, Text v) { o.cpu_threads = number<int>(v, 0, 1024); }},
     {{OFFLOAD "host_expert_bytes", "auto, or bytes", "auto",
       "Host memory for experts. If they need more, they are read from their file into a cache of this size. "

@@ -88,7 +88,7 @@ void run_with_scores(cuda::Attention p, const cuda::Attention& given, cuda::Scor
   const Tensor scores = context.output(kScoresOutput, {p.batch, p.heads, p.tokens, p.present.capacity});
   if (scores && scores.bytes() > 0 && complete(p, context)) {
     wanted.data = scores.data, wanted.width = p.present.capacity;
-    cuda::write_scores(p, wanted, std::bind_front(&Context::scratch, &context), context.stream());
+    cuda::write_scores(p, wanted, scratch_of(context), context.stream());
   }
   run_attention(p, tf32, context);
   if (has_small_heads(given)) unpad_output(p, given, context);

@@ -112,7 +112,7 @@ class GroupQueryAttention : public Kernel {
     if constexpr (kWithCuda) {
       const int width = *context.input(kTotal).as<int32_t>();
       const Tensor scores = context.output(kScoresOutput, {p.batch, p.heads, p.tokens, width});
-      const cuda::Scratch scratch = std::bind_front(&Context::scratch, &context);
+      const cuda::Scratch scratch = scratch_of(context);
       complete(p, context);
       const int64_t query_bytes = Shape{p.batch, p.tokens, p.heads, p.head_size}.elements() * size_of(p.type);
       p.query = cuda::prepare_queries(p, scratch(query_bytes), context.stream());
