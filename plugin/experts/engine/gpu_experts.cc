@@ -22,8 +22,12 @@ ExpertCall rows_of(ExpertCall call, const ExpertLayer& layer, int64_t first, int
   return call;
 }
 
-// Leaves a core for the thread that runs the session and one for the driver.
-int default_threads() { return std::clamp(os::usable_cores() - 2, 1, 32); }
+// Leaves a core for the thread that runs the session, and one for the driver. Where the GPU cannot read all
+// experts, the CPU's speed decides a step's, so it takes the second of those.
+int default_threads(const std::optional<HostTier>& tier) {
+  const int spared = tier && !tier->is_all_pinned() ? 1 : 2;
+  return std::clamp(os::usable_cores() - spared, 1, 32);
+}
 
 std::string mebibytes(int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); }
 
@@ -66,16 +70,17 @@ void GpuExperts::place(const std::filesystem::path& source_root, int64_t kv_cach
   std::vector<ExpertId> ranking;
   if (!options.popularity_file.empty()) ranking = read_profile(source_root / options.popularity_file, sizes);
 
-  cpu::WorkerPool& pool =
-      placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads());
   Uploader& uploader = placement->uploader.emplace(store, upload_staging_bytes(options));
   ExpertCache& cache = placement->cache.emplace(sizes, plan, ranking);
   placement->checked.resize(cache.size());
   allocate(*placement);
+  std::optional<HostTier>& tier = placement->tier;
+  if (plan.offloads()) tier.emplace(options, plan, store, uploader, session_.log);
+  cpu::WorkerPool& pool =
+      placement->pool.emplace(options.cpu_threads > 0 ? options.cpu_threads : default_threads(tier));
   if (plan.offloads()) {
-    HostTier& tier = placement->tier.emplace(options, plan, store, uploader, session_.log);
     placement->offloader.emplace(OffloadParts{session_, plan, store, uploader, pool, cache,
-                                              *placement->device_cache, tier, placement->layers},
+                                              *placement->device_cache, *tier, placement->layers},
                                  std::move(precisions));
   } else if (cuda::card().unified && store.is_in_files()) {
     store.use_reads();
