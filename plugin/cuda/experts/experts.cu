@@ -80,27 +80,38 @@ __global__ void combine_kernel(const float* weights, const Outer* outer, T* outp
   for (int j = 0; j < 4; ++j) output[int64_t{blockIdx.x} * width + column + j] = sums[j];
 }
 
-// These two take a block a route.
-__global__ void lend_kernel(const ExpertCall call, const Workspace workspace, const int* places, int width,
-                            int top_k, float* to) {
+// In these two a thread has four columns of one lent route.
+__global__ void lend_kernel(const ExpertCall call, const Workspace workspace, int width, int top_k,
+                            float* to) {
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * 4;
   await_previous();
-  const int64_t row = workspace.sorted_routes[__ldcv(places + blockIdx.x)] / top_k;
-  for (int i = threadIdx.x * 4; i < width; i += kThreads * 4) {
-    const auto x = [&](int j) { return load_float(call.input, call.type, row * width + i + j); };
-    *reinterpret_cast<float4*>(to + int64_t{blockIdx.x} * width + i) = {x(0), x(1), x(2), x(3)};
-  }
+  if (column >= width) return;
+  const int64_t row = workspace.chosen[blockIdx.x] / top_k;
+  const auto x = [&](int j) { return load_float(call.input, call.type, row * width + column + j); };
+  *reinterpret_cast<float4*>(to + int64_t{blockIdx.x} * width + column) = {x(0), x(1), x(2), x(3)};
 }
 
-__global__ void take_back_kernel(const Workspace workspace, const int* places, int width, const float* from) {
+__global__ void take_back_kernel(const Workspace workspace, int width, const float* from) {
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * 4;
   await_previous();
-  const int64_t route = workspace.sorted_routes[__ldcv(places + blockIdx.x)];
-  for (int i = threadIdx.x * 4; i < width; i += kThreads * 4) {
-    const float4 y = __ldcv(reinterpret_cast<const float4*>(from + int64_t{blockIdx.x} * width + i));
-    const auto store = [&](int j, float value) {
-      store_float(workspace.outer, workspace.outer_type, route * width + i + j, value);
-    };
-    store(0, y.x), store(1, y.y), store(2, y.z), store(3, y.w);
-  }
+  if (column >= width) return;
+  const int64_t route = workspace.chosen[blockIdx.x];
+  const float4 y = __ldcv(reinterpret_cast<const float4*>(from + int64_t{blockIdx.x} * width + column));
+  const auto store = [&](int j, float value) {
+    store_float(workspace.outer, workspace.outer_type, route * width + column + j, value);
+  };
+  store(0, y.x), store(1, y.y), store(2, y.z), store(3, y.w);
+}
+
+// Each place is read once: reads of one line of the host's memory wait for each other.
+__global__ void list_lent_kernel(const Workspace workspace, const int* places, int count) {
+  await_previous();
+  const int64_t at = thread_item();
+  if (at < count) workspace.chosen[at] = workspace.sorted_routes[__ldcv(places + at)];
+}
+
+Grid four_columns_a_thread(int rows, int width) {
+  return {dim3(rows, ceil_div(width, 4 * kThreads)), dim3(kThreads)};
 }
 
 __global__ void send_tasks_kernel(const uint64_t* from, uint64_t* to, int words) {
@@ -179,7 +190,7 @@ void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspac
 }
 
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream) {
-  const Grid grid{dim3(call.rows, ceil_div(layer.width(), 4 * kThreads)), dim3(kThreads)};
+  const Grid grid = four_columns_a_thread(call.rows, layer.width());
   visit_float(call.type, [&]<class T>(T) {
     const auto from = [&]<class Outer>(Outer) {
       launch(combine_kernel<Outer, T>, grid, stream, workspace.weights,
@@ -190,16 +201,21 @@ void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& 
   });
 }
 
-void lend_routes(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace,
-                 std::span<const int> places, float* input, Stream stream) {
-  launch(lend_kernel, {dim3(places.size()), dim3(kThreads)}, stream, call, workspace, places.data(),
-         layer.width(), layer.routing.top_k, input);
+void list_lent_routes(std::span<const int> places, const Workspace& workspace, Stream stream) {
+  launch(list_lent_kernel, thread_per_item(places.size()), stream, workspace, places.data(),
+         int(places.size()));
 }
 
-void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, std::span<const int> places,
-                      const float* outer, Stream stream) {
-  launch(take_back_kernel, {dim3(places.size()), dim3(kThreads)}, stream, workspace, places.data(),
-         layer.width(), outer);
+void lend_routes(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, int count,
+                 float* input, Stream stream) {
+  launch(lend_kernel, four_columns_a_thread(count, layer.width()), stream, call, workspace, layer.width(),
+         layer.routing.top_k, input);
+}
+
+void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, int count, const float* outer,
+                      Stream stream) {
+  launch(take_back_kernel, four_columns_a_thread(count, layer.width()), stream, workspace, layer.width(),
+         outer);
 }
 
 }  // namespace spillway::cuda

@@ -56,12 +56,13 @@ void route_batch(const PlacedLayer& placed, const ExpertCall& call, const Worksp
 void send_tasks(std::span<const Task> tasks, const Workspace& workspace, Stream stream);
 void run_tasks(const PlacedLayer& placed, const ExpertCall& call, const Workspace& workspace, int first,
                int count, Stream stream);
-// For routes that the CPU computes, given in pinned memory by their places among the sorted routes: these
-// copy their input rows to pinned memory, and their results from it. Both are float32 [places, width].
-void lend_routes(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace,
-                 std::span<const int> places, float* input, Stream stream);
-void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, std::span<const int> places,
-                      const float* outer, Stream stream);
+// Routes that the CPU computes are *lent*. Pinned memory gives their places among the sorted routes.
+void list_lent_routes(std::span<const int> places, const Workspace& workspace, Stream stream);
+// These copy their input rows to pinned memory, and their results from it. Both are float32 [count, width].
+void lend_routes(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, int count,
+                 float* input, Stream stream);
+void take_back_routes(const ExpertLayer& layer, const Workspace& workspace, int count, const float* outer,
+                      Stream stream);
 void combine(const ExpertLayer& layer, const ExpertCall& call, const Workspace& workspace, Stream stream);
 
 // Where each expert of a session is. Both arrays are in device memory.

@@ -12,7 +12,8 @@ inline bool gate_and_up_differ(const ExpertLayer& layer) {
 
 struct Workspace {
   float* weights;  // of each route
-  int *chosen, *sorted_routes;
+  int* chosen;     // each route's expert; once the routes are sorted, the list of those that are lent
+  int* sorted_routes;
   Task* tasks;
   void* inner;       // [routes, inner] of the activation type
   float* stored_up;  // likewise in float32, where gate and up differ in format

@@ -50,7 +50,8 @@ void CpuBatch::start(const cuda::PlacedLayer& placed, const ExpertCall& call,
     for (int i = 0; i < counts[expert]; ++i) places_[routes++] = first[expert] + i;
   }
   places_ = places_.first(routes);
-  cuda::lend_routes(placed.layer, call, workspace, places_, input_, stream);
+  cuda::list_lent_routes(places_, workspace, stream);
+  cuda::lend_routes(placed.layer, call, workspace, int(routes), input_, stream);
   lent_.record(stream);
   lent_.wait();
   server_.post([this, layer = placed.index] { compute(layer); });
@@ -83,7 +84,7 @@ void CpuBatch::finish(const cuda::PlacedLayer& placed, const cuda::Workspace& wo
     fail(cuda::describe({cuda::Fault::doorbell_deadline, deadline}));
   server_.rethrow_failure();
   split_.observe_cpu(counts_, placed.layout.bytes, seconds_);
-  cuda::take_back_routes(placed.layer, workspace, places_, outer_, stream);
+  cuda::take_back_routes(placed.layer, workspace, int(places_.size()), outer_, stream);
 }
 
 }  // namespace spillway::offload

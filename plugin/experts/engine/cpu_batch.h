@@ -23,6 +23,7 @@ class CpuBatch {
 
   Parallel* idle_workers() const { return server_.idle() ? &parts_.pool : nullptr; }
   void observe_pcie(const Lane& seen) { split_.observe_pcie(seen); }
+  double link_rate() const { return split_.link_rate(); }
 
  private:
   int64_t lay_out(const ExpertLayer& layer);

@@ -1,6 +1,7 @@
 #include "experts/engine/streamer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace spillway::offload {
@@ -125,13 +126,23 @@ int Streamer::make_tasks(const cuda::PlacedLayer& placed, const ExpertCall& call
   return resident;
 }
 
-// Keeps the link busy until the layer's routing is known, with the experts that it most likely needs.
-void Streamer::copy_ahead(int layer) {
+// Keeps the link busy during the pause, with the experts that the layer most likely needs. More would not
+// help: the GPU's commands cross the link too, so the pause, in which the CPU idles, would grow.
+// The layer before used this share of its absent experts.
+void Streamer::copy_ahead(int layer, double used_share) {
+  constexpr double kPauses = 1.5;  // the link often runs dry before the pause begins
   std::vector<int> experts = absent_experts(layer);
+  const double in_time =
+      kPauses * pause_seconds_ * cpu_.link_rate() / double(parts_.layers[layer].layout.bytes);
+  const double likely = used_share * double(experts.size()) / 2;
+  // Only a nearly sure guess is worth staging, or reading from the disk.
+  if (used_share < 0.75)
+    std::erase_if(experts,
+                  [&](int expert) { return !parts_.tier.is_pinned(parts_.cache.entry(layer, expert)); });
   std::ranges::stable_sort(experts, std::greater{},
                            [&](int expert) { return parts_.cache.score(parts_.cache.entry(layer, expert)); });
-  // The less used half is left to be shared with the CPU.
-  experts.resize(std::min(experts.size() / 2, wave_size(layer) * (buffer_count_ - 1)));
+  experts.resize(std::min({experts.size(), wave_size(layer) * (buffer_count_ - 1),
+                           size_t(std::min(std::ceil(in_time), likely))}));
   add_waves(layer, experts);
   for (const Wave& wave : waves_) fill(layer, wave);
 }
@@ -147,6 +158,8 @@ void Streamer::run(int layer, const ExpertCall& call, cuda::Stream stream,
   cuda::route_batch(placed, call, workspace, counts.data(), stream);
   routed_.record(stream);
   routed_.wait();
+  if (pause_began_)
+    pause_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - *pause_began_).count();
   routed(counts);
   std::vector<int> first(counts.size());
   std::exclusive_scan(counts.begin(), counts.end(), first.begin(), 0);
@@ -155,7 +168,8 @@ void Streamer::run(int layer, const ExpertCall& call, cuda::Stream stream,
   const size_t ahead = waves_.size();
   std::vector<int> needed = absent_experts(layer);
   const size_t absent = needed.size();
-  const size_t unused = std::erase_if(needed, [&](int expert) { return counts[expert] == 0; });
+  std::erase_if(needed, [&](int expert) { return counts[expert] == 0; });
+  const double used_share = absent == 0 ? 1 : double(needed.size()) / double(absent);
   for (const Wave& wave : waves_) {
     for (int expert : wave.experts) std::erase(needed, expert);
   }
@@ -176,14 +190,15 @@ void Streamer::run(int layer, const ExpertCall& call, cuda::Stream stream,
     buffers_[wave.buffer].drained.record(stream);
   }
   waves_.clear();
-  // A guess pays only while layers use most of their experts.
-  if (layer + 1 < std::ssize(parts_.layers) && unused * 4 <= absent) copy_ahead(layer + 1);
+  if (layer + 1 < std::ssize(parts_.layers)) copy_ahead(layer + 1, used_share);
   cpu_.finish(placed, workspace, stream);
   cuda::combine(placed.layer, call, workspace, stream);
+  pause_began_ = std::chrono::steady_clock::now();
 }
 
 void Streamer::settle() {
   workspace_bytes_ = 0;
+  pause_began_.reset();
   if (waves_.empty()) return;
   waves_.clear();
   cuda::synchronize(parts_.uploader.stream());

@@ -47,7 +47,7 @@ class Streamer {
   int64_t survey_link(int layer);
   int make_tasks(const cuda::PlacedLayer& placed, const ExpertCall& call, const cuda::Workspace& workspace,
                  std::span<const int> counts, std::span<const int> first, cuda::Stream stream);
-  void copy_ahead(int layer);
+  void copy_ahead(int layer, double used_share);
 
   const OffloadParts parts_;
   const Admit admit_;
@@ -61,6 +61,9 @@ class Streamer {
 
   std::vector<Wave> waves_;  // of `waves_layer_`. Between calls these are the ones copied ahead.
   int waves_layer_ = -1;
+  // The pause is the time from the end of one layer's call until the next layer's routing is known.
+  std::optional<std::chrono::steady_clock::time_point> pause_began_;
+  double pause_seconds_ = 1e-3;
   cuda::Event routed_;
   cuda::Owned<uint8_t> counts_, tasks_;  // pinned
   size_t task_room_ = 0;

@@ -75,6 +75,7 @@ class BatchSplit {
 
   void observe_cpu(std::span<const int> routes, int64_t expert_bytes, double seconds);
   void observe_pcie(const Lane& seen) { pcie_.blend(seen); }
+  double link_rate() const { return pcie_.rate(); }
 
  private:
   std::optional<bool> cpu_execution_;
