@@ -14,6 +14,8 @@ namespace {
 
 constexpr int kMaxDecodeRows = 32, kMaxPrefillHeadSize = 256;
 
+constexpr int kPlacingThreads = 128;
+
 // What precedes the attention. A token has `kv_items` for its keys and then its values, and `query_items` for
 // its queries, a few heads each. An item is one head's lanes, and both counts fill whole warps.
 struct Placing {
@@ -22,7 +24,7 @@ struct Placing {
 };
 
 template <class T, int kDim>
-__global__ void __launch_bounds__(256, kDim > 256 ? 2 : 4)
+__global__ void __launch_bounds__(kPlacingThreads, kDim > 256 ? 4 : 8)
     place_kernel(const __grid_constant__ Attention p, const Placing placing) {
   const unsigned items = max(placing.kv_items + placing.query_items, 1u),
                  index = thread_item() / kHeadLanes<kDim>;
@@ -105,8 +107,8 @@ void place_heads(const Attention& p, bool keys, bool queries, unsigned* cleared,
   const unsigned kv_items = keys ? round_up(2 * p.kv_heads, kItemsAWarp) : 0;
   const unsigned query_items = queries ? round_up(per_group * p.kv_heads, kItemsAWarp) : 0;
   const int64_t threads = int64_t{p.tokens} * (kv_items + query_items) * kHeadLanes<kDim>;
-  Grid grid = thread_per_item(std::max<int64_t>(threads, cleared ? 1 : 0));
-  grid.blocks.y = grid_entries(p);
+  const int blocks = narrow<int>(ceil_div(threads, kPlacingThreads), "the number of thread blocks");
+  const Grid grid{dim3(std::max(blocks, cleared ? 1 : 0), grid_entries(p)), kPlacingThreads};
   launch(place_kernel<T, kDim>, grid, stream, p, Placing{kv_items, query_items, cleared});
 }
 

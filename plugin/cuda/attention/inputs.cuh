@@ -204,6 +204,8 @@ __device__ void place_queries(const Attention& p, const Sequence& sequence, Head
   T* const to = static_cast<T*>(p.output) + p.output_strides(sequence.entry, first.head, token);
 #pragma unroll 1
   for (int column = threadIdx.x % Rule::kLanes * kChunk; column < kDim; column += Rule::kStep) {
+    for (int i = 1; i < count && first.exists && column < p.head_size; ++i)
+      prefetch(from + i * p.query.strides.head + column);
     const Rule rule(p, sequence, first, column);
     auto elements = rule.load(from);
     const auto factors = rule.factors();
