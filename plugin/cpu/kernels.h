@@ -39,7 +39,8 @@ struct alignas(64) Int16Chunk {
 #ifdef __aarch64__
   ByteCodes bytes;
 #else
-  SplitCodes paired;  // in the vector kernels' paired order
+  SplitCodes paired;                 // in the vector kernels' paired order
+  int16_t quartered[4][kChunk / 4];  // as 16-bit lanes split a stream of nibbles: code i is [i % 4][i / 4]
 #endif
 };
 

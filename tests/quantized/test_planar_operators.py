@@ -121,6 +121,14 @@ def test_matmul_nbits_quantizes_activations_only_at_accuracy_level_4():
     np.testing.assert_array_equal(case.open("cpu").run(feeds), exact)
 
 
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("block", [32, 64, 128, 256])
+def test_rows_whose_scales_the_cpu_reads_in_several_runs(block, dtype):
+    case = NBits(dtype, n=12, k=17_000, block=block, zeros="packed").open("cpu")
+    for rows in (1, 5):
+        case.check(case.feeds(rows))
+
+
 @pytest.mark.parametrize("config", [{}, FLOAT_ACTIVATIONS])
 @pytest.mark.parametrize("rows", [1, 4, 9])
 def test_a_bad_scale_spoils_only_its_own_row_of_weights(rows, config):

@@ -48,22 +48,59 @@ class RowReader<Int4ByGroup> {
   SPILLWAY_INLINE const uint8_t* chunk(unsigned column) const { return codes_ + column / 2; }
 
   SPILLWAY_INLINE Scales<kGroup> scales(const uint8_t* /*chunk*/, unsigned column) const {
-    const int shift = rule_.block_shift - 1, group = column / kGroup, block = group >> shift;
-    const EightWords lanes = {0, 1, 2, 3, 4, 5, 6, 7};
-    Eight size = eight_numbers(scales_, rule_.type, first_scale_ + block);
-    Eight offset = size * -zeros(block);
-    if (shift > 0) size = choose(size, lanes >> shift), offset = choose(offset, lanes >> shift);
-    if (const int left = rule_.halves / 2 - group; left < 8) [[unlikely]] {
-      const auto inside = lanes < static_cast<uint32_t>(std::max(left, 0));
-      size = select(inside, size, Eight{}), offset = select(inside, offset, Eight{});
-    }
-    return {{size}, {offset}};
+    const int group = column / kGroup;
+    Scales<kGroup> out = eight_blocks(group >> shift(), rule_.type);
+    if (shift() > 0) out = of_groups(out, 0);
+    clear_past_end(out, group);
+    return out;
+  }
+
+  // The same for a run of chunks, which starts at a multiple of a power of two that is no less than `count`.
+  // This loop has few branches, and decodes a large block's scale only once.
+  SPILLWAY_INLINE void scales_of_run(int first, int count, Scales<kGroup>* __restrict to) const {
+    const auto read = [&](DType type) SPILLWAY_LAMBDA {
+      if (shift() == 0) {
+        for (int c = 0; c < count; ++c) to[c] = eight_blocks(8 * (first + c), type);
+        return;
+      }
+      const int covered = 1 << shift();  // chunks, by eight blocks
+      for (int c = 0; c < count; c += covered) {
+        const Scales<kGroup> blocks = eight_blocks(8 * (first + c) >> shift(), type);
+        for (int i = 0; i < std::min(covered, count - c); ++i) to[c + i] = of_groups(blocks, 8 * i);
+      }
+    };
+    rule_.type == DType::f32   ? read(DType::f32)
+    : rule_.type == DType::f16 ? read(DType::f16)
+                               : read(rule_.type);
+    clear_past_end(to[count - 1], 8 * (first + count - 1));
   }
 
  private:
-  SPILLWAY_INLINE Eight zeros(int block) const {
+  static constexpr uint32_t kEightLanes[] = {0, 1, 2, 3, 4, 5, 6, 7};
+
+  int shift() const { return rule_.block_shift - 1; }  // a block has 2^shift groups
+
+  SPILLWAY_INLINE Scales<kGroup> eight_blocks(int first, DType type) const {
+    const Eight size = eight_numbers(scales_, type, first_scale_ + first);
+    return {{size}, {size * -zeros(first, type)}};
+  }
+
+  // For eight groups, from the `first` of those that the blocks cover.
+  SPILLWAY_INLINE Scales<kGroup> of_groups(const Scales<kGroup>& blocks, uint32_t first) const {
+    const EightWords block = (load<EightWords>(kEightLanes) + first) >> shift();
+    return {{choose(blocks.scale[0], block)}, {choose(blocks.offset[0], block)}};
+  }
+
+  SPILLWAY_INLINE void clear_past_end(Scales<kGroup>& eight, int first_group) const {
+    if (const int left = rule_.halves / 2 - first_group; left < 8) [[unlikely]] {
+      const auto inside = load<EightWords>(kEightLanes) < static_cast<uint32_t>(std::max(left, 0));
+      eight = {{select(inside, eight.scale[0], Eight{})}, {select(inside, eight.offset[0], Eight{})}};
+    }
+  }
+
+  SPILLWAY_INLINE Eight zeros(int block, DType type) const {
     if (rule_.zeros == Scaling::Zeros::none) return float{blocks::INT4::kZero} - Eight{};
-    if (rule_.zeros == Scaling::Zeros::floats) return eight_numbers(zeros_, rule_.type, first_scale_ + block);
+    if (rule_.zeros == Scaling::Zeros::floats) return eight_numbers(zeros_, type, first_scale_ + block);
     const uint64_t bit = first_zero_bit_ + 4 * block;
     return to_eight(fields<4>(static_cast<uint32_t>(load<uint64_t>(zeros_ + bit / 8) >> bit % 8)));
   }

@@ -23,7 +23,7 @@ SPILLWAY_INLINE void read_wide_codes(const uint8_t* chunk, int v, Words* even_an
 
 // A chunk is multiplied in steps. The vectors of one step have the same scales.
 template <class F>
-struct Int16Rows {
+struct Int16Steps {
   static constexpr int kSpan = Decoder<F>::kSpan, kShared = kSpan / 16, kSteps = kChunkVectors / kShared;
   using Codes = Words[2 * kShared];
 
@@ -45,6 +45,39 @@ struct Int16Rows {
     sum += to_floats(by_word(products)) *
            pick(scales.scale[half] * own, span_of_lanes<kSpan>(step * kShared) % 8);
   }
+};
+
+#ifdef __x86_64__
+// A step is one vector of the stream of nibbles, taken as it lies, without any shuffle. Each run of four
+// lanes then has one group.
+template <>
+struct Int16Steps<Int4ByGroup> {
+  static constexpr int kSteps = kChunkVectors / 2;
+  using Codes = Words[4];
+
+  SPILLWAY_INLINE static void read_step(const uint8_t* chunk, int step, Codes& codes) {
+    auto fours = load<Shorts>(chunk + step * kVectorBytes);
+    asm("" : "+v"(fours));  // or GCC loads it four times
+    SPILLWAY_UNROLL
+    for (int i = 0; i < 4; ++i) codes[i] = Words(fours >> 4 * i & 15);
+  }
+
+  SPILLWAY_INLINE static void add_step(const Codes& codes, const Scales<kGroup>& scales, int step,
+                                       const Int16Chunk& x, Floats& sum) {
+    DotSums products = {};
+    SPILLWAY_UNROLL
+    for (int i = 0; i < 4; ++i)
+      products = dot(products, codes[i], load<Words>(x.quartered[i] + step * kVectorBytes / 2));
+    const Words groups = by_lane([&](int i) { return (step * kLanes + i) / 4; });
+    sum += to_floats(products) * pick(scales.scale[0] * load<Eight>(x.scale), groups);
+  }
+};
+#endif
+
+template <class F>
+struct Int16Rows {
+  using Steps = Int16Steps<F>;
+  static constexpr int kSpan = Decoder<F>::kSpan;
 
   SPILLWAY_INLINE static void add_offsets(const Scales<kSpan>& scales, const Int16Chunk& x, Eight& sum) {
     for (int i = 0; i < scales.kCount; ++i)
@@ -57,21 +90,35 @@ struct Int16Rows {
     RowReader<F> reader(weights, row);
     Floats sums[kCount][2] = {};
     Eight offsets[kCount] = {};
-    for (int64_t c = 0; c * kChunk < weights.columns; ++c) {
+    const auto add_chunk = [&](int64_t c, const uint8_t* chunk, const Scales<kSpan>& scales) SPILLWAY_LAMBDA {
       prefetch(ahead + c * kChunkBytes<F>, kChunkBytes<F>);
-      const auto column = static_cast<int>(c * kChunk);
-      const uint8_t* chunk = reader.chunk(column);
-      const auto scales = reader.scales(chunk, column);
       SPILLWAY_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        Codes codes;
-        read_step(chunk, step, codes);
+      for (int step = 0; step < Steps::kSteps; ++step) {
+        typename Steps::Codes codes;
+        Steps::read_step(chunk, step, codes);
         SPILLWAY_UNROLL
         for (int t = 0; t < kCount; ++t)
-          add_step(codes, scales, step, tokens[t][c], sums[t][kCount > 2 ? 0 : step % 2]);
+          Steps::add_step(codes, scales, step, tokens[t][c], sums[t][kCount > 2 ? 0 : step % 2]);
       }
       SPILLWAY_UNROLL
       for (int t = 0; t < kCount; ++t) add_offsets(scales, tokens[t][c], offsets[t]);
+    };
+    const int chunks = ceil_div(weights.columns, kChunk);
+    if constexpr (std::is_same_v<F, Int4ByGroup>) {
+      constexpr int kRun = 32;
+      for (int first = 0; first < chunks; first += kRun) {
+        Scales<kSpan> scales[kRun];
+        const int count = std::min(kRun, chunks - first);
+        reader.scales_of_run(first, count, scales);
+        const uint8_t* const codes = reader.chunk(first * kChunk);
+        for (int64_t c = 0; c < count; ++c) add_chunk(first + c, codes + c * kChunkBytes<F>, scales[c]);
+      }
+    } else {
+      for (int64_t c = 0; c < chunks; ++c) {
+        const auto column = static_cast<int>(c * kChunk);
+        const uint8_t* chunk = reader.chunk(column);
+        add_chunk(c, chunk, reader.scales(chunk, column));
+      }
     }
     SPILLWAY_UNROLL
     for (int t = 0; t < kCount; ++t) to[t * stride] = total(fold(sums[t][0] + sums[t][1]) + offsets[t]);

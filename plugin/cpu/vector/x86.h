@@ -129,6 +129,9 @@ inline void quantize_group(const float* from, Int16Chunk& chunk, int group) {
       const __m128i codes = parity ? _mm256_extracti128_si256(split, 1) : _mm256_castsi256_si128(split);
       store(chunk.codes[parity] + (group * kGroup + 16 * half) / 2, codes);
       store(chunk.paired[parity] + paired_place(group, half) / 2, codes);
+      const __m128i again = _mm_shuffle_epi8(codes, _mm256_castsi256_si128(by_parity));
+      for (int i = 0; i < 2; ++i)
+        store(chunk.quartered[parity + 2 * i] + (group * kGroup + 16 * half) / 4, int64_t{again[i]});
     }
     sums[half] = scale * total(to_eight(EightWords(low) + EightWords(high)));
   }
