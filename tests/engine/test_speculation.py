@@ -3,13 +3,14 @@
 import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from onnx import helper
 
 from onnxruntime_ep_spillway import Model, OffloadOptions, SpillwayError
-from onnxruntime_ep_spillway.engine.drafters import Lookup, SmallModel
+from onnxruntime_ep_spillway.engine.drafters import Lookup, SmallModel, _Draft
 from onnxruntime_ep_spillway.engine.pacing import Offer
 from support.engine import GREEDY, assert_drawn_from, open_model, similar, tokens_of, watch_runs
 from support.genai_export import edit, export
@@ -68,6 +69,13 @@ def test_a_draft_model_that_is_left_out_of_steps_guesses_as_before(name, tmp_pat
         lengths = lambda offers, _, count=count: [min(offers[0].tokens, count)]  # noqa: E731
         dictate_drafts(monkeypatch, lengths, itertools.cycle(spent).__next__)
         check_reply(open_model(tiny(name).gguf, "cpu", draft=draft), name, count=150)
+
+
+def test_a_guess_that_follows_a_wrong_one_is_not_kept():
+    """After plain steps, the text may agree with such a guess by chance."""
+    drafter, draft = Mock(), _Draft(None, guesses=[5, 6, 7, 8], start=2)
+    SmallModel._settle(drafter, draft, [1, 2, 5, 9, 7, 8, 3])
+    assert (drafter.backend.commit.call_args.args[1], draft.streak) == (1, 0)
 
 
 def test_a_hybrid_model_runs_no_accepted_token_again(monkeypatch):

@@ -20,9 +20,17 @@ DENSE = {
 }
 
 
-def takes_the_kernel(case, rows, capfd):
-    """With little shared memory, the rings of the wider formats do not fit, and `few_rows` serves."""
-    return "shared_inputs" in variants(case, rows, capfd) or driver.has_little_shared_memory()
+def is_wide(format_name=None, bits=4, **_):
+    """Whether a weight takes 5 bits or more."""
+    elements, size = packed.block_size(format_name) if format_name else (8, bits)
+    return 8 * size >= 5 * elements
+
+
+def takes_the_kernel(case, rows, capfd, needs_much_memory):
+    """With little shared memory, the larger rings do not fit, and `few_rows` serves."""
+    if needs_much_memory and driver.has_little_shared_memory():
+        return True
+    return "shared_inputs" in variants(case, rows, capfd)
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -30,7 +38,7 @@ def test_dense(name, capfd):
     operator, settings = DENSE[name]
     dtype = [F16, BF16][list(DENSE).index(name) % 2]
     case = operator(dtype=dtype, **settings | {"n": TALL}).open("gpu", severity=VERBOSE)
-    assert takes_the_kernel(case, 2, capfd)
+    assert takes_the_kernel(case, 2, capfd, is_wide(**settings))
     for rows in [2, 3, 7, 13]:
         case.check(case.feeds(rows))
 
@@ -48,7 +56,7 @@ def test_experts(operator, settings, offloaded, tmp_path, capfd):
     config = {OFFLOAD + "mode": "required", "ep.spillway.device_expert_share": 0.3} if offloaded else {}
     case = operator(**LAYER, **settings)
     case.open("gpu", config, save_at_odd_offsets(case, tmp_path), severity=VERBOSE)
-    assert takes_the_kernel(case, 8, capfd)
+    assert takes_the_kernel(case, 8, capfd, needs_much_memory=operator is not QMoE)
     for rows in [4, 8]:
         feeds = case.feeds(rows)
         feeds["scores"][:, :3] += 10  # so that some tasks are full
