@@ -7,13 +7,19 @@ from quantized.test_kernel_choice import VERBOSE, variants
 from support import driver, packed
 from support.expert_stack import OFFLOAD
 from support.harness import BF16, F16
-from support.packed_cases import BlockMoE, MatMul, MoE
+from support.packed_cases import FLOAT_ACTIVATIONS, BlockMoE, MatMul, MoE
 from support.planar_cases import NBits, QMoE
 
 pytestmark = pytest.mark.gpu
 
 TALL = 34_008  # weight rows, with a last tile that is not whole
 LAYER = {"experts": 128, "k": 16, "width": 576, "inner": 320}
+# The CPU always has a share of the misses, and computes it in floats: AMX would round full tasks to bfloat16.
+OFFLOADED = FLOAT_ACTIVATIONS | {
+    OFFLOAD + "mode": "required",
+    OFFLOAD + "cpu_execution": "enabled",
+    "ep.spillway.device_expert_share": 0.3,
+}
 DENSE = {
     **{name: (MatMul, {"format_name": name}) for name in packed.FORMATS if name not in packed.FLOAT_FORMATS},
     **{f"NBits-{name}": (NBits, given) for name, given in NBITS_FORMATS.items() if name != "long"},
@@ -53,7 +59,7 @@ def test_dense(name, capfd):
 )
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_experts(operator, settings, offloaded, tmp_path, capfd):
-    config = {OFFLOAD + "mode": "required", "ep.spillway.device_expert_share": 0.3} if offloaded else {}
+    config = OFFLOADED if offloaded else {}
     case = operator(**LAYER, **settings)
     case.open("gpu", config, save_at_odd_offsets(case, tmp_path), severity=VERBOSE)
     assert takes_the_kernel(case, 8, capfd, needs_much_memory=operator is not QMoE)
