@@ -149,21 +149,21 @@ def test_speeds_follow_the_rates(large):
 @pytest.mark.parametrize(
     ("name", "budget", "decode", "prompt"),
     [
-        ("qwen3", "4GiB", (514, 134), (46_000, 19_200)),
-        ("qwen3", "10GiB", (514, 306), (None, None)),
-        ("qwen3.5", "4GiB", (466, 216), (None, None)),
-        ("gpt-oss", "4GiB", (559, 145), (None, None)),
-        ("gemma4", "4GiB", (434, 168), (44_000, None)),
-        ("glm-flash", "4GiB", (358, 118), (30_100, None)),
-        ("nemotron", "4GiB", (536, 120), (45_200, None)),
-        ("flash-next", "41%", (180, 121), (12_000, 8_200)),
-        ("flash-next", "14%", (180, 76), (12_000, 6_960)),
+        ("qwen3", "4GiB", (505, 132), (46_500, 19_800)),
+        ("qwen3", "10GiB", (505, 292), (None, None)),
+        ("qwen3.5", "4GiB", (458, 202), (None, None)),
+        ("gpt-oss", "4GiB", (568, 142), (None, None)),
+        ("gemma4", "4GiB", (430, 145), (44_400, None)),
+        ("glm-flash", "4GiB", (340, 123), (30_200, None)),
+        ("nemotron", "4GiB", (548, 128), (45_000, None)),
+        ("flash-next", "41%", (174, 116), (14_500, 11_000)),
+        ("flash-next", "14%", (174, 77), (14_500, 7_270)),
     ],
 )
 def test_the_estimates_are_near_the_measured_figures(name, budget, decode, prompt, tmp_path):
     """Resident and within the budget, on the H200 of docs/performance.md. Prompts have 4,096 tokens."""
     flags = [hollow(name, tmp_path), "--gpu-memory", "140GiB"]
-    flags += ["--device-rate", 4168, "--upload-rate", 54, "--combined-rate", 124]
+    flags += ["--device-rate", 4157, "--upload-rate", 49, "--combined-rate", 120]
     for i, more in enumerate([[], ["--device-expert-bytes", budget]]):
         rows = plan(*flags, *more)[0]
         assert rows["decode"] == pytest.approx(decode[i], rel=0.2)

@@ -1,6 +1,5 @@
 """How fast a model should be on a machine. The constants are fitted to the rows of docs/performance.md."""
 
-import math
 from typing import NamedTuple
 
 from ..graph.footprint import Footprint
@@ -45,9 +44,9 @@ def decode_seconds(model: Footprint, past: int, experts: Traffic, rates: Rates) 
 
 
 def prefill_seconds(model: Footprint, rows: int, experts: Traffic, rates: Rates) -> float:
-    """The device's work and the streaming overlap, but not fully."""
+    """The device's work and the streaming overlap."""
     arithmetic = 2 * rows * (model.multiplied + model.query_width * rows) / (rates.compute * 1e12)
     activations = rows * model.nodes * model.stream_width * _ACTIVATION_BYTES / (rates.device * 1e9)
     host_rate = rates.upload + _CPU_IN_PROMPTS * max(rates.combined - rates.upload, 0)
     streaming = experts.host / (host_rate * 1e9) + experts.disk / (rates.disk * 1e9 * _DISK_EFFICIENCY)
-    return math.hypot(arithmetic + activations, streaming)
+    return max(arithmetic + activations, streaming)
