@@ -104,7 +104,7 @@ def test_the_cache_follows_the_routes(stack, stack_path, rng, placement):
 @pytest.mark.parametrize("share", [None, 0])
 def test_traffic_counters(tmp_path, rng, share):
     stack = Stack([("Q8_0",) * 3], width=256)
-    runner = Runner(stack, stack.save(tmp_path), share, cpu_execution="disabled")
+    runner = Runner(stack, stack.save(tmp_path), share, cpu_execution="disabled", host_source="registered")
     expert = 3 * 256 * 256 // 32 * 34
     for rows in (3, 100):
         runner(stack.feeds(rng, rows, [1, 5, 7, 9]))

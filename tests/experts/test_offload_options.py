@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from support import driver
 from support.expert_stack import FLOAT16_BOUND, OFFLOAD_BOUND, Runner, Stack, check
 from support.harness import assert_close, relative_error
 
@@ -198,6 +199,7 @@ def test_the_cpu_takes_experts_of_a_prompt_as_its_memory_allows(even, path, rng,
     options = {
         "cpu_execution": "enabled",
         "quantize_activations": 0,
+        "host_source": "registered",
         "host_working_bytes": host_working_bytes,
     }
     runner = Runner(even, path, 0, **options)
@@ -273,6 +275,8 @@ def evict(file):
 
 @pytest.mark.parametrize("cpu_execution", ["enabled", "disabled"])
 def test_a_file_on_disk_is_registered_only_once_it_has_been_read(tmp_path, rng, capfd, cpu_execution):
+    if driver.has_unified_memory():
+        pytest.skip("unified memory keeps no copy of the file to register")
     stack = Stack([("F32",) * 3], experts=64, width=1024, inner=256)
     path = stack.save(tmp_path)
     evict(tmp_path / "weights.bin")

@@ -31,11 +31,19 @@ def create(name, *arguments):
     return result.value
 
 
+def imitates(machine):
+    return machine in os.environ.get("SPILLWAY_IMITATE", "")
+
+
 def has_little_shared_memory():
     """As consumer cards do, and their imitation."""
     most_for_a_block = 97  # the number of the device's attribute
-    imitated = "small" in os.environ.get("SPILLWAY_IMITATE", "")
-    return imitated or create("cuDeviceGetAttribute", most_for_a_block, 0) < 200 << 10
+    return imitates("small") or create("cuDeviceGetAttribute", most_for_a_block, 0) < 200 << 10
+
+
+def has_unified_memory():
+    integrated = 18  # the number of the device's attribute
+    return imitates("unified") or bool(create("cuDeviceGetAttribute", integrated, 0))
 
 
 def free_bytes():
