@@ -215,7 +215,9 @@ def aarch64(session: nox.Session) -> None:
 def gpu(session: nox.Session) -> None:
     """The wheel's GPU tests, and then some under compute-sanitizer. It fails where there is no GPU."""
     install_wheel(session, extras="[nvidia]")
-    pytest(session, "--require-gpu", "-m", "gpu", SPILLWAY_TEST_STEPS="200000")
+    pytest(session, "--require-gpu", "-m", "gpu", "-k", "not test_many_steps")
+    # Alone, as each step would otherwise wait for other processes' turns on the GPU.
+    session.run("pytest", "--require-gpu", "-k", "test_many_steps", env={"SPILLWAY_TEST_STEPS": "200000"})
     checker = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--tool=memcheck"]
     session.run(*checker, "pytest", "--require-gpu", "-m", "gpu", "-k", GPU_KERNELS, external=True)
 
