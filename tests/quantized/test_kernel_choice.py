@@ -27,7 +27,9 @@ def test_every_format_takes_the_fast_kernels(device, capfd):
         case = CASES[name](F16).open(device, severity=VERBOSE)
         one = variants(case, 1, capfd)
         if device == "gpu":
-            assert one == {"narrow" if re.match(r"MatMulPacked-B?F\d\d", name) else "few_rows"}, name
+            # With few multiprocessors, the experts' down product has enough tiles for `shared_inputs`.
+            down = {"shared_inputs"} if "MoE" in name else set()
+            assert one - down == {"narrow" if re.match(r"MatMulPacked-B?F\d\d", name) else "few_rows"}, name
             assert variants(case, 600, capfd) in ({"warpgroups"}, {"many_rows"}), name
         else:
             floats = re.search(r"F32|F16|F8_|fp8|^MoE$", name)
