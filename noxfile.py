@@ -61,6 +61,12 @@ def pytest(session: nox.Session, *arguments: str, **environment: str) -> None:
     session.run("pytest", *parallel, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"} | environment)
 
 
+def gpu_tests(session: nox.Session, **environment: str) -> None:
+    """The long test runs alone, as each step would otherwise wait for other processes' turns on the GPU."""
+    pytest(session, "--require-gpu", "-m", "gpu", "-k", "not test_many_steps", **environment)
+    session.run("pytest", "--require-gpu", "-k", "test_many_steps", env=environment)
+
+
 def sanitized(sanitizers: str) -> dict[str, str]:
     flags = f"-g1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
     return {"SPILLWAY_CUDA": "OFF", "CMAKE_CXX_FLAGS": flags, "CMAKE_CXX_FLAGS_RELEASE": "-O1"}
@@ -215,9 +221,7 @@ def aarch64(session: nox.Session) -> None:
 def gpu(session: nox.Session) -> None:
     """The wheel's GPU tests, and then some under compute-sanitizer. It fails where there is no GPU."""
     install_wheel(session, extras="[nvidia]")
-    pytest(session, "--require-gpu", "-m", "gpu", "-k", "not test_many_steps")
-    # Alone, as each step would otherwise wait for other processes' turns on the GPU.
-    session.run("pytest", "--require-gpu", "-k", "test_many_steps", env={"SPILLWAY_TEST_STEPS": "200000"})
+    gpu_tests(session, SPILLWAY_TEST_STEPS="200000")
     checker = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--tool=memcheck"]
     session.run(*checker, "pytest", "--require-gpu", "-m", "gpu", "-k", GPU_KERNELS, external=True)
 
@@ -227,4 +231,4 @@ def gpu(session: nox.Session) -> None:
 def other_gpus(session: nox.Session, ptx: str) -> None:
     """The kernels of Ampere (80) or Blackwell (90) from their PTX, within the limits of a consumer GPU."""
     install_source(session, "cpu,nvidia", CMAKE_CUDA_ARCHITECTURES=f"{ptx}-virtual", SPILLWAY_IMITATIONS="ON")
-    pytest(session, "--require-gpu", "-m", "gpu", SPILLWAY_IMITATE="small")
+    gpu_tests(session, SPILLWAY_IMITATE="small")
