@@ -1,6 +1,6 @@
 """Makes the folders that SPILLWAY_TEST_EXPORTS names, with onnxruntime-genai's own builder.
 
-    python tests/support/builder_exports.py FOLDER
+    cd tests && python -m support.builder_exports FOLDER
 
 It needs no GPU. Beside each export it stores the logits that transformers gives for a few tokens.
 """
