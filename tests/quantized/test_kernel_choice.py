@@ -5,6 +5,7 @@ import re
 import pytest
 
 from quantized.test_formats import CASES
+from support import driver
 from support.harness import DEVICES, F16, F32, run
 from support.instruction_sets import IN_USE
 from support.packed_cases import FLOAT_ACTIVATIONS, MatMul, MoE
@@ -27,8 +28,8 @@ def test_every_format_takes_the_fast_kernels(device, capfd):
         case = CASES[name](F16).open(device, severity=VERBOSE)
         one = variants(case, 1, capfd)
         if device == "gpu":
-            # With few multiprocessors, the experts' down product has enough tiles for `shared_inputs`.
-            down = {"shared_inputs"} if "MoE" in name else set()
+            # A consumer card has so few multiprocessors that the down product may take `shared_inputs`.
+            down = {"shared_inputs"} if "MoE" in name and driver.has_little_shared_memory() else set()
             assert one - down == {"narrow" if re.match(r"MatMulPacked-B?F\d\d", name) else "few_rows"}, name
             assert variants(case, 600, capfd) in ({"warpgroups"}, {"many_rows"}), name
         else:
